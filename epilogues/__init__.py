@@ -1,0 +1,1 @@
+"""What a GEMM does to its fp32 sums before it stores them. One file an epilogue."""

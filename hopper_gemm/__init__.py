@@ -1,0 +1,9 @@
+"""GEMM kernels for NVIDIA Hopper, called on PyTorch tensors."""
+
+from hopper_gemm.ops.matmul import matmul
+from hopper_gemm.ops.options import options
+from hopper_gemm.ops.transpose import transpose
+from hopper_gemm.plan.config import Config
+
+__version__ = "0.1.0"
+__all__ = ["Config", "matmul", "options", "transpose"]

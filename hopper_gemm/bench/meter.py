@@ -1,0 +1,188 @@
+"""The meter: checks contenders, then times them in turn, as replays of CUDA graphs.
+
+Sustained timing runs long windows on a card that has settled at its power limit. Burst timing runs
+short ones, and rotates through enough inputs that none is still in L2 when its turn comes again.
+"""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from hopper_gemm.bench.results import Measurement
+from hopper_gemm.bench.telemetry import Reading, Telemetry
+from hopper_gemm.bench.workloads import Tensors, Workload
+from hopper_gemm.runtime import driver
+
+Contender = Callable[..., Any]  # takes a workload's tensors, and writes the last of them
+
+_GRAPH_SECONDS = 0.004  # long enough to hide the gap between two replays
+_MAX_GRAPH_CALLS = 256
+_L2_MULTIPLE = 4
+_LEAD_IN = 0.15  # of each window is not timed: the clock is still that of the contender before
+_SETTLE_WINDOW_SECONDS = 0.6
+_SETTLE_WINDOWS = (5, 15)  # at least, at most
+_SETTLED = 0.01
+
+
+@dataclass(frozen=True)
+class Method:
+    mode: str  # "sustained" or "burst"
+    seconds: float  # for each contender, on each workload
+    rounds: int
+
+    @staticmethod
+    def of(mode: str, seconds: float | None = None) -> "Method":
+        if mode == "burst":
+            return Method(mode, seconds or 0.35, 7)
+        seconds = seconds or 11.0
+        return Method(mode, seconds, max(3, round(seconds / 1.4)))
+
+
+class _Window(NamedTuple):
+    seconds: float  # of one call
+    reading: Reading
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    calls: int
+    seconds: float  # of one replay, roughly
+
+
+class Meter:
+    def __init__(self, telemetry: Telemetry) -> None:
+        self._telemetry = telemetry
+        self._stream = torch.cuda.Stream()
+        self._events = [driver.call("cuEventCreate", 0) for _ in range(2)]
+
+    def measure(
+        self,
+        workload: Workload,
+        contenders: Mapping[str, Contender],
+        method: Method,
+        progress: Callable[[float], None] = lambda fraction: None,
+    ) -> list[Measurement]:
+        """Measures each contender. Ratios are over the first."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            sets = [workload.new_tensors() for _ in range(_rotation(workload, method))]
+            expected = workload.expected(sets[0])
+            graphs, errors = {}, {}
+            for name, contender in contenders.items():
+                try:
+                    graph = self._capture(contender, sets)
+                    sets[0][-1].fill_(math.nan)
+                    self._time(graph, 1)
+                    workload.check(sets[0][-1], expected)
+                    graphs[name] = graph
+                except (RuntimeError, ValueError) as error:
+                    errors[name] = str(error)
+                    torch.cuda.synchronize()  # raises if the failure has ruined the context
+            windows = self._interleave(graphs, method, progress)
+        baseline = windows.get(next(iter(contenders)))
+        return [
+            Measurement(name, error=errors[name])
+            if name in errors
+            else _summary(name, workload, windows[name], baseline)
+            for name in contenders
+        ]
+
+    def _capture(self, contender: Contender, sets: list[Tensors]) -> _Graph:
+        contender(*sets[0])  # compiles, and allocates what must outlive the graph
+        once = self._timed(lambda: contender(*sets[0]))
+        calls = min(_MAX_GRAPH_CALLS, math.ceil(_GRAPH_SECONDS / once))
+        calls = math.ceil(calls / len(sets)) * len(sets)
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        try:
+            for call in range(calls):
+                contender(*sets[call % len(sets)])
+        finally:
+            graph.capture_end()
+        rough = _Graph(graph, calls, 0)
+        return rough._replace(seconds=min(self._time(rough, 1) for _ in range(2)))
+
+    def _interleave(
+        self, graphs: dict[str, _Graph], method: Method, progress: Callable[[float], None]
+    ) -> dict[str, list[_Window]]:
+        names = list(graphs)
+        windows: dict[str, list[_Window]] = {name: [] for name in names}
+        if names and method.mode == "sustained":
+            self._settle(graphs[names[0]])
+        for round_ in range(method.rounds):
+            # Every other round runs backwards, so that a drift favours nobody.
+            for turn, name in enumerate(names[:: -1 if round_ % 2 else 1]):
+                windows[name].append(self._window(graphs[name], method.seconds / method.rounds))
+                progress((round_ + (turn + 1) / len(names)) / method.rounds)
+        return windows
+
+    def _settle(self, graph: _Graph) -> None:
+        least, most = _SETTLE_WINDOWS
+        states = []
+        for _ in range(most):
+            seconds, reading = self._window(graph, _SETTLE_WINDOW_SECONDS)
+            states.append((seconds, reading.watts or 0, reading.clock_mhz or 0))
+            if len(states) >= least and all(
+                math.isclose(*pair, rel_tol=_SETTLED) for pair in zip(*states[-2:], strict=True)
+            ):
+                return
+
+    def _window(self, graph: _Graph, seconds: float) -> _Window:
+        replays = max(1, round(seconds * (1 - _LEAD_IN) / graph.seconds))
+        self._replay(graph, max(1, round(seconds * _LEAD_IN / graph.seconds)))
+        elapsed = self._time(graph, replays)
+        end = time.monotonic()
+        return _Window(elapsed / replays / graph.calls, self._telemetry.between(end - elapsed, end))
+
+    def _time(self, graph: _Graph, replays: int) -> float:
+        return self._timed(lambda: self._replay(graph, replays))
+
+    def _replay(self, graph: _Graph, replays: int) -> None:
+        for _ in range(replays):
+            driver.call("cuGraphLaunch", graph.graph.raw_cuda_graph_exec(), self._stream.cuda_stream)
+
+    def _timed(self, work: Callable[[], Any]) -> float:
+        start, end = self._events
+        driver.call("cuEventRecord", start, self._stream.cuda_stream)
+        work()
+        driver.call("cuEventRecord", end, self._stream.cuda_stream)
+        driver.call("cuEventSynchronize", end)
+        return float(driver.call("cuEventElapsedTime", start, end)) / 1000
+
+
+def _rotation(workload: Workload, method: Method) -> int:
+    if method.mode == "sustained":
+        return 1
+    l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    return min(_MAX_GRAPH_CALLS, math.ceil(_L2_MULTIPLE * l2_bytes / workload.bytes))
+
+
+def _summary(
+    name: str, workload: Workload, windows: list[_Window], baseline: list[_Window] | None
+) -> Measurement:
+    seconds = statistics.median(window.seconds for window in windows)
+    ratios = [theirs.seconds / ours.seconds for theirs, ours in zip(baseline or (), windows)]  # noqa: B905
+    watts, clock_mhz, limited = map(_mean, zip(*(window.reading for window in windows), strict=True))
+    tflops = workload.flops / seconds / 1e12
+    return Measurement(
+        contender=name,
+        seconds=seconds,
+        tflops=tflops,
+        ratio=statistics.median(ratios) if ratios else None,
+        ratio_spread=statistics.stdev(ratios) if len(ratios) > 1 else None,
+        watts=watts,
+        tflop_per_joule=tflops / watts if watts else None,
+        clock_mhz=clock_mhz,
+        power_limited=None if limited is None else limited > 0.5,
+        round_seconds=[window.seconds for window in windows],
+    )
+
+
+def _mean(values: tuple[float | None, ...]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None

@@ -1,0 +1,85 @@
+"""What the meter times: random inputs, and the check that a result must pass first."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from hopper_gemm.bench.shapes import Shape
+
+Tensors = tuple[torch.Tensor, ...]  # the inputs, then the output
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES["tf32"] = torch.float32  # with TF32 allowed, for every contender
+
+# How far a sum may stray, over the size of a typical one. cuBLAS may add partial sums in 16 bits.
+_SUM_ERROR = {"bf16": 2**-6, "fp16": 2**-9, "tf32": 2**-7, "fp32": 2**-13}
+_CHECK_ELEMENTS = 1 << 26  # at a time, to bound the memory of the float64 reference
+
+
+class WrongResultError(RuntimeError):
+    pass
+
+
+class Workload(Protocol):
+    @property
+    def flops(self) -> int: ...
+
+    @property
+    def bytes(self) -> int:
+        """Of its inputs and output."""
+
+    def new_tensors(self) -> Tensors: ...
+
+    def expected(self, tensors: Tensors) -> torch.Tensor: ...
+
+    def check(self, out: torch.Tensor, expected: torch.Tensor) -> None:
+        """Raises WrongResultError if any element is off."""
+
+
+@dataclass(frozen=True)
+class Gemm:
+    shape: Shape
+    dtype: str = "bf16"
+    device: str = "cuda"
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.shape.batch * self.shape.m * self.shape.n * self.shape.k
+
+    @property
+    def bytes(self) -> int:
+        m, n, k = self.shape.m, self.shape.n, self.shape.k
+        return self.shape.batch * (m * k + k * n + m * n) * DTYPES[self.dtype].itemsize
+
+    def new_tensors(self) -> Tensors:
+        m, n, k, layout = self.shape.m, self.shape.n, self.shape.k, self.shape.layout
+        # The scale keeps fp16's sums finite at any K, and changes no mantissa bit.
+        b = self._random(k, n, layout[1]).mul_(2.0 ** -max(0, (k.bit_length() - 20) // 2))
+        return self._random(m, k, layout[0]), b, self._random(m, n, "n")
+
+    def expected(self, tensors: Tensors) -> torch.Tensor:
+        a, b, out = tensors
+        expected = torch.empty_like(out, dtype=torch.float32)
+        exact_b = b.double()
+        rows = max(1, _CHECK_ELEMENTS // (self.shape.batch * max(self.shape.n, self.shape.k)))
+        for part, target in zip(a.split(rows, -2), expected.split(rows, -2), strict=True):
+            target.copy_(part.double() @ exact_b)
+        return expected
+
+    def check(self, out: torch.Tensor, expected: torch.Tensor) -> None:
+        typical = max(1.0, float(torch.linalg.vector_norm(expected)) / expected.numel() ** 0.5)
+        slack, rounding = _SUM_ERROR[self.dtype] * typical, torch.finfo(out.dtype).eps
+        parts = (tensor.flatten().split(_CHECK_ELEMENTS) for tensor in (out, expected))
+        right = sum(
+            int(((got - want).abs_() <= want.abs().mul_(rounding).add_(slack)).sum())
+            for got, want in zip(*parts, strict=True)
+        )
+        if right != out.numel():
+            raise WrongResultError(f"{out.numel() - right:,} of {out.numel():,} elements are wrong")
+
+    def _random(self, rows: int, cols: int, layout: str) -> torch.Tensor:
+        batch = (self.shape.batch,) if self.shape.batch > 1 else ()
+        stored = (rows, cols) if layout == "n" else (cols, rows)
+        tensor = torch.randn(*batch, *stored, dtype=DTYPES[self.dtype], device=self.device)
+        return tensor if layout == "n" else tensor.mT

@@ -1,0 +1,1 @@
+"""Traced pieces that kernels are built from."""

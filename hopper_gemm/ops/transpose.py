@@ -1,0 +1,58 @@
+"""`transpose`: the repack kernel on its own."""
+
+import functools
+from typing import Any
+
+import torch
+
+from hopper_gemm.ops.checks import check_tensor
+from hopper_gemm.ops.dispatch import is_plain, is_plain_call
+from hopper_gemm.ops.planning import view_of
+from hopper_gemm.plan.problem import MAX_SIZE, Matrix, View, broadcast_layout, coalesce
+from hopper_gemm.plan.staging import dense, plan_copy
+from hopper_gemm.runtime import gpu
+from hopper_gemm.runtime.launch import BoundCopy
+
+
+def transpose(x: torch.Tensor) -> torch.Tensor:
+    """A contiguous copy of `x.mT`, for a matrix or a batch of them, with any strides."""
+    check_tensor("x", x)
+    if x.dim() < 2:
+        raise RuntimeError(f"x is {tuple(x.shape)}. Pass a matrix, or a batch of matrices.")
+    if x.is_complex() or x.is_quantized:
+        raise NotImplementedError(f"x is {x.dtype}. Pass a real tensor, or use x.mT.contiguous().")
+    if x.shape[-1] > MAX_SIZE or x.shape[-2] > MAX_SIZE:
+        raise ValueError(f"x has a side past the limit of {MAX_SIZE:,}. Transpose it in parts.")
+    result: torch.Tensor = _transpose(x) if is_plain_call() and is_plain(x) else _operator(x)
+    return result
+
+
+def _transpose(x: torch.Tensor) -> torch.Tensor:
+    out = _allocate(x)
+    if not x.is_cuda:
+        return out.copy_(x.mT)
+    if x.numel():
+        copy = _bound_copy(view_of(x), x.element_size(), x.get_device())
+        gpu.run_on(x.get_device(), copy, x.data_ptr(), out.data_ptr())
+    return out
+
+
+def _allocate(x: torch.Tensor) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-2], x.shape[-1], x.shape[-2]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _bound_copy(view: View, item_bytes: int, device: int) -> BoundCopy:
+    gpu.card(device)  # refuses any other GPU
+    [layout] = coalesce([broadcast_layout(view, view.shape[:-2]).transposed()])
+    target = dense(layout.rows, layout.cols, layout.cols, layout.batches)
+    return BoundCopy(plan_copy(Matrix(layout, view.aligned), target, item_bytes), device)
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+    return grad.mT
+
+
+_operator = torch.library.custom_op("hopper_gemm::transpose", _transpose, mutates_args=())
+_operator.register_fake(_allocate)
+_operator.register_autograd(_backward)

@@ -1,0 +1,1 @@
+"""From a problem to a config to a schedule, with the standard library alone."""

@@ -1,0 +1,207 @@
+"""A config applied to a problem on a card: the kernel, its launches and its workspace."""
+
+from typing import NamedTuple
+
+from hopper_gemm.plan.card import Card
+from hopper_gemm.plan.config import Config, cluster_of
+from hopper_gemm.plan.problem import MAX_SIZE, Problem
+from hopper_gemm.plan.schedule import Divisor, Launch, Schedule, ceil_div
+from hopper_gemm.plan.spec import (
+    ITEM_BYTES,
+    MAX_CUT_TILES,
+    MAX_STAGES,
+    TMA_ALIGNMENT,
+    GemmSpec,
+    Layout,
+)
+from hopper_gemm.plan.staging import Operands, kernel_layout, stage, tma_layout
+
+MAX_WORKSPACE_BYTES = 64 << 20
+_PROMOTE_DEPTH = 256  # of K, between additions to split fp32's second accumulator
+
+
+class UnsupportedError(ValueError):
+    """The config cannot run this problem on this card."""
+
+
+class Plan(NamedTuple):
+    problem: Problem  # with A and B exchanged, where the config says so
+    config: Config
+    card: Card
+    spec: GemmSpec
+    operands: Operands
+    out: Layout
+    schedule: Schedule
+    launches: tuple[Launch, ...]
+    workspace_bytes: int
+
+
+def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
+    """Plans a problem that is not empty, and whose output has a `kernel_layout`."""
+    problem = problem.swapped() if config.swap_ab else problem
+    operands = stage(problem)
+    check_sizes(problem, operands)
+    tma_out = tma_output(problem)
+    out = tma_out or kernel_layout(problem.out.layout)
+    assert out is not None
+    schedule, launches = _schedule(problem, operands.k, config, card)
+    reduction = "atomic" if config.atomic else "ordered"
+    spec = GemmSpec(
+        dtype=operands.dtype,
+        out_dtype=problem.out_dtype,
+        a_k_major=operands.a.k_major,
+        b_k_major=operands.b.k_major,
+        tile_m=config.tile_m,
+        tile_n=config.tile_n,
+        tile_k=config.tile_k,
+        max_stages=config.stages or MAX_STAGES,
+        pingpong=config.pingpong,
+        tma_store=tma_out is not None,
+        promote_steps=_PROMOTE_DEPTH // config.tile_k if problem.dtype == "float32" else 0,
+        reduction=reduction if schedule.cut_blocks else "none",
+    )
+    _check_kernel(spec, config)
+    workspace = _workspace_bytes(spec, schedule)
+    return Plan(problem, config, card, spec, operands, out, schedule, launches, workspace)
+
+
+def check_sizes(problem: Problem, operands: Operands) -> None:
+    sizes = {"M": problem.m, "N": problem.n, "K": operands.k, "the batch": problem.batch}
+    for name, size in sizes.items():
+        if size > MAX_SIZE:
+            raise UnsupportedError(
+                f"a and b are too large: {name} comes to {size:,}, and the limit is {MAX_SIZE:,}. "
+                "Multiply them in parts."
+            )
+
+
+def tma_output(problem: Problem) -> Layout | None:
+    """The output's layout, if TMA can store it. Rows must also end on 16 bytes."""
+    item_bytes = ITEM_BYTES[problem.out_dtype]
+    if problem.n * item_bytes % TMA_ALIGNMENT:
+        return None
+    return tma_layout(problem.out, item_bytes)
+
+
+def resident_workers(card: Card, sms: int | None, size: int, hybrid: bool) -> tuple[int, int]:
+    """How many workers of `size` CTAs run at once as real clusters, and how many in all."""
+    sms = min(sms or card.sms, card.sms)
+    clusters = min(card.capacity(size), sms // size)
+    if not hybrid or size <= 2:
+        return clusters, clusters
+    return clusters, max(clusters, min(sms, 2 * card.capacity(2)) // size)
+
+
+def cut(blocks: int, workers: int, max_splits: int) -> tuple[int, int]:
+    """How many blocks Stream-K cuts, and among how many workers."""
+    remainder = blocks % workers
+    cutters = min(workers, remainder * max_splits)
+    return (remainder, cutters) if cutters > remainder else (0, 0)
+
+
+def _schedule(
+    problem: Problem, k: int, config: Config, card: Card
+) -> tuple[Schedule, tuple[Launch, ...]]:
+    block_m, block_n = cluster_of(config)
+    size = block_m * block_n
+    clusters, workers = resident_workers(card, config.sms, size, config.hybrid)
+    if workers == 0:
+        raise UnsupportedError(
+            f"config: no cluster of {size} fits on {config.sms or card.sms} SMs of this card. "
+            "Use a smaller cluster."
+        )
+    if config.workers and config.workers > workers and config.sms:
+        raise UnsupportedError(
+            f"config: {config.workers} workers need more than {config.sms} SMs. "
+            f"Use at most {workers}."
+        )
+    workers = config.workers or workers
+    blocks_m = ceil_div(problem.m, config.tile_m * block_m)
+    blocks_n = ceil_div(problem.n, config.tile_n * block_n)
+    blocks = blocks_m * blocks_n * problem.batch
+    k_steps = ceil_div(k, config.tile_k)
+    max_splits = min(config.max_splits or k_steps, k_steps) if config.stream_k else 1
+    cut_blocks, cutters = cut(blocks, workers, max_splits)
+    whole_blocks = blocks - cut_blocks
+    if config.persistent:
+        workers = max(min(workers, whole_blocks), cutters)
+    elif config.sms:
+        raise UnsupportedError("config: a launch with persistent=False takes every SM. Drop sms.")
+    else:
+        workers = whole_blocks + cutters
+    if max(2 * blocks + workers, cutters * k_steps) >= 2**31:
+        raise UnsupportedError(
+            "a and b are too large for this config's 32-bit schedule. Multiply them in parts."
+        )
+    height = max(1, min(config.supertile_m // (config.tile_m * block_m), blocks_m))
+    last_band = (blocks_m - 1) // height
+    schedule = Schedule(
+        block_m=block_m,
+        block_n=block_n,
+        blocks_n=blocks_n,
+        k_steps=k_steps,
+        inner_batches=Divisor.of((*problem.out.layout.batches, 1)[0]),
+        matrix_blocks=Divisor.of(blocks_m * blocks_n),
+        band_blocks=Divisor.of(height * blocks_n),
+        band_height=Divisor.of(height),
+        last_band=last_band,
+        last_height=Divisor.of(blocks_m - last_band * height),
+        serpentine=int(config.traversal == "serpentine"),
+        # Split fp32 is accurate because its small terms come first.
+        reverse_k=int(config.reverse_k and problem.dtype != "float32"),
+        workers=Divisor.of(workers),
+        whole_blocks=whole_blocks,
+        cut_blocks=cut_blocks,
+        cutters=Divisor.of(cutters or 1),
+        first_cutter=0 if config.persistent else whole_blocks,
+    )
+    if workers <= clusters or size <= 2 or not config.hybrid:
+        return schedule, (Launch(0, workers, block_m, block_n),)
+    # A pair shares the larger of the two operand tiles.
+    along_m = block_n == 1 or (block_m > 1 and config.tile_n >= config.tile_m)
+    pair = (2, 1) if along_m else (1, 2)
+    if clusters == 0:
+        return schedule, (Launch(0, workers, *pair),)
+    if not config.persistent:  # the second launch could start only when the first had drained
+        return schedule, (Launch(0, workers, block_m, block_n),)
+    return schedule, (
+        Launch(0, clusters, block_m, block_n),
+        Launch(clusters, workers - clusters, *pair),
+    )
+
+
+def _check_kernel(spec: GemmSpec, config: Config) -> None:
+    tile = f"{spec.tile_m}x{spec.tile_n}x{spec.tile_k}"
+    if spec.pingpong and spec.promote_steps:
+        raise UnsupportedError("config: full-precision fp32 has no ping-pong. Set pingpong=False.")
+    if spec.accumulator_registers > spec.max_accumulator_registers:
+        raise UnsupportedError(
+            f"config: a {tile} tile needs {spec.accumulator_registers} accumulator registers here, "
+            f"and a thread has {spec.max_accumulator_registers}. Use a smaller tile_m or tile_n."
+        )
+    if spec.stages < (config.stages or 2):
+        raise UnsupportedError(
+            f"config: shared memory holds {spec.stages} stages of a {tile} tile, not "
+            f"{config.stages or 2}. Use fewer stages or a smaller tile."
+        )
+    block_m, block_n = cluster_of(config)
+    for name, operand, sharers in (("a", spec.a, block_n), ("b", spec.b, block_m)):
+        if operand.lines % (8 * sharers):
+            raise UnsupportedError(
+                f"config: {sharers} CTAs cannot split the {operand.lines} lines of {name}'s tile "
+                "into multiples of 8. Use a smaller cluster or a larger tile."
+            )
+
+
+def _workspace_bytes(spec: GemmSpec, schedule: Schedule) -> int:
+    if not schedule.cut_blocks:
+        return 0
+    size = schedule.block_m * schedule.block_n
+    slots = schedule.cut_blocks + (schedule.cutters.value - 1 if spec.reduction == "ordered" else 0)
+    workspace = slots * size * spec.tile_m * spec.tile_n * ITEM_BYTES["float32"]
+    if workspace > MAX_WORKSPACE_BYTES or schedule.cut_blocks * size > MAX_CUT_TILES:
+        raise UnsupportedError(
+            f"config: Stream-K cuts at most {MAX_CUT_TILES} tiles, in at most "
+            f"{MAX_WORKSPACE_BYTES >> 20} MiB of workspace. Use fewer workers."
+        )
+    return workspace

@@ -1,0 +1,233 @@
+"""What a kernel is compiled for, and what it is then called with.
+
+Sizes, strides, the cluster and the schedule are all arguments, so one binary serves every shape
+and both halves of a hybrid launch.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hopper_gemm.plan.schedule import Launch, Schedule
+
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "tfloat32": 4}
+SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "tfloat32": "tf32"}
+
+WARP = 32
+WARPGROUP = 128
+WARP_ROWS = 16  # rows of a WGMMA's result that one warp holds
+WGMMA_ROWS = 64
+SMEM_BYTES = 227 * 1024
+TMA_ALIGNMENT = 16
+BARRIER_BYTES = 8
+MAX_STAGES = 16
+MAX_TILE_WARPS = 12
+MAX_CUT_TILES = 256  # sizes a set of Stream-K counters
+REPACK_THREADS = 256
+SPLIT_PRODUCTS = 6  # of the nine products of two fp32 values, each split into three bf16 terms
+
+
+def swizzle_span(row_bytes: int) -> int:
+    """The widest swizzle that divides a row. The wider it is, the longer TMA's reads."""
+    return next(span for span in (128, 64, 32) if row_bytes % span == 0)
+
+
+@dataclass(frozen=True)
+class OperandTile:
+    """One stage of an operand in shared memory.
+
+    Its contiguous dimension is cut into panels, one swizzle span wide, that lie one after another.
+    """
+
+    extent: int  # along M for A, along N for B
+    depth: int
+    item_bytes: int
+    k_major: bool
+
+    @property
+    def lines(self) -> int:
+        return self.extent if self.k_major else self.depth
+
+    @property
+    def bytes(self) -> int:
+        return self.extent * self.depth * self.item_bytes
+
+    @property
+    def span(self) -> int:
+        return swizzle_span(self.bytes // self.lines)
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.lines * self.span
+
+    @property
+    def panels(self) -> int:
+        return self.bytes // self.panel_bytes
+
+
+@dataclass(frozen=True)
+class GemmSpec:
+    dtype: str
+    out_dtype: str
+    a_k_major: bool
+    b_k_major: bool
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    max_stages: int
+    pingpong: bool  # each consumer takes every other tile, rather than a part of each
+    tma_store: bool
+    promote_steps: int  # K steps between additions to a second accumulator; 0 for none
+    reduction: str  # of Stream-K's pieces: "none", "ordered" or "atomic"
+
+    @property
+    def name(self) -> str:
+        layout = "tn"[self.a_k_major] + "nt"[self.b_k_major]
+        features = {
+            "pingpong": self.pingpong,
+            "promoted": self.promote_steps > 0,
+            "threadstore": not self.tma_store,
+            self.reduction: self.reduction != "none",
+        }
+        return "_".join(
+            ["gemm", SHORT_NAMES[self.dtype], SHORT_NAMES[self.out_dtype], layout]
+            + [f"{self.tile_m}x{self.tile_n}x{self.tile_k}x{self.stages}"]
+            + [feature for feature, present in features.items() if present]
+        )
+
+    @property
+    def a(self) -> OperandTile:
+        return OperandTile(self.tile_m, self.tile_k, ITEM_BYTES[self.dtype], self.a_k_major)
+
+    @property
+    def b(self) -> OperandTile:
+        return OperandTile(self.tile_n, self.tile_k, ITEM_BYTES[self.dtype], self.b_k_major)
+
+    @property
+    def team(self) -> int:
+        """Consumer warpgroups that work on one tile."""
+        return 1 if self.pingpong else {64: 1, 128: 2, 192: 3, 256: 2}[self.tile_m]
+
+    @property
+    def consumers(self) -> int:
+        return 2 if self.pingpong else self.team
+
+    @property
+    def threads(self) -> int:
+        return (1 + self.consumers) * WARPGROUP
+
+    @property
+    def slabs(self) -> int:
+        """Slabs of 64 rows that one consumer multiplies."""
+        return self.tile_m // (self.team * WGMMA_ROWS)
+
+    @property
+    def accumulator_registers(self) -> int:
+        return self.slabs * self.tile_n // 2 * (2 if self.promote_steps else 1)
+
+    @property
+    def register_split(self) -> tuple[int, int] | None:
+        """Registers for a producer thread and a consumer thread, where equal shares are too few."""
+        if self.consumers == 1 or self.accumulator_registers <= 64:
+            return None
+        if self.consumers == 3:
+            return 32, 160
+        return (40, 232) if self.accumulator_registers <= 160 else (24, 240)
+
+    @property
+    def max_accumulator_registers(self) -> int:
+        """Any more, and the kernel would spill."""
+        return 128 if self.consumers == 3 else 208
+
+    @property
+    def chunk_span(self) -> int:
+        """A warp stores its rows in chunks this many bytes wide."""
+        return swizzle_span(self.tile_n * ITEM_BYTES[self.out_dtype])
+
+    @property
+    def chunk_cols(self) -> int:
+        return self.chunk_span // ITEM_BYTES[self.out_dtype]
+
+    @property
+    def chunk_bytes(self) -> int:
+        return WARP_ROWS * self.chunk_span
+
+    @property
+    def chunk_buffers(self) -> int:
+        """Chunks that a warp can have in flight: what the stages leave room for."""
+        room = (SMEM_BYTES - self.stages * self._stage_bytes) // self._buffer_bytes
+        return min(room, self.slabs * self.tile_n // self.chunk_cols)
+
+    @property
+    def stages(self) -> int:
+        return min(self.max_stages, (SMEM_BYTES - self._buffer_bytes) // self._stage_bytes)
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.stages * self._stage_bytes + self.chunk_buffers * self._buffer_bytes
+
+    @property
+    def _stage_bytes(self) -> int:
+        return self.a.bytes + self.b.bytes + 2 * BARRIER_BYTES
+
+    @property
+    def _buffer_bytes(self) -> int:
+        return self.consumers * WARPGROUP // WARP * self.chunk_bytes
+
+
+@dataclass(frozen=True)
+class RepackSpec:
+    """A copy between strided matrices, whose columns are the destination's contiguous dimension."""
+
+    item_bytes: int  # of the source
+    batch_rank: int
+    transposes: bool  # the source is contiguous along its rows instead
+    vector_loads: bool
+    vector_stores: bool
+    split: str | None = None  # "a" or "b": write fp32 as that operand's bf16 terms
+
+    @property
+    def name(self) -> str:
+        kind = f"split_{self.split}" if self.split else f"{8 * self.item_bytes}bit"
+        access = "sv"[self.vector_loads] + "sv"[self.vector_stores]
+        return f"{'transpose' if self.transposes else 'copy'}_{kind}_{access}_b{self.batch_rank}"
+
+    @property
+    def side(self) -> int:
+        """A thread moves a square patch of this side: 16 bytes of the destination, at most."""
+        return min(8, 16 // self.target_item_bytes)
+
+    @property
+    def target_item_bytes(self) -> int:
+        return 2 if self.split else self.item_bytes
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The rows and columns that one CTA moves."""
+        down, across = (16, 16) if self.transposes else (8, 32)
+        return down * self.side, across * self.side
+
+
+class Layout(NamedTuple):
+    """A batch of strided matrices. Strides count elements, and batches run innermost first."""
+
+    rows: int
+    cols: int
+    row_stride: int
+    col_stride: int
+    batches: tuple[int, ...] = ()
+    batch_strides: tuple[int, ...] = ()
+
+    def transposed(self) -> "Layout":
+        return self._replace(
+            rows=self.cols, cols=self.rows, row_stride=self.col_stride, col_stride=self.row_stride
+        )
+
+
+class GemmArguments(NamedTuple):
+    """All of a launch that stays the same from call to call. Each layout has two batch sizes."""
+
+    a: Layout  # M x K
+    b: Layout  # N x K
+    out: Layout
+    schedule: Schedule
+    launch: Launch

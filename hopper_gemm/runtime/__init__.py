@@ -1,0 +1,1 @@
+"""The compile cache, the launches, and what the card offers."""

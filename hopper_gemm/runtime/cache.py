@@ -1,0 +1,91 @@
+"""Compiled kernels, kept on disk.
+
+An entry is an object file followed by its own SHA-256. It appears by an atomic rename, so processes
+need no locks, and one that fails its checksum is compiled again.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from hopper_gemm.runtime import compiler
+from hopper_gemm.runtime.compiler import Kernel
+
+_TRACED_SOURCES = (
+    "device/*.py",
+    "kernels/*.py",
+    "epilogues/*.py",
+    "plan/schedule.py",
+    "plan/spec.py",
+    "runtime/compiler.py",
+)
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("HOPPER_GEMM_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "hopper-gemm"
+
+
+def entry_path(kernel: Kernel) -> Path:
+    key = "\n".join([repr(kernel), compiler.toolchain(), _host_cpu(), _sources()])
+    return folder() / f"{kernel.spec.name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.o"
+
+
+@functools.cache
+def launcher(kernel: Kernel) -> Callable[..., None]:
+    """The function that launches `kernel`: from memory, from disk, or newly compiled."""
+    path = entry_path(kernel)
+    if function := _load(path):
+        return function
+    compiled: Callable[..., None] = compiler.build(kernel)
+    # A read-only or full folder costs the next process a compilation, and nothing more.
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch) / path.name
+            compiler.export(compiled, draft)
+            code = draft.read_bytes()
+            draft.write_bytes(code + hashlib.sha256(code).digest())
+            draft.replace(path)
+    return _load(path) or compiled
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(entry[:-_DIGEST_BYTES]).digest() == entry[-_DIGEST_BYTES:]
+
+
+def _load(path: Path) -> Callable[..., None] | None:
+    if not is_whole(path):
+        return None
+    try:
+        return compiler.load(path)
+    except compiler.dsl().DSLRuntimeError:  # deleted since the check
+        return None
+
+
+@functools.cache
+def _sources() -> str:
+    package = Path(__file__).parent.parent
+    paths = sorted(path for pattern in _TRACED_SOURCES for path in package.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+@functools.cache
+def _host_cpu() -> str:
+    """The host code in an object may use every feature of the CPU that compiled it."""
+    lines = []
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return f"{platform.machine()} {features}"

@@ -1,0 +1,82 @@
+"""The one place that imports the CuTe DSL, to compile a kernel or to load one."""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from hopper_gemm.plan.spec import GemmSpec, RepackSpec
+
+_OPTIONS = "--enable-tvm-ffi --gpu-arch sm_90a"
+_SYMBOL = "launch"
+_lock = threading.RLock()  # the DSL keeps global state while it traces
+
+
+class Kernel(NamedTuple):
+    """Everything that one binary is compiled for."""
+
+    spec: GemmSpec | RepackSpec
+    epilogue: Any = None
+
+
+@functools.cache
+def dsl() -> ModuleType:
+    cure = "pip install 'nvidia-cutlass-dsl[cu13]>=4.8.1,<4.10' apache-tvm-ffi"
+    try:
+        import cutlass
+        import tvm_ffi  # noqa: F401
+    except ImportError as error:
+        raise RuntimeError(f"GPU kernels need the CuTe DSL ({error}). Run: {cure}") from error
+    release = tuple(int(part) for part in cutlass.__version__.split(".")[:3] if part.isdigit())
+    if not (4, 8, 1) <= release < (4, 10):
+        raise RuntimeError(f"CuTe DSL {cutlass.__version__} is not supported. Run: {cure}")
+    return cutlass
+
+
+def toolchain() -> str:
+    """What decides the compiler's output, apart from the source."""
+    cutlass = dsl()
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
+    ffi = sys.modules["tvm_ffi"].__version__
+    return f"{cutlass.__version__} {cutlass.CUDA_VERSION} {ffi} {_OPTIONS} {settings}"
+
+
+def build(kernel: Kernel, keep_cubin_in: Path | None = None) -> Any:
+    """Compiles, with or without a GPU."""
+    cute = dsl().cute
+    from hopper_gemm.kernels import gemm, repack
+
+    if isinstance(kernel.spec, GemmSpec):
+        entry, signature = gemm.launch_gemm, gemm.signature(kernel.spec, kernel.epilogue)
+    else:
+        entry, signature = repack.launch_repack, repack.signature(kernel.spec)
+    options = _OPTIONS + (f" --keep-cubin --dump-dir {keep_cubin_in}" if keep_cubin_in else "")
+    with _lock:
+        # The compiler parses sys.argv, and would answer the program's own `-h` or `-d`.
+        argv, sys.argv = sys.argv, sys.argv[:1]
+        try:
+            return cute.compile(entry, *signature, cute.runtime.make_fake_stream(), options=options)
+        finally:
+            sys.argv = argv
+
+
+def export(compiled: Any, path: Path) -> None:
+    with _lock:
+        compiled.export_to_c(str(path), _SYMBOL)
+
+
+def load(path: Path) -> Callable[..., None]:
+    with _lock:
+        function: Callable[..., None]
+        function = dsl().runtime.load_module(str(path), enable_tvm_ffi=True)[_SYMBOL]
+        return function
+
+
+def freeze(arguments: tuple[Any, ...]) -> Any:
+    """Converts a nested tuple once, rather than in every call."""
+    dsl()
+    return sys.modules["tvm_ffi"].convert(arguments)

@@ -1,0 +1,115 @@
+"""The device layer: which GPU is current, its stream, and what its card offers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hopper_gemm.plan.card import CLUSTER_SIZES, Card
+from hopper_gemm.plan.spec import SMEM_BYTES, WARPGROUP
+from hopper_gemm.runtime import driver
+
+_HOPPER = (9, 0)
+_MIN_CUDA = 13
+
+# Occupancy depends on a launch's threads, shared memory and cluster, not on its code. Asking with
+# an empty kernel lets the planner choose a config before any has been compiled.
+_PROBE = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry probe() { ret; }\n\0"
+_PROBE_THREADS = 3 * WARPGROUP
+
+_cards: dict[int, Card] = {}
+
+
+def run_on(device: int, action: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls `action(stream, *arguments)` with `device` current, and on its current stream."""
+    previous = torch.cuda._exchange_device(device)
+    try:
+        if not _context():  # a new thread, in which PyTorch has not needed one yet
+            driver.call("cuCtxSetCurrent", _primary_context(device))
+        return action(torch._C._cuda_getCurrentRawStream(device), *arguments)
+    finally:
+        if previous != device:
+            torch.cuda._maybe_exchange_device(previous)
+
+
+def card(device: int) -> Card:
+    """Describes a Hopper GPU. Any other gets an error that says what is needed."""
+    _check_supported(device)
+    found: Card = run_on(device, lambda _: _current_card(device))
+    return found
+
+
+def is_hopper(device: int) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) == _HOPPER
+
+
+def cluster_capacity(function: Any, threads: int, smem_bytes: int, cluster_size: int) -> int:
+    """How many clusters of such a launch the current context can run at once."""
+    api = driver.api()
+    limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    driver.call("cuFuncSetAttribute", function, limit, smem_bytes)
+    cluster = api.CUlaunchAttribute()
+    cluster.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    shape = cluster.value.clusterDim
+    shape.x, shape.y, shape.z = 1, cluster_size, 1
+    launch = api.CUlaunchConfig()
+    launch.gridDimX, launch.gridDimY, launch.gridDimZ = 1, cluster_size, 1
+    launch.blockDimX, launch.blockDimY, launch.blockDimZ = threads, 1, 1
+    launch.sharedMemBytes = smem_bytes
+    launch.attrs, launch.numAttrs = [cluster], 1
+    return int(driver.call("cuOccupancyMaxActiveClusters", function, launch))
+
+
+def _context() -> int:
+    return int(driver.api().cuCtxGetCurrent()[1])
+
+
+@functools.cache
+def _primary_context(device: int) -> Any:
+    return driver.call("cuDevicePrimaryCtxRetain", device)
+
+
+@functools.cache
+def _check_supported(device: int) -> None:
+    if not is_hopper(device):
+        major, minor = torch.cuda.get_device_capability(device)
+        raise RuntimeError(
+            f"cuda:{device} is {torch.cuda.get_device_name(device)} (compute capability "
+            f"{major}.{minor}). hopper-gemm needs a Hopper GPU (9.0): an H100, H200 or GH200."
+        )
+    if int(str(torch.version.cuda).split(".")[0]) < _MIN_CUDA:
+        raise RuntimeError(
+            f"this PyTorch is built for CUDA {torch.version.cuda}. hopper-gemm needs a CUDA "
+            f"{_MIN_CUDA} build of PyTorch 2.11 or later, such as PyPI's."
+        )
+    version = driver.call("cuDriverGetVersion")
+    if version < 1000 * _MIN_CUDA:
+        raise RuntimeError(
+            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}. "
+            f"hopper-gemm needs CUDA {_MIN_CUDA}: install driver 580 or later."
+        )
+
+
+def _current_card(device: int) -> Card:
+    context = _context()
+    if context not in _cards:
+        with driver.outside_capture():
+            # The module stays loaded: unloading would synchronise the device.
+            module = driver.call("cuModuleLoadData", _PROBE)
+            probe = driver.call("cuModuleGetFunction", module, b"probe")
+            clusters = [cluster_capacity(probe, _PROBE_THREADS, SMEM_BYTES, n) for n in CLUSTER_SIZES]
+        bus_bytes = _attribute(device, "GLOBAL_MEMORY_BUS_WIDTH") / 8
+        transfers = 2e3 * _attribute(device, "MEMORY_CLOCK_RATE")  # kHz, on both clock edges
+        _cards[context] = Card(
+            name=torch.cuda.get_device_name(device),
+            clusters=tuple(clusters),
+            l2_bytes=_attribute(device, "L2_CACHE_SIZE"),
+            dram_bytes_per_second=bus_bytes * transfers,
+        )
+    return _cards[context]
+
+
+def _attribute(device: int, name: str) -> int:
+    attribute = getattr(driver.api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(driver.call("cuDeviceGetAttribute", attribute, device))
