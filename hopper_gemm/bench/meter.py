@@ -20,7 +20,6 @@ from hopper_gemm.runtime import driver
 
 Contender = Callable[..., Any]  # takes a workload's tensors, and writes the last of them
 
-_GRAPH_SECONDS = 0.004  # long enough to hide the gap between two replays
 _MAX_GRAPH_CALLS = 256
 _L2_MULTIPLE = 4
 _LEAD_IN = 0.15  # of each window is not timed: the clock is still that of the contender before
@@ -34,11 +33,12 @@ class Method:
     mode: str  # "sustained" or "burst"
     seconds: float  # for each contender, on each workload
     rounds: int
+    graph_seconds: float = 0.004  # long enough to hide the gap between two replays
 
     @staticmethod
     def of(mode: str, seconds: float | None = None) -> "Method":
         if mode == "burst":
-            return Method(mode, seconds or 0.35, 7)
+            return Method(mode, seconds or 0.5, 5)
         seconds = seconds or 11.0
         return Method(mode, seconds, max(3, round(seconds / 1.4)))
 
@@ -75,11 +75,11 @@ class Meter:
             graphs, errors = {}, {}
             for name, contender in contenders.items():
                 try:
-                    graph = self._capture(contender, sets)
+                    graph = self._capture(contender, sets, method.graph_seconds)
                     sets[0][-1].fill_(math.nan)
-                    self._time(graph, 1)
+                    replay_seconds = self._time(graph, 1)
                     workload.check(sets[0][-1], expected)
-                    graphs[name] = graph
+                    graphs[name] = graph._replace(seconds=replay_seconds)
                 except (RuntimeError, ValueError) as error:
                     errors[name] = str(error)
                     torch.cuda.synchronize()  # raises if the failure has ruined the context
@@ -92,10 +92,10 @@ class Meter:
             for name in contenders
         ]
 
-    def _capture(self, contender: Contender, sets: list[Tensors]) -> _Graph:
+    def _capture(self, contender: Contender, sets: list[Tensors], seconds: float) -> _Graph:
         contender(*sets[0])  # compiles, and allocates what must outlive the graph
         once = self._timed(lambda: contender(*sets[0]))
-        calls = min(_MAX_GRAPH_CALLS, math.ceil(_GRAPH_SECONDS / once))
+        calls = min(_MAX_GRAPH_CALLS, math.ceil(seconds / once))
         calls = math.ceil(calls / len(sets)) * len(sets)
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin()
@@ -104,8 +104,9 @@ class Meter:
                 contender(*sets[call % len(sets)])
         finally:
             graph.capture_end()
-        rough = _Graph(graph, calls, 0)
-        return rough._replace(seconds=min(self._time(rough, 1) for _ in range(2)))
+        untimed = _Graph(graph, calls, 0)
+        self._replay(untimed, 1)  # the first replay also uploads the graph
+        return untimed
 
     def _interleave(
         self, graphs: dict[str, _Graph], method: Method, progress: Callable[[float], None]
@@ -144,7 +145,9 @@ class Meter:
 
     def _replay(self, graph: _Graph, replays: int) -> None:
         for _ in range(replays):
-            driver.call("cuGraphLaunch", graph.graph.raw_cuda_graph_exec(), self._stream.cuda_stream)
+            driver.call(
+                "cuGraphLaunch", graph.graph.raw_cuda_graph_exec(), self._stream.cuda_stream
+            )
 
     def _timed(self, work: Callable[[], Any]) -> float:
         start, end = self._events
@@ -167,7 +170,9 @@ def _summary(
 ) -> Measurement:
     seconds = statistics.median(window.seconds for window in windows)
     ratios = [theirs.seconds / ours.seconds for theirs, ours in zip(baseline or (), windows)]  # noqa: B905
-    watts, clock_mhz, limited = map(_mean, zip(*(window.reading for window in windows), strict=True))
+    watts, clock_mhz, limited = map(
+        _mean, zip(*(window.reading for window in windows), strict=True)
+    )
     tflops = workload.flops / seconds / 1e12
     return Measurement(
         contender=name,

@@ -55,7 +55,9 @@ class Results:
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError(f"{path} is not a file of hopper-gemm results.")
         if document["version"] > VERSION:
-            raise ValueError(f"{path} has format version {document['version']}. Upgrade hopper-gemm.")
+            raise ValueError(
+                f"{path} has format version {document['version']}. Upgrade hopper-gemm."
+            )
         cases = [
             Case(
                 **case

@@ -63,12 +63,13 @@ def read_csv(path: Path, layout: str = "nt") -> list[Shape]:
     header = [cell.lower() for cell in header]
     if repeated := [name for name in _COLUMNS if header.count(name) > 1]:
         raise ValueError(f"{path}, line {header_line}: keep one column named {repeated[0]}.")
+    width = max(index for index, name in enumerate(header) if name) + 1
     shapes = []
     for line, cells in rows:
         if [cell.lower() for cell in cells] == header or cells[0].startswith("#"):
             continue
         try:
-            if any(cells[len(header) :]):
+            if any(cells[width:]):
                 raise ValueError("it has more cells than the header. Quote cells that hold commas.")
             shapes.append(_shape(dict(zip(header, cells, strict=False)), layout))
         except ValueError as error:
@@ -99,9 +100,13 @@ def _rows_from_header(text: str, path: Path) -> Iterator[tuple[int, list[str]]]:
         for skipped, candidate in enumerate(lines):
             for delimiter in _DELIMITERS:
                 line = skipped + 1
-                cells = next(csv.reader([candidate], delimiter=delimiter, skipinitialspace=True), [])
+                cells = next(
+                    csv.reader([candidate], delimiter=delimiter, skipinitialspace=True), []
+                )
                 if set(_SIZES) <= {cell.strip().lower() for cell in cells}:
-                    reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True)
+                    reader = csv.reader(
+                        lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True
+                    )
                     for row in reader:
                         if any(cells := [cell.strip() for cell in row]):
                             yield line, cells
@@ -110,7 +115,7 @@ def _rows_from_header(text: str, path: Path) -> Iterator[tuple[int, list[str]]]:
     except csv.Error as error:
         raise ValueError(f"{path}, line {line}: {error}. Save the file as CSV.") from None
     raise ValueError(
-        f"{path}, line 1: no header follows. Save the file as CSV, with a line such as m,n,k,layout."
+        f"{path}, line 1: no header follows. Save it as CSV, with a line such as m,n,k,layout."
     )
 
 
@@ -131,7 +136,9 @@ def _size(text: str, name: str) -> int:
     if match := re.fullmatch(r"\+?([0-9]{1,12})(?:[.,]0{1,2})?", text):
         size = int(match[1])
     elif not re.fullmatch(r"[0-9]+[.,]000", text) and (
-        match := re.fullmatch(r"([1-9][0-9]{0,2}([,._'\s])[0-9]{3}(?:\2[0-9]{3})*)(?:[.,]0{1,2})?", text)
+        match := re.fullmatch(
+            r"([1-9][0-9]{0,2}([,._'\s])[0-9]{3}(?:\2[0-9]{3})*)(?:[.,]0{1,2})?", text
+        )
     ):
         size = int(match[1].replace(match[2], ""))
     if not 0 < size <= MAX_SIZE:

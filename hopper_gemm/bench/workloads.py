@@ -1,5 +1,7 @@
 """What the meter times: random inputs, and the check that a result must pass first."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -52,11 +54,14 @@ class Gemm:
         m, n, k = self.shape.m, self.shape.n, self.shape.k
         return self.shape.batch * (m * k + k * n + m * n) * DTYPES[self.dtype].itemsize
 
+    @property
+    def check_bytes(self) -> int:
+        """What the check needs beside the tensors: the reference, `b` in float64, some chunks."""
+        return 4 * self.shape.batch * self.shape.n * (self.shape.m + 2 * self.shape.k) + (2 << 30)
+
     def new_tensors(self) -> Tensors:
         m, n, k, layout = self.shape.m, self.shape.n, self.shape.k, self.shape.layout
-        # The scale keeps fp16's sums finite at any K, and changes no mantissa bit.
-        b = self._random(k, n, layout[1]).mul_(2.0 ** -max(0, (k.bit_length() - 20) // 2))
-        return self._random(m, k, layout[0]), b, self._random(m, n, "n")
+        return self._random(m, k, layout[0]), self._random(k, n, layout[1]), self._random(m, n, "n")
 
     def expected(self, tensors: Tensors) -> torch.Tensor:
         a, b, out = tensors
@@ -77,6 +82,21 @@ class Gemm:
         )
         if right != out.numel():
             raise WrongResultError(f"{out.numel() - right:,} of {out.numel():,} elements are wrong")
+
+    def stand_ins(self) -> Tensors:
+        """Tensors without memory, for planning."""
+        return Gemm(self.shape, self.dtype, "meta").new_tensors()
+
+    @contextlib.contextmanager
+    def precision(self) -> Iterator[None]:
+        """Allows TF32 for the dtype "tf32", and forbids it otherwise."""
+        backend = torch.backends.cuda.matmul
+        previous = backend.fp32_precision
+        backend.fp32_precision = "tf32" if self.dtype == "tf32" else "ieee"
+        try:
+            yield
+        finally:
+            backend.fp32_precision = previous
 
     def _random(self, rows: int, cols: int, layout: str) -> torch.Tensor:
         batch = (self.shape.batch,) if self.shape.batch > 1 else ()

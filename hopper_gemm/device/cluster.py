@@ -9,18 +9,21 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Uint32
 
-from hopper_gemm.plan.schedule import Launch
+from hopper_gemm.plan.schedule import Launch, ceil_div
+from hopper_gemm.plan.spec import CORE_LINES
 
 
 class Sharers(NamedTuple):
     """The CTAs that load one operand tile together."""
 
     size: Uint32
-    own: Uint32  # this CTA's slice
     mask: Uint32  # of their ranks
+    lines: Uint32  # that each loads
+    first_line: Uint32  # of this CTA's
 
-    def first_line(self, lines: int) -> Uint32:
-        return lines * self.own >> cute.arch.popc(self.size - 1)  # sizes are powers of two
+    @staticmethod
+    def of(size: Uint32, mask: Uint32, lines: Uint32, own: Uint32) -> "Sharers":
+        return Sharers(size, mask, lines, own * ceil_div(lines, CORE_LINES) * CORE_LINES)
 
 
 def sharers(launch: Launch) -> tuple[Sharers, Sharers]:
@@ -30,4 +33,7 @@ def sharers(launch: Launch) -> tuple[Sharers, Sharers]:
     rank = Uint32(cute.arch.lane_idx())
     row_mask = cute.arch.vote_ballot_sync((rank < height * width) & (rank & height - 1 == row))
     col_mask = (Uint32(1) << height) - 1 << col * height
-    return Sharers(width, col, Uint32(row_mask)), Sharers(height, row, col_mask)
+    return (
+        Sharers.of(width, Uint32(row_mask), launch.a_lines, own=col),
+        Sharers.of(height, col_mask, launch.b_lines, own=row),
+    )

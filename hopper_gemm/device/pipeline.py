@@ -61,8 +61,9 @@ class Pipeline:
         self._wait_empty(tick)
         a, b = self.operands(tick)
         full = self._full(tick % spec.stages)
+        arriving = _tile_bytes(spec.a, self.a_sharers) + _tile_bytes(spec.b, self.b_sharers)
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(full, spec.a.bytes + spec.b.bytes)
+            cute.arch.mbarrier_arrive_and_expect_tx(full, arriving)
             _load_slice(spec.a, a_map, self.a_sharers, tile, tile.row, k_step, a, full)
             _load_slice(spec.b, b_map, self.b_sharers, tile, tile.col, k_step, b, full)
 
@@ -100,6 +101,10 @@ class Pipeline:
         return self.barriers + Int32(self.spec.stages + stage)
 
 
+def _tile_bytes(operand: OperandTile, sharers: Sharers) -> Uint32:
+    return sharers.size * sharers.lines * (operand.bytes // operand.lines)
+
+
 @cute.jit
 def _load_slice(
     operand: Constexpr[OperandTile],
@@ -112,7 +117,7 @@ def _load_slice(
     full: cute.Pointer,
 ) -> None:
     """Loads this CTA's lines of each panel of the operand's `index`-th tile."""
-    first_line = sharers.first_line(operand.lines)
+    first_line = sharers.first_line
     along, across = k_step * operand.depth, index * operand.extent
     if cutlass.const_expr(not operand.k_major):
         along, across = across, along

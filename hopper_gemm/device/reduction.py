@@ -29,7 +29,7 @@ def gather(
 ) -> Boolean:
     """Hands in this warp's piece. For the last one, returns true with the whole sum in `acc`."""
     quads = cute.make_tensor(acc.iterator, (_QUAD, cute.size(acc) // _QUAD))
-    if cutlass.const_expr(spec.reduction == "atomic"):
+    if cutlass.const_expr(spec.atomic):
         total = _slot(spec, workspace, meeting.counter, warp, quads)
         _add_atomically(quads, total)
         is_last = _arrive(workspace, meeting, warp)

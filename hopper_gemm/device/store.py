@@ -113,6 +113,8 @@ class Output:
             source = cute.make_ptr(dtype, buffer + self._swizzled(row, col), cute.AddressSpace.smem)
             value = cute.make_tensor(source, 1)[0]
             offset = first + row * layout.row_stride + col * layout.col_stride
-            target = cute.make_ptr(dtype, self.address + offset * item_bytes, cute.AddressSpace.gmem)
+            target = cute.make_ptr(
+                dtype, self.address + offset * item_bytes, cute.AddressSpace.gmem
+            )
             if (top + row < layout.rows) & (left + col < layout.cols):
                 cute.make_tensor(target, 1)[0] = value

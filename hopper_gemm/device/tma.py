@@ -1,7 +1,7 @@
 """Tensor maps, and the copies that use them."""
 
-import os
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import cutlass
 from cutlass import Int16, Int32, Int64, Uint32
@@ -10,7 +10,7 @@ from cutlass.experimental import cuda
 from hopper_gemm.device import ptx
 from hopper_gemm.plan.spec import ITEM_BYTES, TMA_ALIGNMENT, Layout
 
-TensorMap = cuda.TensorMap
+TensorMap: TypeAlias = cuda.TensorMap
 
 DTYPES = {
     "bfloat16": cutlass.BFloat16,
@@ -31,7 +31,7 @@ def tensor_map(address: Int64, dtype: str, layout: Layout, box_rows: int, span: 
         global_strides=[stride // items_per_unit for stride in strides],
         box_dims=[span // ITEM_BYTES[dtype], box_rows, 1, 1],
         swizzle=cuda.TensorMapSwizzle[f"s{span}b"],
-        l2_promotion=cuda.TensorMapL2Promotion[os.environ.get("LAB_PROMO", "l2_128b")],
+        l2_promotion=cuda.TensorMapL2Promotion.l2_128b,
     )
 
 

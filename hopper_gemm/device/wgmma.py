@@ -10,12 +10,11 @@ from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from hopper_gemm.device import ptx
-from hopper_gemm.plan.spec import WGMMA_ROWS, GemmSpec, OperandTile
+from hopper_gemm.plan.spec import CORE_LINES, WGMMA_ROWS, GemmSpec, OperandTile
 
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "tfloat32": "tf32"}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 _K_BYTES = 32  # of each row that one instruction consumes
-_CORE_LINES = 8  # a swizzle pattern repeats after this many lines
 
 
 def accumulator(spec: GemmSpec) -> cute.Tensor:
@@ -23,20 +22,27 @@ def accumulator(spec: GemmSpec) -> cute.Tensor:
 
 
 def multiply_stage(
-    spec: GemmSpec, acc: cute.Tensor, a: Int32, b: Int32, first_row: Int32, accumulate: Boolean
+    spec: GemmSpec,
+    acc: cute.Tensor,
+    a: Int32,
+    b: Int32,
+    first_row: Int32,
+    first_col: int,
+    accumulate: Boolean | bool,
 ) -> None:
-    """Starts `acc (+)= A[first_row:] @ B.T` on the stage at `a` and `b`, as one commit group."""
+    """Starts `acc (+)= A[first_row:] @ B[first_col:].T` on one stage, as one commit group."""
+    values, slabs = acc.shape
     depth = _K_BYTES // spec.a.item_bytes
     a_start = _start_field(a + _offset(spec.a, first_row, 0))
     b_start = _start_field(b)
     warpgroup.fence()
     for k in range(0, spec.tile_k, depth):
-        for slab in range(spec.slabs):
+        for slab in range(slabs):
             _update(
-                _instruction(spec, depth),
+                _instruction(spec, 2 * values, depth),
                 acc[None, slab],
                 a_start + _low_word(spec.a, slab * WGMMA_ROWS, k),
-                b_start + _low_word(spec.b, 0, k),
+                b_start + _low_word(spec.b, first_col, k),
                 Int32(accumulate if k == 0 else 1),
             )
     warpgroup.commit_group()
@@ -58,8 +64,8 @@ def _update(code: str, registers: cute.Tensor, *inputs: Int32) -> None:
         registers[index] = value
 
 
-def _instruction(spec: GemmSpec, depth: int) -> str:
-    count, dtype = spec.tile_n // 2, _PTX_TYPES[spec.dtype]
+def _instruction(spec: GemmSpec, cols: int, depth: int) -> str:
+    count, dtype = cols // 2, _PTX_TYPES[spec.dtype]
     # Only 16-bit types can be transposed, and only they take the two flags.
     transposes = f", {int(not spec.a_k_major)}, {int(not spec.b_k_major)}" if depth == 16 else ""
     return f"""{{
@@ -68,13 +74,13 @@ def _instruction(spec: GemmSpec, depth: int) -> str:
         mov.b64 a, {{${count}, {_high_word(spec.a)}}};
         mov.b64 b, {{${count + 1}, {_high_word(spec.b)}}};
         setp.ne.b32 accumulate, ${count + 2}, 0;
-        wgmma.mma_async.sync.aligned.m64n{spec.tile_n}k{depth}.f32.{dtype}.{dtype}
+        wgmma.mma_async.sync.aligned.m64n{cols}k{depth}.f32.{dtype}.{dtype}
             {ptx.vector(0, count)}, a, b, accumulate, 1, 1{transposes};
     }}"""
 
 
 def _offset(operand: OperandTile, row: int, k: int) -> int:
-    """Bytes from the start of a stage to (row, k), before the swizzle. `row` is a slab's first."""
+    """Bytes from the start of a stage to (row, k), before the swizzle. `row` starts a panel."""
     if operand.k_major:
         panel, within = divmod(k * operand.item_bytes, operand.span)
         return panel * operand.panel_bytes + row * operand.span + within
@@ -93,4 +99,4 @@ def _low_word(operand: OperandTile, row: int, k: int) -> int:
 
 def _high_word(operand: OperandTile) -> int:
     """A matrix descriptor's stride offset and swizzle mode."""
-    return _CORE_LINES * operand.span >> 4 | _SWIZZLE_MODES[operand.span] << 30
+    return CORE_LINES * operand.span >> 4 | _SWIZZLE_MODES[operand.span] << 30

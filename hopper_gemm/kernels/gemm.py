@@ -14,7 +14,7 @@ from hopper_gemm.device import cluster, mainloop, reduction, tma, wgmma
 from hopper_gemm.device.arguments import typed
 from hopper_gemm.device.pipeline import SWIZZLE_PERIOD, Pipeline
 from hopper_gemm.device.store import Epilogue, Output
-from hopper_gemm.plan.schedule import Launch, Schedule, Seat, Share
+from hopper_gemm.plan.schedule import Launch, Schedule, Seat, Share, select
 from hopper_gemm.plan.spec import (
     WARP,
     WARP_ROWS,
@@ -117,15 +117,14 @@ def _consume(
         work = schedule.work(share, item)
         if item % teams == Uint32(warp) // team_warps % teams:
             acc = wgmma.accumulator(spec)
-            turn = mainloop.Turn(item, share.items)
-            mainloop.multiply(pipeline, acc, _group_row(spec, warp), tick, work.steps, turn)
+            turn = mainloop.Turn(spec.pingpong, item, share.items)
+            mainloop.multiply(pipeline, acc, _group_row(spec, warp), tick, work, turn)
             tile = schedule.tile(work.block, seat)
             # A tile outside the matrix was multiplied too: its CTA's peers count on its loads.
             is_done = Boolean(output.touches(tile))
-            if cutlass.const_expr(spec.reduction != "none"):
-                if is_done & work.is_piece:
-                    meeting = schedule.meeting(share, work.block, seat)
-                    is_done = reduction.gather(spec, workspace, meeting, warp % team_warps, acc)
+            if is_done & work.is_piece:
+                meeting = schedule.meeting(share, work.block, seat)
+                is_done = reduction.gather(spec, workspace, meeting, warp % team_warps, acc)
             if is_done:
                 output.store(out_map, tile, acc)
         tick += work.steps
@@ -150,45 +149,49 @@ def launch_gemm(
     epilogue_arguments: Any,
     stream: CUstream,
 ) -> None:
-    schedule, launch = arguments.schedule, arguments.launch
-    a_map = _operand_map(a, spec.dtype, arguments.a, spec.a, launch.cluster_n)
-    b_map = _operand_map(b, spec.dtype, arguments.b, spec.b, launch.cluster_m)
-    out_map = a_map  # never read when threads store the output
-    if cutlass.const_expr(spec.tma_store):
-        out_map = tma.tensor_map(out, spec.out_dtype, arguments.out, WARP_ROWS, spec.chunk_span)
     gemm.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
-    gemm(
-        spec,
-        epilogue,
-        a_map,
-        b_map,
-        out_map,
-        out,
-        arguments.out,
-        epilogue_arguments,
-        reduction.Workspace(partials, counters),
-        schedule,
-        launch,
-    ).launch(
-        grid=(launch.workers, schedule.block_m, schedule.block_n),
-        block=(spec.threads, 1, 1),
-        cluster=(1, launch.cluster_m, launch.cluster_n),
-        smem=spec.smem_bytes,
-        min_blocks_per_mp=1,
-        use_pdl=True,
-        stream=stream,
-    )
+    schedule = arguments.schedule
+    for index in cutlass.range(arguments.launches):
+        launch = _either(index == 0, arguments.first, arguments.second)
+        a_map = _operand_map(a, spec.dtype, arguments.a, spec.a, launch.a_lines)
+        b_map = _operand_map(b, spec.dtype, arguments.b, spec.b, launch.b_lines)
+        out_map = a_map  # never read when threads store the output
+        if cutlass.const_expr(spec.tma_store):
+            out_map = tma.tensor_map(out, spec.out_dtype, arguments.out, WARP_ROWS, spec.chunk_span)
+        gemm(
+            spec,
+            epilogue,
+            a_map,
+            b_map,
+            out_map,
+            out,
+            arguments.out,
+            epilogue_arguments,
+            reduction.Workspace(partials, counters),
+            schedule,
+            launch,
+        ).launch(
+            grid=(launch.workers, schedule.block_m, schedule.block_n),
+            block=(spec.threads, 1, 1),
+            cluster=(1, launch.cluster_m, launch.cluster_n),
+            smem=spec.smem_bytes,
+            min_blocks_per_mp=1,
+            use_pdl=True,
+            stream=stream,
+        )
+
+
+def _either(is_first: Boolean, first: Launch, second: Launch) -> Launch:
+    return Launch(*(select(is_first, *pair) for pair in zip(first, second, strict=True)))
 
 
 def _operand_map(
-    address: Int64, dtype: str, layout: Layout, tile: OperandTile, sharers: int
+    address: Int64, dtype: str, layout: Layout, tile: OperandTile, lines: int
 ) -> tma.TensorMap:
     row_major = layout if tile.k_major else layout.transposed()
-    return tma.tensor_map(address, dtype, row_major, tile.lines // sharers, tile.span)
+    return tma.tensor_map(address, dtype, row_major, lines, tile.span)
 
 
 def signature(spec: GemmSpec, epilogue: Epilogue) -> tuple[Any, ...]:
     """`launch_gemm`'s arguments up to the stream, as stand-ins that give their types."""
-    layout = typed(Layout, batch_rank=2)
-    arguments = GemmArguments(layout, layout, layout, typed(Schedule), typed(Launch))
-    return spec, epilogue, arguments, *[Int64(0)] * 5, Float32(1)
+    return spec, epilogue, typed(GemmArguments), *[Int64(0)] * 5, Float32(1)

@@ -34,7 +34,9 @@ class options:  # noqa: N801
         self, *, max_sms: int | None = _UNCHANGED, batch_invariant: bool = _UNCHANGED
     ) -> None:
         if max_sms not in (_UNCHANGED, None) and not is_count(max_sms):
-            raise ValueError(f"max_sms={max_sms!r} is not possible. Use a positive integer or None.")
+            raise ValueError(
+                f"max_sms={max_sms!r} is not possible. Use a positive integer or None."
+            )
         if batch_invariant is not _UNCHANGED and not isinstance(batch_invariant, bool):
             raise ValueError(f"batch_invariant={batch_invariant!r} is not possible. Use a bool.")
         given = {"max_sms": max_sms, "batch_invariant": batch_invariant}

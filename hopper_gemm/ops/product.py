@@ -5,7 +5,6 @@ result up and launch, which is what keeps a warm call as cheap as `torch.mm`.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -25,7 +24,7 @@ _MAX_REMEMBERED = 8192
 class _Call(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
-    gemm: Callable[..., None] | None  # None where no kernel can, or need, write the output
+    gemm: BoundGemm | None  # None where no kernel can, or need, write the output
     reach: tuple[int, ...]  # bytes from the first element to the end of a, b and any `out`
 
 
@@ -59,13 +58,12 @@ def product(
     if out is None:
         if call.gemm is None:
             return a.new_zeros(call.shape, dtype=call.dtype)
-        out = a.new_empty(call.shape, dtype=call.dtype)
     elif call.gemm is None or _overlaps(call.reach, a_start, b_start, out.data_ptr()):
         return deliver(product(a, b, None, out_dtype, alpha, config), out)
     else:
         torch.autograd.graph.increment_version(out)
-    gpu.run_on(device, call.gemm, a_start, b_start, out.data_ptr(), alpha)
-    return out
+    result: torch.Tensor = gpu.run_on(device, call.gemm, a_start, b_start, out, alpha)
+    return result
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
@@ -96,7 +94,7 @@ def _prepare(
     problem = planning.problem_of(a, b, dtype, out)
     if kernel_layout(problem.out.layout) is None:
         return _Call(shape, dtype, None, ())
-    gemm = BoundGemm(planning.plan_for(problem, config, card), scales, a.get_device())
+    gemm = BoundGemm(planning.plan_for(problem, config, card), scales, shape, a.get_device())
     return _Call(shape, dtype, gemm, tuple(_reach(x) for x in (a, b, out) if x is not None))
 
 

@@ -46,7 +46,7 @@ def _bound_copy(view: View, item_bytes: int, device: int) -> BoundCopy:
     gpu.card(device)  # refuses any other GPU
     [layout] = coalesce([broadcast_layout(view, view.shape[:-2]).transposed()])
     target = dense(layout.rows, layout.cols, layout.cols, layout.batches)
-    return BoundCopy(plan_copy(Matrix(layout, view.aligned), target, item_bytes), device)
+    return BoundCopy(plan_copy(Matrix(layout, view.aligned), target, item_bytes))
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:

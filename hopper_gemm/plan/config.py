@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NoReturn
 
 from hopper_gemm.plan.spec import MAX_STAGES
 
@@ -42,6 +42,7 @@ class Config:
     atomic: bool = False
     workers: int | None = None
     persistent: bool = True
+    _text: ClassVar[str]  # set on each instance; ClassVar keeps it out of the fields
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "cluster", _cluster_shape(self.cluster))
@@ -59,15 +60,14 @@ class Config:
             _refuse("supertile_m", self.supertile_m, "a positive integer")
         if not self.stream_k and (self.atomic or self.max_splits is not None):
             _refuse("stream_k", False, "True, since atomic or max_splits is set")
+        # Kept, since every call hashes it, and torch.compile can read it as one constant.
+        object.__setattr__(self, "_text", _changed_fields(self))
+
+    def __hash__(self) -> int:
+        return hash(self._text)
 
     def __str__(self) -> str:
-        words = []
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if value != field.default:
-                text = f"{value[0]}x{value[1]}" if field.name == "cluster" else f"{value}"
-                words.append(f"{field.name}={text}")
-        return ",".join(words) or "default"
+        return self._text
 
     @classmethod
     def parse(cls, text: str) -> "Config":
@@ -94,6 +94,16 @@ def is_count(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value > 0
 
 
+def _changed_fields(config: Config) -> str:
+    words = []
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if value != field.default:
+            text = f"{value[0]}x{value[1]}" if field.name == "cluster" else f"{value}"
+            words.append(f"{field.name}={text}")
+    return ",".join(words) or "default"
+
+
 def _cluster_shape(cluster: Any) -> tuple[int, int]:
     if cluster is None:
         return 1, 1
@@ -103,7 +113,7 @@ def _cluster_shape(cluster: Any) -> tuple[int, int]:
         rows, cols = cluster
         if is_count(rows) and is_count(cols) and rows * cols in _CLUSTER_SHAPES:
             return rows, cols
-    return _refuse("cluster", cluster, "None, 2, 4, 8, or a shape of that many CTAs such as (4, 2)")
+    _refuse("cluster", cluster, "None, 2, 4, 8, or a shape of that many CTAs such as (4, 2)")
 
 
 def _parse_value(text: str) -> Any:
@@ -113,5 +123,5 @@ def _parse_value(text: str) -> Any:
     return {"true": True, "false": False, "none": None}.get(text, text)
 
 
-def _refuse(name: str, value: object, cure: str) -> Any:
+def _refuse(name: str, value: object, cure: str) -> NoReturn:
     raise ValueError(f"Config: {name}={value!r} is not possible. Use {cure}.")

@@ -1,5 +1,6 @@
 """A config applied to a problem on a card: the kernel, its launches and its workspace."""
 
+import functools
 from typing import NamedTuple
 
 from hopper_gemm.plan.card import Card
@@ -10,14 +11,17 @@ from hopper_gemm.plan.spec import (
     ITEM_BYTES,
     MAX_CUT_TILES,
     MAX_STAGES,
+    SPLIT_PRODUCTS,
     TMA_ALIGNMENT,
+    GemmArguments,
     GemmSpec,
     Layout,
 )
 from hopper_gemm.plan.staging import Operands, kernel_layout, stage, tma_layout
 
 MAX_WORKSPACE_BYTES = 64 << 20
-_PROMOTE_DEPTH = 256  # of K, between additions to split fp32's second accumulator
+
+_shared_spec = functools.cache(GemmSpec)  # so that its derived sizes are worked out once
 
 
 class UnsupportedError(ValueError):
@@ -35,6 +39,11 @@ class Plan(NamedTuple):
     launches: tuple[Launch, ...]
     workspace_bytes: int
 
+    def arguments(self) -> GemmArguments:
+        layouts = self.operands.a.layout, self.operands.b.layout, self.out
+        launches = self.launches
+        return GemmArguments(*layouts, self.schedule, len(launches), launches[0], launches[-1])
+
 
 def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
     """Plans a problem that is not empty, and whose output has a `kernel_layout`."""
@@ -44,9 +53,16 @@ def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
     tma_out = tma_output(problem)
     out = tma_out or kernel_layout(problem.out.layout)
     assert out is not None
-    schedule, launches = _schedule(problem, operands.k, config, card)
-    reduction = "atomic" if config.atomic else "ordered"
-    spec = GemmSpec(
+    schedule = _schedule(problem, operands.k, config, card)
+    spec = spec_for(problem, operands, tma_out is not None, config)
+    _check_kernel(spec, config)
+    launches = _launches(problem, spec, config, card, schedule.workers.value)
+    workspace = _workspace_bytes(spec, schedule)
+    return Plan(problem, config, card, spec, operands, out, schedule, launches, workspace)
+
+
+def spec_for(problem: Problem, operands: Operands, tma_store: bool, config: Config) -> GemmSpec:
+    return _shared_spec(
         dtype=operands.dtype,
         out_dtype=problem.out_dtype,
         a_k_major=operands.a.k_major,
@@ -56,13 +72,10 @@ def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
         tile_k=config.tile_k,
         max_stages=config.stages or MAX_STAGES,
         pingpong=config.pingpong,
-        tma_store=tma_out is not None,
-        promote_steps=_PROMOTE_DEPTH // config.tile_k if problem.dtype == "float32" else 0,
-        reduction=reduction if schedule.cut_blocks else "none",
+        tma_store=tma_store,
+        promotes=problem.dtype == "float32",
+        atomic=config.atomic,
     )
-    _check_kernel(spec, config)
-    workspace = _workspace_bytes(spec, schedule)
-    return Plan(problem, config, card, spec, operands, out, schedule, launches, workspace)
 
 
 def check_sizes(problem: Problem, operands: Operands) -> None:
@@ -99,12 +112,10 @@ def cut(blocks: int, workers: int, max_splits: int) -> tuple[int, int]:
     return (remainder, cutters) if cutters > remainder else (0, 0)
 
 
-def _schedule(
-    problem: Problem, k: int, config: Config, card: Card
-) -> tuple[Schedule, tuple[Launch, ...]]:
+def _schedule(problem: Problem, k: int, config: Config, card: Card) -> Schedule:
     block_m, block_n = cluster_of(config)
     size = block_m * block_n
-    clusters, workers = resident_workers(card, config.sms, size, config.hybrid)
+    _, workers = resident_workers(card, config.sms, size, config.hybrid)
     if workers == 0:
         raise UnsupportedError(
             f"config: no cluster of {size} fits on {config.sms or card.sms} SMs of this card. "
@@ -135,11 +146,13 @@ def _schedule(
         )
     height = max(1, min(config.supertile_m // (config.tile_m * block_m), blocks_m))
     last_band = (blocks_m - 1) // height
-    schedule = Schedule(
+    return Schedule(
         block_m=block_m,
         block_n=block_n,
         blocks_n=blocks_n,
         k_steps=k_steps,
+        # Only the last of split fp32's products is large enough for truncation to matter.
+        first_promoted=(k - k // SPLIT_PRODUCTS) // config.tile_k,
         inner_batches=Divisor.of((*problem.out.layout.batches, 1)[0]),
         matrix_blocks=Divisor.of(blocks_m * blocks_n),
         band_blocks=Divisor.of(height * blocks_n),
@@ -155,25 +168,29 @@ def _schedule(
         cutters=Divisor.of(cutters or 1),
         first_cutter=0 if config.persistent else whole_blocks,
     )
-    if workers <= clusters or size <= 2 or not config.hybrid:
-        return schedule, (Launch(0, workers, block_m, block_n),)
+
+
+def _launches(
+    problem: Problem, spec: GemmSpec, config: Config, card: Card, workers: int
+) -> tuple[Launch, ...]:
+    def launch(first: int, last: int, rows: int, cols: int) -> Launch:
+        lines = spec.a.lines_for(problem.m, cols), spec.b.lines_for(problem.n, rows)
+        return Launch(first, last - first, rows, cols, *lines)
+
+    rows, cols = cluster_of(config)
+    clusters, resident = resident_workers(card, config.sms, rows * cols, config.hybrid)
     # A pair shares the larger of the two operand tiles.
-    along_m = block_n == 1 or (block_m > 1 and config.tile_n >= config.tile_m)
-    pair = (2, 1) if along_m else (1, 2)
+    pair = (2, 1) if cols == 1 or (rows > 1 and spec.tile_n >= spec.tile_m) else (1, 2)
     if clusters == 0:
-        return schedule, (Launch(0, workers, *pair),)
-    if not config.persistent:  # the second launch could start only when the first had drained
-        return schedule, (Launch(0, workers, block_m, block_n),)
-    return schedule, (
-        Launch(0, clusters, block_m, block_n),
-        Launch(clusters, workers - clusters, *pair),
-    )
+        return (launch(0, workers, *pair),)
+    # A second launch starts only once all of the first is resident, so both must fit.
+    if clusters < workers <= resident:
+        return launch(0, clusters, rows, cols), launch(clusters, workers, *pair)
+    return (launch(0, workers, rows, cols),)
 
 
 def _check_kernel(spec: GemmSpec, config: Config) -> None:
     tile = f"{spec.tile_m}x{spec.tile_n}x{spec.tile_k}"
-    if spec.pingpong and spec.promote_steps:
-        raise UnsupportedError("config: full-precision fp32 has no ping-pong. Set pingpong=False.")
     if spec.accumulator_registers > spec.max_accumulator_registers:
         raise UnsupportedError(
             f"config: a {tile} tile needs {spec.accumulator_registers} accumulator registers here, "
@@ -186,7 +203,7 @@ def _check_kernel(spec: GemmSpec, config: Config) -> None:
         )
     block_m, block_n = cluster_of(config)
     for name, operand, sharers in (("a", spec.a, block_n), ("b", spec.b, block_m)):
-        if operand.lines % (8 * sharers):
+        if sharers > operand.max_sharers:
             raise UnsupportedError(
                 f"config: {sharers} CTAs cannot split the {operand.lines} lines of {name}'s tile "
                 "into multiples of 8. Use a smaller cluster or a larger tile."
@@ -197,7 +214,7 @@ def _workspace_bytes(spec: GemmSpec, schedule: Schedule) -> int:
     if not schedule.cut_blocks:
         return 0
     size = schedule.block_m * schedule.block_n
-    slots = schedule.cut_blocks + (schedule.cutters.value - 1 if spec.reduction == "ordered" else 0)
+    slots = schedule.cut_blocks + (0 if spec.atomic else schedule.cutters.value - 1)
     workspace = slots * size * spec.tile_m * spec.tile_n * ITEM_BYTES["float32"]
     if workspace > MAX_WORKSPACE_BYTES or schedule.cut_blocks * size > MAX_CUT_TILES:
         raise UnsupportedError(

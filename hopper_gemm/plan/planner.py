@@ -1,4 +1,157 @@
+"""Chooses a config: the candidate that the cost model expects to be fastest."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hopper_gemm.plan import cost
+from hopper_gemm.plan.card import CLUSTER_SIZES, Card
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.plan import make_plan
-def choose(problem, card, max_sms=None, batch_invariant=False):
-    return Config(tile_n=192 if problem.dtype == "float32" else 256, tile_k=32 if problem.dtype == "tfloat32" else 64, sms=max_sms)
+from hopper_gemm.plan.plan import check_sizes, resident_workers, spec_for, tma_output
+from hopper_gemm.plan.problem import Problem
+from hopper_gemm.plan.schedule import ceil_div
+from hopper_gemm.plan.spec import GemmSpec
+from hopper_gemm.plan.staging import Operands, stage
+
+# Each is one kernel to compile, so the list is short.
+_TILINGS = (
+    Config(tile_m=128, tile_n=256),
+    Config(tile_m=128, tile_n=192, pingpong=True),
+    Config(tile_m=128, tile_n=128, pingpong=True),
+    Config(tile_m=256, tile_n=192),
+    Config(tile_m=192, tile_n=192),
+    Config(tile_m=128, tile_n=224),
+    Config(tile_m=128, tile_n=96),
+    Config(tile_m=64, tile_n=128),
+    Config(tile_m=64, tile_n=64, tile_k=128),
+)
+# For decode. Their stages take under half of an SM, so the next call can start beside them.
+_NARROW_TILINGS = (
+    Config(tile_m=64, tile_n=16, tile_k=128, stages=5),
+    Config(tile_m=64, tile_n=32, tile_k=128, stages=4),
+)
+_STREAM_K_WAVES = 6  # past that, idle SMs in the last wave save as much energy as they cost time
+_STREAM_K_MARGIN = 1.01  # it takes a workspace, so it has to win clearly
+_SHORTLIST = 3  # spreads of each tiling that the full model is asked about
+
+
+class _Spread(NamedTuple):
+    """The arguments of `cost.Model.time`."""
+
+    cluster: tuple[int, int]
+    clusters: int
+    workers: int
+    max_splits: int
+
+
+def choose(
+    problem: Problem, card: Card, max_sms: int | None = None, whole_k: bool = False
+) -> Config:
+    """The best config. `whole_k` rules Stream-K out."""
+    best_time, best = math.inf, None
+    for model, tiling in sorted(_models(problem, card), key=lambda pair: pair[0].floor):
+        if model.floor >= best_time:
+            break
+        for guess, spread in _spreads(model, card, max_sms, whole_k)[:_SHORTLIST]:
+            if guess < 1.05 * best_time and (time := _time(model, spread)) < best_time:
+                best_time, best = time, (tiling, spread)
+    assert best is not None
+    return _config(*best)
+
+
+def ranked(problem: Problem, card: Card, count: int, variety: float = 0.02) -> list[Config]:
+    """The most promising configs. `variety` marks down each further spread of one tiling."""
+    scored = []
+    for model, tiling in _models(problem, card):
+        times = sorted((_time(model, spread), spread) for _, spread in _spreads(model, card))
+        scored += [
+            (time * (1 + variety * place), _config(tiling, spread))
+            for place, (time, spread) in enumerate(times[:count])
+        ]
+    return [config for _, config in sorted(scored, key=lambda pair: pair[0])[:count]]
+
+
+def tilings(problem: Problem, card: Card) -> list[Config]:
+    """One config for each kernel that `choose` considers."""
+    return [dataclasses.replace(tiling, cluster=None) for _, tiling in _models(problem, card)]
+
+
+def _time(model: cost.Model, spread: _Spread) -> float:
+    return model.time(*spread) * (_STREAM_K_MARGIN if spread.max_splits > 1 else 1)
+
+
+def _config(tiling: Config, spread: _Spread) -> Config:
+    splits = spread.max_splits if spread.max_splits > 1 else None
+    return dataclasses.replace(
+        tiling, cluster=spread.cluster, stream_k=splits is not None, max_splits=splits
+    )
+
+
+def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]:
+    operands = stage(problem)
+    check_sizes(problem, operands)
+    layout = problem.out.layout
+    # Wide tiles lie so that the output's rows are contiguous, and narrow ones along its short side.
+    is_column_major = layout.row_stride < layout.col_stride and min(problem.m, problem.n) > 1
+    narrow = [tiling for tiling in _NARROW_TILINGS if min(problem.m, problem.n) <= tiling.tile_n]
+    for swaps, group in ((is_column_major, _TILINGS), (problem.m < problem.n, narrow[:1])):
+        oriented = problem.swapped() if swaps else problem
+        staged = Operands(operands.dtype, operands.b, operands.a) if swaps else operands
+        job = cost.Job(oriented.m, oriented.n, staged.k, oriented.batch)
+        tma_store = tma_output(oriented) is not None
+        for tiling in group:
+            tiling = _adapted(tiling, swaps, problem.dtype == "tfloat32")
+            spec = spec_for(oriented, staged, tma_store, tiling)
+            if spec.accumulator_registers <= spec.max_accumulator_registers:
+                yield cost.Model(job, spec, card), tiling
+
+
+@functools.cache
+def _adapted(tiling: Config, swaps: bool, is_tf32: bool) -> Config:
+    return dataclasses.replace(tiling, swap_ab=swaps, tile_k=tiling.tile_k // (2 if is_tf32 else 1))
+
+
+def _spreads(
+    model: cost.Model, card: Card, max_sms: int | None = None, whole_k: bool = False
+) -> list[tuple[float, _Spread]]:
+    """The ways to spread the model's tiles over the card, each with a guess at its time."""
+    most_splits = 1 if whole_k else ceil_div(model.k_steps, 2)
+    spreads = []
+    for shapes, clusters, workers in _seatings(card, max_sms, model.spec):
+        # Of the shapes of one size, the first that wastes the fewest tiles.
+        blocks, _, cluster = min((model.blocks(s), rank, s) for rank, s in enumerate(shapes))
+        if cluster[0] > model.tiles_m or cluster[1] > model.tiles_n:
+            continue
+        waves, remainder = divmod(blocks, workers)
+        options = {1}
+        if remainder and waves < _STREAM_K_WAVES:
+            # Equal pieces share operands in L2; one piece more puts every worker to use. The sum
+            # grows with the pieces, so fewer may do better.
+            even = min(workers // remainder, most_splits)
+            options = {1, even, min(even + 1, most_splits), min(even, math.isqrt(most_splits) + 1)}
+        for max_splits in options:
+            splits = remainder and min(max_splits, workers / remainder)
+            guess = model.guess(cluster, waves, splits)
+            spreads.append((guess, _Spread(cluster, clusters, workers, max_splits)))
+    return sorted(spreads)
+
+
+@functools.cache
+def _seatings(
+    card: Card, max_sms: int | None, spec: GemmSpec
+) -> list[tuple[list[tuple[int, int]], int, int]]:
+    """For each size of cluster that fits: its shapes, least L2 traffic first, and its workers."""
+    seatings = []
+    for size in CLUSTER_SIZES:
+        shapes = [
+            (rows, size // rows)
+            for rows in CLUSTER_SIZES
+            if rows <= min(size, spec.b.max_sharers) and size // rows <= spec.a.max_sharers
+        ]
+        shapes.sort(key=lambda shape: spec.tile_m * shape[0] + spec.tile_n * shape[1])
+        clusters, workers = resident_workers(card, max_sms, size, hybrid=True)
+        if shapes and clusters:
+            seatings.append((shapes, clusters, workers))
+    return seatings

@@ -19,7 +19,8 @@ class View(NamedTuple):
 
     @staticmethod
     def contiguous(shape: Sequence[int]) -> "View":
-        return View(tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+        strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return View(tuple(shape), tuple(strides))
 
 
 class Matrix(NamedTuple):
@@ -104,7 +105,9 @@ class Problem(NamedTuple):
             for x in (a, out)
         )
         matrices = (
-            Matrix(x._replace(batches=x.batches[1:], batch_strides=x.batch_strides[1:]), old.aligned)
+            Matrix(
+                x._replace(batches=x.batches[1:], batch_strides=x.batch_strides[1:]), old.aligned
+            )
             for x, old in ((a, self.a), (b, self.b), (out, self.out))
         )
         return Problem(self.dtype, self.out_dtype, *matrices)

@@ -68,6 +68,7 @@ class Work(NamedTuple):
     steps: int
     backwards: int
     is_piece: bool
+    unpromoted: int  # of its steps, which come first
 
     def k_step(self, step: int) -> int:
         return self.begin + select(self.backwards == 1, self.steps - 1 - step, step)
@@ -99,6 +100,8 @@ class Launch(NamedTuple):
     workers: int
     cluster_m: int
     cluster_n: int
+    a_lines: int  # of each tile of A, that one CTA loads
+    b_lines: int
 
 
 class Schedule(NamedTuple):
@@ -106,6 +109,7 @@ class Schedule(NamedTuple):
     block_n: int
     blocks_n: int  # blocks across a matrix
     k_steps: int
+    first_promoted: int  # K step
     inner_batches: Divisor
     matrix_blocks: Divisor
     # A band is some rows of blocks, walked column by column. The last band may be shorter.
@@ -143,6 +147,7 @@ class Schedule(NamedTuple):
         is_piece = item >= share.whole
         begin = share.first_step * (item == share.whole)
         end = select(is_piece & (item + 1 == share.items), share.last_step, self.k_steps)
+        switch = select(self.first_promoted < end, self.first_promoted, end)
         return Work(
             block=select(
                 is_piece,
@@ -153,6 +158,7 @@ class Schedule(NamedTuple):
             steps=end - begin,
             backwards=item & self.reverse_k,
             is_piece=is_piece,
+            unpromoted=select(switch > begin, switch, begin) - begin,
         )
 
     def tile(self, block: int, seat: Seat) -> Tile:

@@ -4,10 +4,12 @@ Sizes, strides, the cluster and the schedule are all arguments, so one binary se
 and both halves of a hybrid launch.
 """
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from hopper_gemm.plan.schedule import Launch, Schedule
+from hopper_gemm.plan.schedule import Launch, Schedule, ceil_div
 
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "tfloat32": 4}
 SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "tfloat32": "tf32"}
@@ -16,8 +18,10 @@ WARP = 32
 WARPGROUP = 128
 WARP_ROWS = 16  # rows of a WGMMA's result that one warp holds
 WGMMA_ROWS = 64
+CORE_LINES = 8  # a swizzle pattern repeats after this many lines
 SMEM_BYTES = 227 * 1024
 TMA_ALIGNMENT = 16
+BATCH_RANK = 2  # of the GEMM's tensor maps
 BARRIER_BYTES = 8
 MAX_STAGES = 16
 MAX_TILE_WARPS = 12
@@ -43,25 +47,41 @@ class OperandTile:
     item_bytes: int
     k_major: bool
 
-    @property
+    @cached_property
     def lines(self) -> int:
         return self.extent if self.k_major else self.depth
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return self.extent * self.depth * self.item_bytes
 
-    @property
+    @cached_property
     def span(self) -> int:
         return swizzle_span(self.bytes // self.lines)
 
-    @property
+    @cached_property
     def panel_bytes(self) -> int:
         return self.lines * self.span
 
-    @property
+    @cached_property
     def panels(self) -> int:
         return self.bytes // self.panel_bytes
+
+    @cached_property
+    def max_sharers(self) -> int:
+        """How many CTAs can each load a slice of whole swizzle patterns."""
+        return math.gcd(self.lines // CORE_LINES, 8)
+
+    def lines_for(self, rows: int, sharers: int) -> int:
+        """How many lines each of `sharers` CTAs loads, where the operand has `rows` rows.
+
+        TMA fills zeros past a matrix four times more slowly than it loads. So an operand shorter
+        than its tile leaves the rest unloaded: what lies there reaches no stored result.
+        """
+        lines = self.lines // sharers
+        if not self.k_major:
+            return lines
+        return min(lines, rows, ceil_div(rows, sharers * CORE_LINES) * CORE_LINES)
 
 
 @dataclass(frozen=True)
@@ -76,17 +96,17 @@ class GemmSpec:
     max_stages: int
     pingpong: bool  # each consumer takes every other tile, rather than a part of each
     tma_store: bool
-    promote_steps: int  # K steps between additions to a second accumulator; 0 for none
-    reduction: str  # of Stream-K's pieces: "none", "ordered" or "atomic"
+    promotes: bool  # can add each K step to the accumulator itself, rounding where WGMMA truncates
+    atomic: bool  # Stream-K adds its pieces as they come, rather than in order
 
-    @property
+    @cached_property
     def name(self) -> str:
         layout = "tn"[self.a_k_major] + "nt"[self.b_k_major]
         features = {
             "pingpong": self.pingpong,
-            "promoted": self.promote_steps > 0,
+            "promoted": self.promotes,
             "threadstore": not self.tma_store,
-            self.reduction: self.reduction != "none",
+            "atomic": self.atomic,
         }
         return "_".join(
             ["gemm", SHORT_NAMES[self.dtype], SHORT_NAMES[self.out_dtype], layout]
@@ -94,37 +114,43 @@ class GemmSpec:
             + [feature for feature, present in features.items() if present]
         )
 
-    @property
+    @cached_property
     def a(self) -> OperandTile:
         return OperandTile(self.tile_m, self.tile_k, ITEM_BYTES[self.dtype], self.a_k_major)
 
-    @property
+    @cached_property
     def b(self) -> OperandTile:
         return OperandTile(self.tile_n, self.tile_k, ITEM_BYTES[self.dtype], self.b_k_major)
 
-    @property
+    @cached_property
     def team(self) -> int:
         """Consumer warpgroups that work on one tile."""
         return 1 if self.pingpong else {64: 1, 128: 2, 192: 3, 256: 2}[self.tile_m]
 
-    @property
+    @cached_property
     def consumers(self) -> int:
         return 2 if self.pingpong else self.team
 
-    @property
+    @cached_property
     def threads(self) -> int:
         return (1 + self.consumers) * WARPGROUP
 
-    @property
+    @cached_property
     def slabs(self) -> int:
         """Slabs of 64 rows that one consumer multiplies."""
         return self.tile_m // (self.team * WGMMA_ROWS)
 
-    @property
+    @cached_property
     def accumulator_registers(self) -> int:
-        return self.slabs * self.tile_n // 2 * (2 if self.promote_steps else 1)
+        return (self.slabs * self.tile_n + self.promoted_cols * self.promotes) // 2
 
-    @property
+    @cached_property
+    def promoted_cols(self) -> int:
+        """Columns promoted at a time: half of a tile that leaves no room for a second slab."""
+        fits = (self.slabs + 1) * self.tile_n // 2 <= self.max_accumulator_registers
+        return self.tile_n if fits else self.tile_n // 2
+
+    @cached_property
     def register_split(self) -> tuple[int, int] | None:
         """Registers for a producer thread and a consumer thread, where equal shares are too few."""
         if self.consumers == 1 or self.accumulator_registers <= 64:
@@ -133,43 +159,43 @@ class GemmSpec:
             return 32, 160
         return (40, 232) if self.accumulator_registers <= 160 else (24, 240)
 
-    @property
+    @cached_property
     def max_accumulator_registers(self) -> int:
         """Any more, and the kernel would spill."""
         return 128 if self.consumers == 3 else 208
 
-    @property
+    @cached_property
     def chunk_span(self) -> int:
         """A warp stores its rows in chunks this many bytes wide."""
         return swizzle_span(self.tile_n * ITEM_BYTES[self.out_dtype])
 
-    @property
+    @cached_property
     def chunk_cols(self) -> int:
         return self.chunk_span // ITEM_BYTES[self.out_dtype]
 
-    @property
+    @cached_property
     def chunk_bytes(self) -> int:
         return WARP_ROWS * self.chunk_span
 
-    @property
+    @cached_property
     def chunk_buffers(self) -> int:
         """Chunks that a warp can have in flight: what the stages leave room for."""
         room = (SMEM_BYTES - self.stages * self._stage_bytes) // self._buffer_bytes
         return min(room, self.slabs * self.tile_n // self.chunk_cols)
 
-    @property
+    @cached_property
     def stages(self) -> int:
         return min(self.max_stages, (SMEM_BYTES - self._buffer_bytes) // self._stage_bytes)
 
-    @property
+    @cached_property
     def smem_bytes(self) -> int:
         return self.stages * self._stage_bytes + self.chunk_buffers * self._buffer_bytes
 
-    @property
+    @cached_property
     def _stage_bytes(self) -> int:
         return self.a.bytes + self.b.bytes + 2 * BARRIER_BYTES
 
-    @property
+    @cached_property
     def _buffer_bytes(self) -> int:
         return self.consumers * WARPGROUP // WARP * self.chunk_bytes
 
@@ -224,10 +250,12 @@ class Layout(NamedTuple):
 
 
 class GemmArguments(NamedTuple):
-    """All of a launch that stays the same from call to call. Each layout has two batch sizes."""
+    """All of a call that stays the same from call to call. Each layout has two batch sizes."""
 
     a: Layout  # M x K
     b: Layout  # N x K
     out: Layout
     schedule: Schedule
-    launch: Launch
+    launches: int  # two for a hybrid pair
+    first: Launch
+    second: Launch

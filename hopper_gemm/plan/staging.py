@@ -5,9 +5,15 @@ from typing import NamedTuple
 
 from hopper_gemm.plan.problem import Matrix, Problem, coalesce
 from hopper_gemm.plan.schedule import ceil_div
-from hopper_gemm.plan.spec import ITEM_BYTES, SPLIT_PRODUCTS, TMA_ALIGNMENT, Layout, RepackSpec
+from hopper_gemm.plan.spec import (
+    BATCH_RANK,
+    ITEM_BYTES,
+    SPLIT_PRODUCTS,
+    TMA_ALIGNMENT,
+    Layout,
+    RepackSpec,
+)
 
-BATCH_RANK = 2  # of the GEMM's tensor maps
 _LINE_BYTES = 128  # a copy's rows start on cache lines, so that no TMA read straddles two
 
 
@@ -79,7 +85,9 @@ def plan_copy(source: Matrix, target: Layout, item_bytes: int, split: str | None
         split=split,
     )
     layout, target = (
-        x._replace(batches=x.batches + (1,) * padding, batch_strides=x.batch_strides + (0,) * padding)
+        x._replace(
+            batches=x.batches + (1,) * padding, batch_strides=x.batch_strides + (0,) * padding
+        )
         for x in (layout, target)
     )
     batch = math.prod(layout.batches)

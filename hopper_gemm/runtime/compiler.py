@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from hopper_gemm.plan.spec import GemmSpec, RepackSpec
@@ -24,7 +23,7 @@ class Kernel(NamedTuple):
 
 
 @functools.cache
-def dsl() -> ModuleType:
+def dsl() -> Any:
     cure = "pip install 'nvidia-cutlass-dsl[cu13]>=4.8.1,<4.10' apache-tvm-ffi"
     try:
         import cutlass
@@ -71,8 +70,8 @@ def export(compiled: Any, path: Path) -> None:
 
 def load(path: Path) -> Callable[..., None]:
     with _lock:
-        function: Callable[..., None]
-        function = dsl().runtime.load_module(str(path), enable_tvm_ffi=True)[_SYMBOL]
+        module = dsl().runtime.load_module(str(path), enable_tvm_ffi=True)
+        function: Callable[..., None] = module[_SYMBOL]
         return function
 
 

@@ -1,6 +1,7 @@
 """The device layer: which GPU is current, its stream, and what its card offers."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -19,14 +20,20 @@ _PROBE = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry probe(
 _PROBE_THREADS = 3 * WARPGROUP
 
 _cards: dict[int, Card] = {}
+_thread = threading.local()
+
+# `torch.empty_strided` on the current GPU, at a third of its host time. Inductor's code calls it.
+empty_strided: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def run_on(device: int, action: Callable[..., Any], *arguments: Any) -> Any:
     """Calls `action(stream, *arguments)` with `device` current, and on its current stream."""
     previous = torch.cuda._exchange_device(device)
     try:
-        if not _context():  # a new thread, in which PyTorch has not needed one yet
-            driver.call("cuCtxSetCurrent", _primary_context(device))
+        if not hasattr(_thread, "has_context"):
+            if not _context():  # PyTorch has not needed one in this thread yet
+                driver.call("cuCtxSetCurrent", _primary_context(device))
+            _thread.has_context = True
         return action(torch._C._cuda_getCurrentRawStream(device), *arguments)
     finally:
         if previous != device:
@@ -62,7 +69,7 @@ def cluster_capacity(function: Any, threads: int, smem_bytes: int, cluster_size:
 
 
 def _context() -> int:
-    return int(driver.api().cuCtxGetCurrent()[1])
+    return int(driver.call("cuCtxGetCurrent"))
 
 
 @functools.cache
@@ -98,7 +105,9 @@ def _current_card(device: int) -> Card:
             # The module stays loaded: unloading would synchronise the device.
             module = driver.call("cuModuleLoadData", _PROBE)
             probe = driver.call("cuModuleGetFunction", module, b"probe")
-            clusters = [cluster_capacity(probe, _PROBE_THREADS, SMEM_BYTES, n) for n in CLUSTER_SIZES]
+            clusters = [
+                cluster_capacity(probe, _PROBE_THREADS, SMEM_BYTES, n) for n in CLUSTER_SIZES
+            ]
         bus_bytes = _attribute(device, "GLOBAL_MEMORY_BUS_WIDTH") / 8
         transfers = 2e3 * _attribute(device, "MEMORY_CLOCK_RATE")  # kHz, on both clock edges
         _cards[context] = Card(

@@ -1,0 +1,110 @@
+"""The `hopper-gemm` command's arguments."""
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import hopper_gemm
+from hopper_gemm.bench import commands, shapes
+from hopper_gemm.bench.meter import Method
+from hopper_gemm.bench.workloads import DTYPES, Gemm
+from hopper_gemm.plan.config import Config
+
+_HEADLINE_SHAPES = ("4096", "8192", "16384")
+_HEADLINE_CONFIGS: commands.Configs = {
+    "ours, clusters of 2": Config(cluster=2, hybrid=False),
+    "ours, hybrid 8+2": Config(),
+}
+# Between them, these reach every kernel that the planner has for aligned operands.
+_COMPILE_SHAPES = ("4096", "16x4096x4096", "32x4096x4096")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return int(_run(arguments))
+    except (ValueError, OSError, RuntimeError) as error:
+        print(f"hopper-gemm: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    chosen = [shapes.parse_shape(text, arguments.layout) for text in arguments.shapes]
+    listed = [shape for name in arguments.suite for shape in shapes.suite(name)]
+    listed += [shape for path in arguments.csv for shape in shapes.read_csv(path, arguments.layout)]
+    gemms = [Gemm(shape, arguments.dtype) for shape in chosen + listed]
+    configs: commands.Configs = {text: Config.parse(text) for text in arguments.config}
+    out_dtype = DTYPES.get(arguments.out_dtype)
+
+    def defaults(texts: Sequence[str]) -> list[Gemm]:
+        return [Gemm(shapes.parse_shape(text, arguments.layout), arguments.dtype) for text in texts]
+
+    if arguments.command == "bench":
+        method = Method.of(
+            arguments.mode or ("burst" if listed else "sustained"), arguments.seconds
+        )
+        configs = configs or ({"ours": None} if gemms else _HEADLINE_CONFIGS)
+        return commands.bench(gemms or defaults(_HEADLINE_SHAPES), configs, method, arguments.json)
+    if arguments.command == "compile":
+        configs = configs or {"ours": None}
+        return commands.compile_ahead(
+            gemms or defaults(_COMPILE_SHAPES), configs, out_dtype, not gemms
+        )
+    if not gemms:
+        raise ValueError("name a shape such as 8192x4096x1024, a --suite or a --csv file.")
+    if arguments.command == "tune":
+        method = Method.of(arguments.mode or "burst", arguments.seconds)
+        return commands.tune(gemms, arguments.candidates, method)
+    for config in configs.values() or [None]:
+        commands.explain(gemms, config, out_dtype, arguments.picture)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hopper-gemm", description="GEMMs for NVIDIA Hopper.")
+    parser.add_argument("--version", action="version", version=hopper_gemm.__version__)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    summaries = {
+        "bench": "time our kernels against cuBLAS (by default, three squares in two minutes)",
+        "explain": "show how shapes would run; needs no GPU",
+        "tune": "time the candidates for shapes, and keep the winners for later calls",
+        "compile": "fill the kernel cache, for some shapes or by default for any; needs no GPU",
+    }
+    for name, summary in summaries.items():
+        command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(config=[], out_dtype=None)
+        add = command.add_argument
+        add("shapes", nargs="*", metavar="SHAPE", help="SIZE (a cube), MxNxK or BATCHxMxNxK")
+        add("--suite", action="append", default=[], help=", ".join(shapes.suite_names()))
+        add("--csv", action="append", default=[], type=Path, help="a file with columns m, n, k")
+        add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
+        add("--layout", choices=shapes.LAYOUTS, default="nt", help="default: nt, which is x @ w.T")
+        if name != "tune":
+            add("--config", action="append", help="such as tile_n=192,cluster=2x1; may be repeated")
+        if name in ("explain", "compile"):
+            add("--out-dtype", choices=("bf16", "fp16", "fp32"), help="default: that of the inputs")
+        else:
+            add("--mode", choices=("sustained", "burst"), help="default: burst for lists of shapes")
+            add("--seconds", type=_positive, help="of timing, for each contender on each shape")
+    add = subparsers.choices["bench"].add_argument
+    add("--json", type=Path, default="hopper-gemm-results.json", help="default: %(default)s")
+    add = subparsers.choices["explain"].add_argument
+    add("--picture", action="store_true", help="draw which SM takes which tile")
+    add = subparsers.choices["tune"].add_argument
+    add(
+        "--candidates", type=lambda text: math.ceil(_positive(text)), default=16, help="default: 16"
+    )
+    return parser
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")

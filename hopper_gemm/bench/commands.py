@@ -1,0 +1,141 @@
+"""What the subcommands of `hopper-gemm` do. Each returns the exit status."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from hopper_gemm.bench import machine, table
+from hopper_gemm.bench.meter import Method
+from hopper_gemm.bench.session import open_session, plan_of, problem_of
+from hopper_gemm.bench.workloads import Gemm
+from hopper_gemm.plan import explanation, planner
+from hopper_gemm.plan.config import Config
+from hopper_gemm.plan.plan import Plan, UnsupportedError, make_plan
+from hopper_gemm.plan.spec import GemmSpec
+from hopper_gemm.runtime import cache, precompile, tuning
+from hopper_gemm.runtime.launch import kernels_of
+
+Configs = dict[str, Config | None]
+
+_FINALISTS = 3
+_TUNING_MARGIN = 1.005  # a smaller gain over the planner's choice is noise
+
+
+def bench(gemms: list[Gemm], configs: Configs, method: Method, output: Path) -> int:
+    plans = _plans(gemms, configs)
+    if not machine.has_hopper():
+        _print_kernels(plans)
+        print("\nThese kernels compiled. Timing them needs a Hopper card (H100, H200 or GH200).")
+        return 0
+    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise ValueError(f"--json: cannot write {output}. Name a file in a folder that you own.")
+    precompile.fill_cache(kernel for _, _, plan in plans for kernel in kernels_of(plan))
+    with open_session() as session:
+        for gemm in gemms:
+            session.gemm(gemm, configs, method)
+            session.results.save(output)  # so that an interrupted run keeps what it has
+    table.print_results(session.results)
+    print(f"Results are in {output}.")
+    return any(result.error for case in session.results.cases for result in case.measurements)
+
+
+def explain(
+    gemms: list[Gemm], config: Config | None, out_dtype: torch.dtype | None, picture: bool
+) -> int:
+    for index, gemm in enumerate(gemms):
+        plan = plan_of(gemm, config, out_dtype)
+        print("\n" * (index > 0) + explanation.describe(plan))
+        if picture:
+            print(f"\n{explanation.picture(plan)}")
+    return 0
+
+
+def compile_ahead(
+    gemms: list[Gemm], configs: Configs, out_dtype: torch.dtype | None, every_tiling: bool
+) -> int:
+    card = machine.planning_card()
+    plans = [plan_of(gemm, config, out_dtype) for gemm in gemms for config in configs.values()]
+    if every_tiling:
+        for problem in (problem_of(gemm, out_dtype) for gemm in gemms):
+            plans += [make_plan(problem, config, card) for config in planner.tilings(problem, card)]
+    kernels = {kernel for plan in plans for kernel in kernels_of(plan)}
+    compiled = precompile.fill_cache(kernels)
+    if not all(cache.is_whole(cache.entry_path(kernel)) for kernel in kernels):
+        raise ValueError(f"cannot write to {cache.folder()}. Set HOPPER_GEMM_CACHE_DIR.")
+    print(f"{len(kernels)} kernels are in {cache.folder()}; {compiled} of them are new.")
+    return 0
+
+
+def tune(gemms: list[Gemm], count: int, method: Method) -> int:
+    if not machine.has_hopper():
+        raise ValueError("tuning times kernels, so it needs a Hopper card (H100, H200 or GH200).")
+    tuning.read(tuning.file_path())  # refuses a foreign file before any time is spent
+    card = machine.planning_card()
+    problems = {gemm: problem_of(gemm) for gemm in gemms}
+    candidates = {
+        gemm: [planner.choose(problem, card), *planner.ranked(problem, card, count)]
+        for gemm, problem in problems.items()
+    }
+    plans = [plan_of(gemm, config) for gemm, configs in candidates.items() for config in configs]
+    precompile.fill_cache(kernel for plan in plans for kernel in kernels_of(plan))
+    rows = []
+    with open_session() as session:
+        for gemm, configs in candidates.items():
+            planned = configs[0]
+            # A short heat, then a full final. The planner's choice runs in both.
+            for stage in (Method("burst", 0.03, 3), method):
+                case = session.gemm(gemm, {str(c): c for c in [planned, *configs]}, stage)
+                ratios = {m.contender: m.ratio for m in case.measurements[1:] if m.ratio}
+                configs = [Config.parse(name) for name in sorted(ratios, key=lambda n: -ratios[n])]
+                del configs[_FINALISTS:]
+            if configs:
+                before = ratios.get(str(planned), 0)
+                best = configs[0] if ratios[str(configs[0])] > before * _TUNING_MARGIN else planned
+                tuning.record(card, {problems[gemm]: best})
+                rows.append(
+                    [str(gemm.shape), str(best), f"{before:.3f}", f"{ratios[str(best)]:.3f}"]
+                )
+    table.print_table(("shape", "winner"), ("planner / cuBLAS", "winner / cuBLAS"), rows)
+    print(f"\n{len(rows)} of {len(candidates)} shapes were tuned, into {tuning.file_path()}.")
+    return not rows
+
+
+def _plans(gemms: list[Gemm], configs: Configs) -> list[tuple[Gemm, str, Plan]]:
+    plans, refusals = [], []
+    for gemm in gemms:
+        for name, config in configs.items():
+            try:
+                plans.append((gemm, name, plan_of(gemm, config)))
+            except UnsupportedError as error:
+                refusals.append(f"{gemm.shape}, {name}: {error}")
+    if not plans:
+        raise ValueError(refusals[0])
+    for refusal in refusals:
+        print(refusal)
+    return plans
+
+
+def _print_kernels(plans: list[tuple[Gemm, str, Plan]]) -> None:
+    def launches(plan: Plan) -> str:
+        size = plan.schedule.block_m * plan.schedule.block_n
+        return " + ".join(
+            f"{x.workers * size} in {x.cluster_m}x{x.cluster_n}" for x in plan.launches
+        )
+
+    print(f"Planned for {plans[0][2].card.name}.\n")
+    table.print_table(
+        ("shape", "contender", "kernel", "CTAs, in clusters of"),
+        (),
+        ([str(gemm.shape), name, plan.spec.name, launches(plan)] for gemm, name, plan in plans),
+    )
+    rows = []
+    for kernel in dict.fromkeys(kernel for _, _, plan in plans for kernel in kernels_of(plan)):
+        spec, used = kernel.spec, precompile.resources(precompile.disassemble(kernel))
+        split, smem = (
+            (spec.register_split, spec.smem_bytes) if isinstance(spec, GemmSpec) else (None, 0)
+        )
+        registers = f"{used.registers}" + (f" (then {split[0]} and {split[1]})" if split else "")
+        rows.append([spec.name, registers, f"{used.spilled_bytes}", f"{smem:,}"])
+    print()
+    table.print_table(("kernel",), ("registers", "spilled bytes", "shared memory bytes"), rows)

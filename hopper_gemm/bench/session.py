@@ -1,0 +1,101 @@
+"""A run of the meter over some shapes, with progress on the screen and results to keep."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from rich.text import Text
+
+import hopper_gemm as hg
+from hopper_gemm.bench import machine
+from hopper_gemm.bench.meter import Contender, Meter, Method
+from hopper_gemm.bench.results import Case, Results
+from hopper_gemm.bench.telemetry import Telemetry
+from hopper_gemm.bench.workloads import Gemm, Workload
+from hopper_gemm.ops import planning
+from hopper_gemm.plan.config import Config
+from hopper_gemm.plan.plan import Plan
+from hopper_gemm.plan.problem import Problem
+
+BASELINE = "cuBLAS"
+
+
+def cublas(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    torch.matmul(a, b, out=out)
+
+
+def ours(config: Config | None = None) -> Contender:
+    return lambda a, b, out: hg.matmul(a, b, out=out, config=config)
+
+
+def problem_of(gemm: Gemm, out_dtype: torch.dtype | None = None) -> Problem:
+    a, b, out = gemm.stand_ins()
+    with gemm.precision():
+        return planning.problem_of(a, b, out_dtype or out.dtype)
+
+
+def plan_of(gemm: Gemm, config: Config | None, out_dtype: torch.dtype | None = None) -> Plan:
+    return planning.plan_for(problem_of(gemm, out_dtype), config, machine.planning_card())
+
+
+class Session:
+    def __init__(self, telemetry: Telemetry, progress: Progress) -> None:
+        self.results = Results(machine.describe(telemetry))
+        self._meter = Meter(telemetry)
+        self._progress = progress
+
+    def gemm(
+        self,
+        gemm: Gemm,
+        configs: Mapping[str, Config | None],
+        method: Method,
+        peers: Mapping[str, Contender] | None = None,
+    ) -> Case:
+        """Times cuBLAS, ours under each name in `configs`, and any peers."""
+        torch.cuda.empty_cache()
+        needed, free = gemm.bytes + gemm.check_bytes, torch.cuda.mem_get_info()[0]
+        if needed > free:
+            reason = f"it needs {needed / 2**30:,.0f} GiB, and the card has {free / 2**30:.0f} free"
+            return self._keep(Case(gemm.shape, gemm.dtype, method.mode, [], skipped=reason))
+        contenders = {BASELINE: cublas, **{name: ours(c) for name, c in configs.items()}}
+        used = {}
+        for name, config in configs.items():
+            with contextlib.suppress(ValueError):  # the meter reports it
+                used[name] = str(plan_of(gemm, config).config)
+        with gemm.precision():
+            case = Case(gemm.shape, gemm.dtype, method.mode, [], used)
+            return self.run(case, gemm, {**contenders, **(peers or {})}, method)
+
+    def run(
+        self, case: Case, workload: Workload, contenders: Mapping[str, Contender], method: Method
+    ) -> Case:
+        """Fills `case` in with measurements of any workload."""
+        task = self._progress.add_task(f"{case.op} {case.shape} {case.dtype}", total=1)
+        try:
+            case.measurements.extend(
+                self._meter.measure(
+                    workload, contenders, method, lambda x: self._progress.update(task, completed=x)
+                )
+            )
+        except torch.OutOfMemoryError:
+            case = dataclasses.replace(case, skipped="the card ran out of memory")
+        finally:
+            self._progress.remove_task(task)
+        return self._keep(case)
+
+    def _keep(self, case: Case) -> Case:
+        self.results.cases.append(case)
+        outcome = f"skipped: {case.skipped}" if case.skipped else "measured"
+        self._progress.console.print(Text(f"{case.op} {case.shape} {case.dtype}: {outcome}"))
+        return case
+
+
+@contextlib.contextmanager
+def open_session() -> Iterator[Session]:
+    console = Console(stderr=True, soft_wrap=True)
+    progress = Progress(console=console, transient=True, disable=not console.is_terminal)
+    with Telemetry() as telemetry, progress:
+        yield Session(telemetry, progress)

@@ -1,0 +1,74 @@
+"""Results as text."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from hopper_gemm.bench.results import Measurement, Results
+
+_FIGURES = ("us", "TFLOP/s", "ratio", "W", "TFLOP/J", "MHz", "capped")
+
+
+def print_table(
+    labels: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]
+) -> None:
+    table = Table(
+        *labels, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+    )
+    for title in figures:
+        table.add_column(title, justify="right")
+    for row in rows:
+        table.add_row(*map(Text, row))  # as Text, a shape's name is never read as markup
+    Console(width=1000).print(table)  # a narrow terminal must not cut a figure short
+
+
+def print_results(results: Results) -> None:
+    machine = results.machine
+    limit = machine["power_limit_watts"]
+    print(f"{machine['card']}, power limit {f'{limit:.0f} W' if limit else 'unknown'}", end=", ")
+    print(f"driver {machine['driver'] or 'unknown'}\n")
+    rows, notes = [], []
+    ratios = defaultdict(list)
+    for case in results.cases:
+        op = "" if case.op == "matmul" else case.op
+        title = " ".join(filter(None, [op, str(case.shape), case.dtype, case.mode]))
+        if case.shape.name not in title:
+            title += f" ({case.shape.name})"
+        if case.skipped:
+            notes.append(f"{title}: skipped, since {case.skipped}")
+        for index, measurement in enumerate(case.measurements):
+            rows.append(["" if index else title, measurement.contender, *_figures(measurement)])
+            if measurement.error:
+                notes.append(f"{title}: {measurement.contender} failed: {measurement.error}")
+            elif index and measurement.ratio and case.shape.suite:
+                ratios[case.shape.suite, measurement.contender].append(measurement.ratio)
+    print_table(("shape", "contender"), _FIGURES, rows)
+    print("\nratio: speed over the first contender's, ± its deviation. capped: at the power limit.")
+    for (suite, contender), values in ratios.items():
+        mean = statistics.geometric_mean(values)
+        print(f"{suite}, {contender}: mean {mean:.3f}, worst {min(values):.3f}, of {len(values)}")
+    for note in notes:
+        print(note)
+
+
+def _figures(result: Measurement) -> list[str]:
+    if result.seconds is None:
+        return ["failed"]
+    return [
+        f"{result.seconds * 1e6:.1f}",
+        _number(result.tflops, ".1f"),
+        f"{_number(result.ratio, '.3f')} ±{_number(result.ratio_spread, '.3f')}",
+        _number(result.watts, ".0f"),
+        _number(result.tflop_per_joule, ".3f"),
+        _number(result.clock_mhz, ".0f"),
+        {True: "yes", False: "no", None: "-"}[result.power_limited],
+    ]
+
+
+def _number(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)

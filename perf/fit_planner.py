@@ -1,0 +1,144 @@
+"""Fits the cost model's rates to measurements.
+
+    python -m perf.fit_planner sweep sweep.json    # on a Hopper card, about three minutes
+    python -m perf.fit_planner fit sweep.json      # anywhere; prints the rates for plan/cost.py
+
+The sweep times some shipped shapes and some random ones. The regression suite draws other random
+shapes, to judge the planner on what it has not seen.
+"""
+
+import argparse
+import math
+import random
+import statistics
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from hopper_gemm.bench.machine import planning_card
+from hopper_gemm.bench.meter import Method
+from hopper_gemm.bench.results import Case, Results
+from hopper_gemm.bench.session import open_session, plan_of, problem_of
+from hopper_gemm.bench.shapes import Shape, suite
+from hopper_gemm.bench.workloads import Gemm
+from hopper_gemm.plan import cost, planner
+from hopper_gemm.plan.card import H100, H200, Card
+from hopper_gemm.plan.config import Config, cluster_of
+from hopper_gemm.plan.plan import make_plan, resident_workers
+from hopper_gemm.runtime.launch import kernels_of
+from hopper_gemm.runtime.precompile import fill_cache
+
+# Above this a call reaches the power limit, and only long windows rank configs rightly.
+HEAVY_FLOPS = 3e10
+# The data say little about these, or would bend them to explain something else.
+KNOWN_RATES = ("dram_efficiency", "l2_usable", "thread_store", "fill_bandwidth")
+
+
+def random_shapes(seed: int, each: int) -> list[Shape]:
+    """Decode steps, mid-sized products, layers of a training step, and weight gradients."""
+    generator = random.Random(seed)
+
+    def size(low: int, high: int, multiple: int) -> int:
+        drawn = math.exp(generator.uniform(math.log(low), math.log(high)))
+        return max(multiple, round(drawn / multiple) * multiple)
+
+    shapes = []
+    for index in range(each):
+        shapes += [
+            Shape(size(1, 64, 1), size(2048, 32768, 256), size(2048, 16384, 256)),
+            Shape(size(33, 512, 8), size(2048, 32768, 256), size(2048, 16384, 256)),
+            Shape(size(256, 4096, 8), size(256, 4096, 64), size(512, 8192, 64)),
+            Shape(size(4096, 32768, 1024), size(1024, 12288, 256), size(768, 8192, 256))
+            if index % 3
+            else Shape(size(768, 3072, 256), size(768, 3072, 256), size(16384, 65536, 8192), "tn"),
+        ]
+    return shapes
+
+
+def sweep_shapes() -> list[Shape]:
+    shipped = suite("square") + suite("decode") + suite("mid") + suite("train")[::3]
+    gradients = [shape for shape in suite("train") if shape.k > 32768]
+    return shipped + gradients + random_shapes(seed=0, each=12)
+
+
+def sweep(path: Path, shapes: list[Shape]) -> None:
+    card = planning_card()
+    candidates = {
+        gemm: planner.ranked(problem_of(gemm), card, 6 if gemm.flops > HEAVY_FLOPS else 24)
+        for gemm in map(Gemm, shapes)
+    }
+    for gemm, configs in candidates.items():
+        if min(gemm.shape.m, gemm.shape.n) >= 4096:
+            configs.append(Config())
+    plans = [plan_of(gemm, config) for gemm, configs in candidates.items() for config in configs]
+    fill_cache(kernel for plan in plans for kernel in kernels_of(plan))
+    with open_session() as session:
+        for gemm, configs in candidates.items():
+            heavy = gemm.flops > HEAVY_FLOPS
+            method = Method("burst", 0.36, 2) if heavy else Method("burst", 0.003, 3, 0.001)
+            session.gemm(gemm, {str(config): config for config in configs}, method)
+            session.results.save(path)
+
+
+class Contest:
+    """The configs that were timed on one shape."""
+
+    def __init__(self, case: Case, card: Card) -> None:
+        timed = [result for result in case.measurements[1:] if result.seconds]
+        problem = problem_of(Gemm(case.shape, case.dtype))
+        self.plans = [make_plan(problem, Config.parse(x.contender), card) for x in timed]
+        self.microseconds = np.array([statistics.median(x.round_seconds) * 1e6 for x in timed])
+
+    def predict(self, rates: cost.Rates) -> np.ndarray:
+        times = []
+        for plan in self.plans:
+            job = cost.Job(plan.problem.m, plan.problem.n, plan.operands.k, plan.problem.batch)
+            cluster = cluster_of(plan.config)
+            workers = resident_workers(plan.card, None, math.prod(cluster), hybrid=True)
+            model = cost.Model(job, plan.spec, plan.card, rates)
+            times.append(model.time(cluster, *workers, plan.config.max_splits or 1))
+        return np.array(times)
+
+    def residuals(self, rates: cost.Rates) -> np.ndarray:
+        """Ranking matters more than the level, and among the fast configs most."""
+        errors = np.log(self.predict(rates) / self.microseconds)
+        weights = (self.microseconds.min() / self.microseconds) ** 3
+        level = np.average(errors, weights=weights)
+        return np.append((errors - level) * weights * 5 / math.sqrt(len(errors)), level)
+
+    def regret(self, rates: cost.Rates) -> float:
+        return float(self.microseconds[self.predict(rates).argmin()] / self.microseconds.min())
+
+
+def fit(paths: list[Path]) -> cost.Rates:
+    contests = [
+        Contest(case, H200 if "H200" in results.machine["card"] else H100)
+        for results in map(Results.load, paths)
+        for case in results.cases
+        if not case.skipped
+    ]
+    start = np.log(cost.RATES)
+    pull = np.array([2.0 if name in KNOWN_RATES else 0.1 for name in cost.Rates._fields])
+
+    def residuals(logs: np.ndarray) -> np.ndarray:
+        rates = cost.Rates(*np.exp(logs).tolist())
+        return np.concatenate([pull * (logs - start), *(c.residuals(rates) for c in contests)])
+
+    logs = least_squares(residuals, start, loss="soft_l1", f_scale=0.05, max_nfev=30).x
+    rates = cost.Rates(*(float(f"{value:.3g}") for value in np.exp(logs)))
+    regrets = [contest.regret(rates) for contest in contests]
+    print(rates)
+    print(f"chosen over best time: mean {np.mean(regrets):.3f}, worst {max(regrets):.3f}")
+    return rates
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Fits the cost model's rates to measurements.")
+    parser.add_argument("step", choices=("sweep", "fit"))
+    parser.add_argument("files", nargs="+", type=Path)
+    arguments = parser.parse_args()
+    if arguments.step == "sweep":
+        sweep(arguments.files[0], sweep_shapes())
+    else:
+        fit(arguments.files)

@@ -1,0 +1,65 @@
+import importlib.util
+import os
+import shutil
+import tempfile
+
+import hypothesis
+import pytest
+import torch
+
+from hopper_gemm.bench.machine import has_hopper
+from hopper_gemm.ops import product
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+NO_GPU = "needs a Hopper GPU"
+
+
+def pytest_configure(config):
+    # One cold cache for the run, which its workers inherit, and never the user's tuning file.
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.mkdtemp(prefix="hopper-gemm-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+        os.environ.setdefault("HOPPER_GEMM_CACHE_DIR", f"{folder}/cache")
+        os.environ["HOPPER_GEMM_TUNING_FILE"] = f"{folder}/tuning.json"
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_hopper():
+        pytest.skip(NO_GPU)
+    if item.get_closest_marker("dsl") and importlib.util.find_spec("cutlass") is None:
+        pytest.skip("needs the CuTe DSL")
+    torch.manual_seed(0)
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = sum(NO_GPU in str(x.longrepr) for x in terminalreporter.stats.get("skipped", []))
+    if skipped:
+        terminalreporter.write_line(
+            f"No Hopper GPU here: {skipped} GPU tests were skipped, and no kernel was run.",
+            yellow=True,
+        )
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def tuning_file(tmp_path, monkeypatch):
+    path = tmp_path / "tuning.json"
+    monkeypatch.setenv("HOPPER_GEMM_TUNING_FILE", str(path))
+    product.forget()
+    yield path
+    product.forget()
+
+
+@pytest.fixture
+def allow_tf32():
+    previous = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = previous

@@ -1,0 +1,83 @@
+import math
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+import hopper_gemm as hg
+from hopper_gemm.plan.card import H100, Card
+
+ROOT = Path(__file__).parent.parent
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+CANARY = 77.0
+
+CARDS = [
+    H100,
+    Card("114 SMs", (114, 57, 26, 12), 50 << 20, 2e12),
+    Card("78 SMs", (78, 39, 18, 8), 60 << 20, 4e12),
+    Card("16 SMs", (16, 8, 4, 2), 6 << 20, 4e11),
+    Card("no cluster of 8", (14, 7, 2, 0), 6 << 20, 4e11),
+]
+
+
+def integers(*shape, device="cuda", dtype=BF16, layout="n"):
+    """Small integers, whose products sum exactly in fp32."""
+    if layout == "t":
+        return integers(*shape[:-2], shape[-1], shape[-2], device=device, dtype=dtype).mT
+    return torch.randint(-3, 4, shape, device=device, dtype=dtype)
+
+
+def operands(m, n, k, layout="nt", **options):
+    return integers(m, k, layout=layout[0], **options), integers(k, n, layout=layout[1], **options)
+
+
+def meta(m, n, k, dtype=BF16):
+    a, w = (torch.empty(rows, k, dtype=dtype, device="meta") for rows in (m, n))
+    return a, w.T
+
+
+def exact(a, b, dtype=None):
+    return (a.double() @ b.double()).to(dtype or a.dtype)
+
+
+def assert_same(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_exact(a, b, out_dtype=None, config=None):
+    """Multiplies into NaNs between canaries, and compares every element."""
+    want = exact(a, b, out_dtype)
+    margin = 512
+    memory = torch.full((want.numel() + 2 * margin,), CANARY, dtype=want.dtype, device=a.device)
+    out = memory[margin:-margin].view(want.shape).fill_(math.nan)
+    assert hg.matmul(a, b, out=out, out_dtype=out_dtype, config=config) is out
+    assert_same(out, want)
+    assert (memory[:margin] == CANARY).all() and (memory[-margin:] == CANARY).all()
+
+
+def error(got, want):
+    return float((got.double() - want).norm() / want.norm())
+
+
+def start_python(code, *arguments, **environment):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": path} | {k: str(v) for k, v in environment.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def output_of(process):
+    out, err = process.communicate(timeout=500)
+    assert process.returncode == 0, err
+    return out.strip()
+
+
+def run_python(code, *arguments, **environment):
+    return output_of(start_python(code, *arguments, **environment))

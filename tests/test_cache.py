@@ -1,0 +1,88 @@
+import errno
+import shutil
+
+import pytest
+
+from hopper_gemm.plan.spec import RepackSpec
+from hopper_gemm.runtime import cache, compiler
+from tests.helpers import ROOT, output_of, run_python, start_python
+
+pytestmark = pytest.mark.dsl
+
+KERNEL = compiler.Kernel(RepackSpec(2, 2, True, True, True))
+COUNT_BUILDS = """
+    import sys
+    sys.path[:0] = sys.argv[1:]
+    import torch
+    from hopper_gemm import Config
+    from hopper_gemm.ops import planning
+    from hopper_gemm.runtime import cache, compiler, launch
+    builds, build = [], compiler.build
+    compiler.build = lambda kernel: builds.append(kernel) or build(kernel)
+    for m in (100, 3000):
+        a = torch.empty(m, 64, dtype=torch.bfloat16)
+        problem = planning.problem_of(a, a[:64].T, a.dtype)
+        plan = planning.plan_for(problem, Config(tile_n=64), planning.card_of(a))
+        assert callable(cache.launcher(*launch.kernels_of(plan)))
+    print(len(builds))
+"""
+
+
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    """Counts compilations, with an empty folder and nothing remembered in memory."""
+    monkeypatch.setenv("HOPPER_GEMM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "launcher", cache.launcher.__wrapped__)
+    built, build = [], compiler.build
+    monkeypatch.setattr(compiler, "build", lambda kernel: built.append(kernel) or build(kernel))
+    return built
+
+
+def test_eight_cold_processes_agree_and_a_ninth_compiles_nothing(tmp_path):
+    processes = [start_python(COUNT_BUILDS, HOPPER_GEMM_CACHE_DIR=tmp_path) for _ in range(8)]
+    assert {"1"} <= set(map(output_of, processes)) <= {"0", "1"}
+    [entry] = tmp_path.iterdir()
+    assert cache.is_whole(entry)
+    assert run_python(COUNT_BUILDS, HOPPER_GEMM_CACHE_DIR=tmp_path) == "0"
+
+
+def test_an_edited_epilogue_is_compiled_again(tmp_path):
+    shutil.copytree(ROOT / "hopper_gemm", tmp_path / "hopper_gemm")
+    folder = tmp_path / "cache"
+    assert run_python(COUNT_BUILDS, tmp_path, HOPPER_GEMM_CACHE_DIR=folder) == "1"
+    with (tmp_path / "hopper_gemm/epilogues/scale_cast.py").open("a") as source:
+        source.write("EDITED = True\n")
+    assert run_python(COUNT_BUILDS, tmp_path, HOPPER_GEMM_CACHE_DIR=folder) == "1"
+
+
+def test_another_dsl_version_is_compiled_again(builds, monkeypatch):
+    cache.launcher(KERNEL)
+    cache.launcher(KERNEL)
+    assert len(builds) == 1
+    monkeypatch.setattr(compiler.dsl(), "__version__", "4.9.99")
+    cache.launcher(KERNEL)
+    assert len(builds) == 2
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda x: b"", lambda x: x[: len(x) // 2], lambda x: x[:999] + bytes([x[999] ^ 1]) + x[1000:]],
+    ids=["emptied", "truncated", "one bit flipped"],
+)
+def test_a_damaged_entry_is_rebuilt(builds, damage):
+    cache.launcher(KERNEL)
+    entry = cache.entry_path(KERNEL)
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert callable(cache.launcher(KERNEL))
+    assert len(builds) == 2 and cache.is_whole(entry)
+
+
+@pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC], ids=["read-only", "full"])
+def test_a_folder_that_takes_no_entry_still_works(builds, monkeypatch, code):
+    def fail(compiled, path):
+        path.write_bytes(b"half an obj")
+        raise OSError(code, "cannot write")
+
+    monkeypatch.setattr(compiler, "export", fail)
+    assert callable(cache.launcher(KERNEL))
+    assert list(cache.folder().iterdir()) == []

@@ -1,0 +1,69 @@
+import pytest
+import torch
+
+import hopper_gemm as hg
+from hopper_gemm.ops import planning
+from hopper_gemm.ops.options import Limits, limits
+from tests.helpers import BF16, FP32, assert_exact, assert_same, meta, operands
+
+
+def test_a_with_block_restores_only_what_it_set():
+    with hg.options(max_sms=100):
+        with hg.options(batch_invariant=True):
+            assert limits() == Limits(100, True)
+        with hg.options(max_sms=None):
+            assert limits() == Limits(None, False)
+        assert limits() == Limits(100, False)
+    assert limits() == Limits()
+
+
+def test_a_bare_call_holds_for_the_process():
+    hg.options(max_sms=64)
+    try:
+        assert hg.explain(*meta(4096, 4096, 4096)).config.sms == 64
+    finally:
+        hg.options(max_sms=None)
+
+
+@pytest.mark.parametrize("bad", [{"max_sms": 0}, {"max_sms": 1.5}, {"batch_invariant": 1}])
+def test_a_bad_option_changes_nothing(bad):
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        hg.options(**{"max_sms": 8, "batch_invariant": True} | bad)
+    assert limits() == Limits()
+
+
+def test_options_override_an_explicit_config():
+    with hg.options(max_sms=50, batch_invariant=True):
+        config = hg.explain(*meta(512, 512, 8192), config=hg.Config(stream_k=True)).config
+    assert config == hg.Config(sms=50, reverse_k=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("max_sms", [1, 7, 100])
+def test_a_cap_on_sms_is_exact(max_sms):
+    with hg.options(max_sms=max_sms):
+        assert_exact(*operands(1500, 2600, 1024))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_a_rows_bits_do_not_depend_on_the_batch(dtype):
+    x, w = (torch.randn(rows, 4104, device="cuda").to(dtype) for rows in (5000, 2048))
+    with hg.options(batch_invariant=True):
+        whole = hg.matmul(x, w.T, out_dtype=FP32)
+        for m in (1, 16, 17, 64, 129, 700, 2048):
+            assert_same(hg.matmul(x[-m:], w.T, out_dtype=FP32), whole[-m:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_options_reach_backward_and_compiled_code(monkeypatch, compiled):
+    a, b = (x.requires_grad_() for x in operands(1096, 1104, 1112))
+    function = torch.compile(hg.matmul, backend="aot_eager") if compiled else hg.matmul
+    function(a, b).sum().backward()
+    caps = []
+    make_plan = planning.make_plan
+    monkeypatch.setattr(planning, "make_plan", lambda *x: caps.append(x[1].sms) or make_plan(*x))
+    with hg.options(max_sms=40 + compiled):
+        function(a, b).sum().backward()
+    assert caps == [40 + compiled] * 3

@@ -1,0 +1,76 @@
+import ast
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import hopper_gemm as hg
+from tests.helpers import ROOT, run_python
+
+LAYERS = ["plan", "device", "epilogues", "kernels", "runtime", "ops", "nn", "bench"]
+
+
+def imports(layer):
+    for path in (ROOT / "hopper_gemm" / layer).glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.split(".") for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield node.module.split(".")
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way(layer):
+    used = {name[1] for name in imports(layer) if name[0] == "hopper_gemm" and name[1:]}
+    assert used <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+def test_planning_needs_the_standard_library_alone():
+    assert {name[0] for name in imports("plan")} - sys.stdlib_module_names == {"hopper_gemm"}
+
+
+def test_the_public_names():
+    assert hg.__all__ == ["Config", "explain", "matmul", "options", "supports", "transpose"]
+
+
+def test_the_cpu_works_without_the_gpu_libraries():
+    code = """
+        import sys
+        sys.modules.update(dict.fromkeys(["cutlass", "cuda", "tvm_ffi"]))
+        import torch, hopper_gemm as hg
+        from hopper_gemm.bench.cli import main
+        from hopper_gemm.runtime import compiler
+        a = torch.ones(2, 3, dtype=torch.bfloat16)
+        print(hg.matmul(a, hg.transpose(a), config=hg.Config()).tolist())
+        print(hg.explain(a, a.T).kernel_name)
+        try:
+            compiler.dsl()
+        except RuntimeError as error:
+            print(error)
+    """
+    product, kernel, error = run_python(code, CUDA_VISIBLE_DEVICES="").splitlines()
+    assert product == "[[3.0, 3.0], [3.0, 3.0]]" and kernel.startswith("gemm_bf16")
+    assert "pip install 'nvidia-cutlass-dsl[cu13]" in error
+
+
+def test_a_wheel_works_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    source.mkdir()
+    names = ["pyproject.toml", "README.md", "LICENSE", "hopper_gemm", "epilogues"]
+    subprocess.run(["cp", "-RP", *names, source], cwd=ROOT, check=True)
+    build = "from setuptools import build_meta; build_meta.build_wheel('..')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    assert [path.name for path in site.iterdir() if not path.suffix] == ["hopper_gemm"]
+    code = """
+        import sys
+        from importlib.metadata import entry_points
+        sys.path.insert(0, sys.argv[1])
+        [command] = entry_points(group="console_scripts", name="hopper-gemm")
+        command.load()(["explain", "--suite", "square"])
+        print(sys.modules["hopper_gemm.epilogues.scale_cast"].__file__)
+    """
+    output = run_python(code, site)
+    assert output.count("gemm_bf16_bf16_nt") == 3 and str(site) in output.splitlines()[-1]

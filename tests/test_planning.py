@@ -1,0 +1,120 @@
+import dataclasses
+
+import pytest
+import torch
+
+import hopper_gemm as hg
+from hopper_gemm.bench.session import plan_of
+from hopper_gemm.bench.shapes import Shape, suite, suite_names
+from hopper_gemm.bench.workloads import Gemm
+from hopper_gemm.plan.plan import MAX_WORKSPACE_BYTES
+from tests.helpers import BF16, FP32, meta
+
+
+@pytest.mark.parametrize("size", [4096, 8192, 16384])
+def test_large_squares_get_the_hybrid_launch_and_no_extra_memory(size):
+    text = str(hg.explain(*meta(size, size, size)))
+    assert "120 CTAs in clusters of" in text and "8 CTAs in clusters of" in text
+    assert "workspace      none" in text and "copies         none" in text
+
+
+@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
+def test_no_layout_is_copied(layout):
+    plan = plan_of(Gemm(Shape(1000, 2000, 3000, layout)), hg.Config())
+    assert plan.operands.a.copy is None and plan.operands.b.copy is None
+    assert f"_{layout}_" in plan.spec.name
+
+
+def test_decode_swaps_the_operands():
+    assert hg.explain(*meta(1, 4096, 14336)).config.swap_ab
+
+
+def test_a_weight_gradient_is_cut_along_k():
+    explanation = hg.explain(*meta(768, 768, 65536))
+    assert explanation.config.stream_k and 0 < explanation.workspace_bytes <= MAX_WORKSPACE_BYTES
+    assert explanation.kernel_name.startswith("gemm_bf16_bf16_nt_")
+
+
+def test_a_short_k_hides_its_epilogue():
+    assert hg.explain(*meta(65536, 2304, 768)).config.pingpong
+
+
+def test_m_from_1_to_4096_needs_a_handful_of_kernels():
+    names = {hg.explain(*meta(m, 4096, 4096)).kernel_name for m in range(1, 4097)}
+    assert 2 <= len(names) <= 10
+
+
+@pytest.mark.parametrize("scale", [1, 10])
+def test_every_suite_is_planned_within_the_workspace_limit(scale):
+    for shape in (shape for name in suite_names() for shape in suite(name)):
+        larger = dataclasses.replace(shape, m=shape.m * scale, n=shape.n * scale, k=shape.k * scale)
+        assert plan_of(Gemm(larger), None).workspace_bytes <= MAX_WORKSPACE_BYTES
+
+
+def test_explain_names_copies_and_draws_the_tiles():
+    text = str(hg.explain(*meta(256, 512, 4097), config=hg.Config(cluster=2), picture=True))
+    assert f"a: {256 * 4160 * 2:,} bytes, by copy_16bit" in text
+    assert text.splitlines()[-2:] == ["0a 2a", "1a 3a"]
+
+
+def test_an_empty_product_is_explained_too():
+    assert hg.explain(*meta(0, 8, 8)).kernel_name is None
+
+
+def test_a_broadcast_operand_is_copied_once():
+    a, b = (torch.empty(shape, dtype=BF16, device="meta") for shape in [(64, 9), (5, 9, 64)])
+    assert f"a: {64 * 16 * 2:,} bytes" in str(hg.explain(a, b))
+
+
+def test_batches_that_share_a_weight_become_one_matrix():
+    a, b = (torch.empty(shape, dtype=BF16, device="meta") for shape in [(4, 5, 6, 64), (64, 8)])
+    assert "problem        (120 x 64) @ (64 x 8)" in str(hg.explain(a, b))
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"stages": 5}, "holds 4 stages"),
+        ({"tile_m": 256, "tile_n": 256}, "accumulator registers"),
+        ({"pingpong": True}, "accumulator registers"),
+        ({"tile_n": 16}, "smaller cluster"),
+        ({"sms": 4}, "no cluster of 8"),
+        ({"sms": 16, "workers": 3}, "at most 2"),
+        ({"sms": 16, "persistent": False}, "Drop sms"),
+        ({"stream_k": True, "workers": 1000}, "fewer workers"),
+    ],
+)
+def test_supports_says_why_not(fields, reason):
+    support = hg.supports(*meta(4096, 4096, 4096), config=hg.Config(**fields))
+    assert not support and reason in support.reason
+
+
+def test_supports_says_yes():
+    support = hg.supports(*meta(4097, 1, 3), config=hg.Config())
+    assert support and support.reason is None
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [((2**31, 8, 8), BF16), ((8, 2**31, 8), BF16), ((8, 8, 2**31), BF16), ((8, 8, 2**29), FP32)],
+)
+def test_sizes_past_the_limit_are_refused(sizes, dtype):
+    with pytest.raises(ValueError, match=r"too large.*in parts"):
+        hg.matmul(*meta(*sizes, dtype=dtype))
+
+
+def test_fp32_follows_pytorchs_setting(request):
+    operands = meta(512, 512, 512, FP32)
+    assert "promoted" in hg.explain(*operands).kernel_name
+    request.getfixturevalue("allow_tf32")
+    assert "tf32" in hg.explain(*operands).kernel_name
+
+
+def test_atomic_sums_obey_deterministic_mode():
+    config = hg.Config(stream_k=True, atomic=True)
+    assert "atomic" in hg.explain(*meta(512, 512, 4096), config=config).kernel_name
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert "atomic" not in hg.explain(*meta(512, 512, 4096), config=config).kernel_name
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -1,0 +1,163 @@
+"""The very functions that the kernel traces, run on plain integers."""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from hopper_gemm import Config
+from hopper_gemm.plan import planner
+from hopper_gemm.plan.card import H100
+from hopper_gemm.plan.plan import MAX_WORKSPACE_BYTES, UnsupportedError, make_plan
+from hopper_gemm.plan.problem import Problem, View
+from hopper_gemm.plan.schedule import Divisor, Launch, Seat, ceil_div
+from hopper_gemm.plan.spec import MAX_CUT_TILES
+from tests.helpers import CARDS
+
+CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4), (8, 1), (1, 8)]
+
+
+def problem_of(m, n, k, a_batch=(), b_batch=(), dtype="bfloat16"):
+    a, b = View.contiguous((*a_batch, m, k)), View.contiguous((*b_batch, k, n))
+    return Problem.of(dtype, dtype, a, b)
+
+
+@st.composite
+def problems(draw):
+    sizes = st.integers(1, 300) | st.integers(300, 5000)
+    batches = draw(st.sampled_from([((), ()), ((), ()), ((3,), (3,)), ((2, 1), (3,))]))
+    dtype = draw(st.sampled_from(["bfloat16", "bfloat16", "float32"]))
+    return problem_of(draw(sizes), draw(sizes), draw(st.integers(1, 2500)), *batches, dtype=dtype)
+
+
+@st.composite
+def configs(draw):
+    stream_k = draw(st.booleans())
+    return Config(
+        tile_m=draw(st.sampled_from([64, 128, 256])),
+        tile_n=draw(st.sampled_from([64, 128, 192])),
+        tile_k=draw(st.sampled_from([32, 64, 128])),
+        cluster=draw(st.sampled_from(CLUSTERS)),
+        hybrid=draw(st.booleans()),
+        traversal=draw(st.sampled_from(["serpentine", "raster"])),
+        supertile_m=draw(st.sampled_from([1, 700, 2048, 10**6])),
+        reverse_k=draw(st.booleans()),
+        swap_ab=draw(st.booleans()),
+        stream_k=stream_k,
+        max_splits=draw(st.none() | st.integers(1, 9)) if stream_k else None,
+        atomic=stream_k and draw(st.booleans()),
+        **draw(
+            st.just({})
+            | st.just({"persistent": False})
+            | st.fixed_dictionaries({"sms": st.integers(1, 140)})
+            | st.fixed_dictionaries({"workers": st.integers(1, 150), "persistent": st.booleans()})
+        ),
+    )
+
+
+def assert_sound(plan):
+    """Each tile's K steps are taken once, and the pieces of a cut tile meet where they should."""
+    schedule, spec, problem = plan.schedule, plan.spec, plan.problem
+    steps, meetings = defaultdict(list), defaultdict(list)
+    for launch in plan.launches:
+        assert schedule.block_m % launch.cluster_m == schedule.block_n % launch.cluster_n == 0
+        grid = map(range, (launch.workers, schedule.block_m, schedule.block_n))
+        for worker, row, col in itertools.product(*grid):
+            seat = Seat(launch.first_worker + worker, row, col)
+            share = schedule.share(seat.worker)
+            for item in range(share.items):
+                work = schedule.work(share, item)
+                tile = schedule.tile(work.block, seat)
+                assert min(*share, *work, *tile) >= 0
+                walked = [work.k_step(step) for step in range(work.steps)]
+                steps[tile] += walked
+                if spec.promotes:
+                    early = [step for step in walked if step < schedule.first_promoted]
+                    assert walked[: work.unpromoted] == early
+                if work.is_piece:
+                    meetings[tile].append(schedule.meeting(share, work.block, seat))
+
+    rows, cols = ceil_div(problem.m, spec.tile_m), ceil_div(problem.n, spec.tile_n)
+    inside = {tile for tile in steps if tile.row < rows and tile.col < cols}
+    assert inside == set(itertools.product(*map(range, (rows, cols, *plan.out.batches))))
+    every_step = list(range(ceil_div(plan.operands.k, spec.tile_k)))
+    assert all(sorted(taken) == every_step for taken in steps.values())
+
+    slots, counters = [], []
+    for pieces in meetings.values():
+        assert len({piece._replace(own=0) for piece in pieces}) == 1
+        assert sorted(piece.own for piece in pieces) == list(range(pieces[0].pieces))
+        counters.append(pieces[0].counter)
+        ordered = [piece.first_slot + piece.own * piece.slot_stride for piece in pieces]
+        slots += [pieces[0].counter] if spec.atomic else ordered
+    assert len(set(slots)) == len(slots) and len(set(counters)) == len(counters)
+    assert max(counters, default=0) < MAX_CUT_TILES
+    needed = (max(slots, default=-1) + 1) * spec.tile_m * spec.tile_n * 4
+    assert needed <= plan.workspace_bytes <= MAX_WORKSPACE_BYTES
+
+
+def ctas(plan):
+    return sum(x.workers for x in plan.launches) * plan.schedule.block_m * plan.schedule.block_n
+
+
+@settings(max_examples=300)
+@given(problems(), configs(), st.sampled_from(CARDS))
+def test_any_config_covers_each_step_once(problem, config, card):
+    try:
+        plan = make_plan(problem, config, card)
+    except UnsupportedError:
+        assume(False)
+    assert_sound(plan)
+    if config.persistent and not config.workers:
+        assert ctas(plan) <= min(card.sms, config.sms or card.sms)
+
+
+@settings(max_examples=200)
+@given(problems(), st.sampled_from(CARDS), st.none() | st.integers(1, 140))
+def test_the_planners_choice_covers_each_step_once(problem, card, max_sms):
+    config = planner.choose(problem, card, max_sms)
+    plan = make_plan(problem, dataclasses.replace(config, sms=max_sms), card)
+    assert_sound(plan)
+    assert ctas(plan) <= min(card.sms, max_sms or card.sms)
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
+@pytest.mark.parametrize("stream_k", [False, True])
+def test_the_hybrid_launch_fits_each_card(card, stream_k):
+    plan = make_plan(problem_of(5000, 4200, 700), Config(stream_k=stream_k), card)
+    assert_sound(plan)
+    assert card.sms - 8 < ctas(plan) <= card.sms
+    eights = [
+        launch.workers for launch in plan.launches if launch.cluster_m * launch.cluster_n == 8
+    ]
+    assert sum(eights) == card.capacity(8)
+
+
+def test_both_launches_of_the_hybrid_share_one_supertile():
+    plan = make_plan(problem_of(8192, 8192, 8192), Config(), H100)
+    assert plan.launches == (Launch(0, 15, 4, 2, 64, 16), Launch(15, 1, 2, 1, 128, 32))
+    assert plan.workspace_bytes == 0
+    corners = []
+    for wave in range(16):
+        blocks = [plan.schedule.work(plan.schedule.share(w), wave).block for w in range(16)]
+        tiles = [plan.schedule.tile(block, Seat(0, 0, 0)) for block in blocks]
+        [corner] = {(tile.row * 128 // 2048, tile.col * 256 // 2048) for tile in tiles}
+        corners.append(corner)
+    assert corners[:6] == [(0, 0), (0, 1), (0, 2), (0, 3), (1, 3), (1, 2)]
+
+
+def test_a_config_forces_the_number_of_workers():
+    config = Config(cluster=None, stream_k=True, workers=7)
+    plan = make_plan(problem_of(1024, 512, 4096), config, H100)
+    assert (ctas(plan), plan.schedule.whole_blocks, plan.schedule.cut_blocks) == (7, 14, 2)
+
+
+@given(st.integers(0, 2**31 - 1) | st.just(2**31 - 1), st.integers(1, 2**31 - 1))
+def test_division_by_multiplication_is_exact_and_fits_64_bits(numerator, value):
+    divisor = Divisor.of(value)
+    for n in (numerator, max(0, numerator // value * value - 1)):
+        assert divisor.divmod(n) == divmod(n, value)
+    assert divisor.multiplier * numerator < 2**63

@@ -1,0 +1,58 @@
+import shutil
+
+import pytest
+
+import hopper_gemm as hg
+from hopper_gemm.ops.planning import problem_of
+from hopper_gemm.plan.card import H100, H200
+from hopper_gemm.runtime import tuning
+from tests.helpers import BF16, ROOT, meta
+
+OPERANDS = meta(1000, 2000, 3000)
+PROBLEM = problem_of(*OPERANDS, BF16)
+TUNED = hg.Config.parse(
+    "tile_m=64,tile_n=48,tile_k=32,stages=3,cluster=1x2,hybrid=false,traversal=raster,"
+    "supertile_m=1024,pingpong=true,stream_k=true,max_splits=2"
+)
+
+
+def test_a_version_1_file_opens_whole(tuning_file):
+    shutil.copy(ROOT / "tests/data/tuning-v1.json", tuning_file)
+    assert hg.explain(*OPERANDS).config == TUNED
+    assert hg.explain(*meta(1000, 2000, 3008)).config != TUNED
+
+
+def test_recording_keeps_other_cards_and_problems(tuning_file):
+    other = problem_of(*meta(8, 8, 8), BF16)
+    tuning.record(H100, {PROBLEM: TUNED})
+    tuning.record(H100, {other: hg.Config(cluster=1)})
+    tuning.record(H200, {PROBLEM: hg.Config()})
+    found = [tuning.lookup(*key) for key in [(PROBLEM, H100), (other, H100), (PROBLEM, H200)]]
+    assert found == [TUNED, hg.Config(cluster=1), hg.Config()]
+
+
+def test_options_and_configs_override_the_file(tuning_file):
+    tuning.record(H100, {PROBLEM: TUNED})
+    assert hg.explain(*OPERANDS, config=hg.Config()).config == hg.Config()
+    with hg.options(batch_invariant=True):
+        config = hg.explain(*OPERANDS).config
+    assert not config.stream_k and not config.reverse_k
+    with hg.options(max_sms=1):
+        assert hg.explain(*OPERANDS).config.sms == 1
+
+
+def test_an_entry_that_cannot_run_is_passed_over(tuning_file):
+    tuning.record(H100, {PROBLEM: hg.Config(stages=9)})
+    assert hg.explain(*OPERANDS).config.stages != 9
+
+
+@pytest.mark.parametrize(
+    "text", ["{", "[]", '{"format": "x"}', '{"format": "hopper-gemm tuning", "version": 99}']
+)
+def test_a_bad_file_warns_and_is_never_overwritten(tuning_file, text):
+    tuning_file.write_text(text)
+    with pytest.warns(UserWarning, match="cannot read the tuning file"):
+        assert hg.explain(*OPERANDS).config is not None
+    with pytest.raises(ValueError, match="Mend or delete"):
+        tuning.record(H100, {PROBLEM: TUNED})
+    assert tuning_file.read_text() == text
