@@ -32,7 +32,7 @@ from hopper_gemm.runtime.precompile import fill_cache
 # Above this a call reaches the power limit, and only long windows rank configs rightly.
 HEAVY_FLOPS = 3e10
 # The data say little about these, or would bend them to explain something else.
-KNOWN_RATES = ("dram_efficiency", "l2_usable", "thread_store", "fill_bandwidth")
+KNOWN_RATES = ("dram_efficiency", "l2_usable", "thread_store", "fill_bandwidth", "l2_energy")
 
 
 def random_shapes(seed: int, each: int) -> list[Shape]:

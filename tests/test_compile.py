@@ -10,8 +10,9 @@ from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.plan import planner
 from hopper_gemm.plan.card import H100
-from hopper_gemm.plan.spec import GemmSpec
+from hopper_gemm.plan.spec import GemmSpec, RepackSpec
 from hopper_gemm.runtime import precompile
+from hopper_gemm.runtime.compiler import Kernel
 from hopper_gemm.runtime.launch import kernels_of
 from tests.helpers import run_python
 
@@ -19,8 +20,7 @@ pytestmark = pytest.mark.dsl
 
 
 def shipped_kernels():
-    every_tiling = [Gemm(Shape(m, 4096, 4096)) for m in (16, 32)]
-    every_tiling += [Gemm(Shape(16, 4096, 4096), dtype) for dtype in ("fp32", "tf32")]
+    every_tiling = [Gemm(Shape(16, 4096, 4096), dtype) for dtype in ("bf16", "fp32", "tf32")]
     every_tiling += [Gemm(Shape(4097, 4097, 4097, "nn"), "fp16")]
     plans = [
         plan_of(gemm, config)
@@ -32,7 +32,9 @@ def shipped_kernels():
     ]
     variants = [Config(tile_k=32), Config(tile_k=128), Config(stream_k=True, atomic=True)]
     plans += [plan_of(Gemm(Shape(512, 512, 512)), config) for config in variants]
-    return list(dict.fromkeys(kernel for plan in plans for kernel in kernels_of(plan)))
+    kernels = [kernel for plan in plans for kernel in kernels_of(plan)]
+    kernels += [Kernel(RepackSpec(size, 4, True, False, False)) for size in (1, 8)]
+    return list(dict.fromkeys(kernels))
 
 
 @pytest.mark.parametrize("kernel", shipped_kernels(), ids=lambda kernel: kernel.spec.name)

@@ -18,7 +18,7 @@ _HEADLINE_CONFIGS: commands.Configs = {
     "ours, hybrid 8+2": Config(),
 }
 # Between them, these reach every kernel that the planner has for aligned operands.
-_COMPILE_SHAPES = ("4096", "16x4096x4096", "32x4096x4096")
+_COMPILE_SHAPES = ("4096", "16x4096x4096")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

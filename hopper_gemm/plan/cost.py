@@ -19,31 +19,33 @@ _SUPERTILE_ROWS = Config().supertile_m
 class Rates(NamedTuple):
     """Times are in microseconds, and bandwidths in bytes a microsecond."""
 
-    clock: float = 1560
-    smem_bandwidth: float = 615e3
-    sm_bandwidth: float = 157e3
-    l2_bandwidth: float = 12.1e6
-    dram_efficiency: float = 0.908
-    l2_usable: float = 0.5
-    fill_bandwidth: float = 45e3  # of the zeros that TMA writes for rows past the matrix
-    load_latency: float = 1.08
-    step: float = 0.00358
-    launch: float = 1.97
-    cluster_launch: float = 0.0095  # for each CTA of a cluster
-    hybrid_launch: float = 0.476
-    overlap: float = 0.434  # saved where the next call's CTAs fit beside this one's
+    clock: float = 1530.0
+    smem_bandwidth: float = 660e3
+    sm_bandwidth: float = 125e3
+    l2_bandwidth: float = 17.1e6
+    dram_efficiency: float = 0.864
+    short_reads: float = 0.963  # of DRAM's bandwidth, where a row is read 128 bytes at a time
+    sm_dram_bandwidth: float = 88.6e3
+    l2_usable: float = 0.504
+    fill_bandwidth: float = 56.6e3  # of the zeros that TMA writes for rows past the matrix
+    load_latency: float = 1.19
+    step: float = 0.00256
+    launch: float = 1.94
+    cluster_launch: float = 0.00627  # for each CTA of a cluster
+    hybrid_launch: float = 0.127
+    overlap: float = 0.279  # saved where the next call's CTAs fit beside this one's
     crowding: float = 1.24  # SM time, where two of this call's CTAs may then share an SM
-    store_bandwidth: float = 63.2e3
-    thread_store: float = 5.0  # its time, over that of a TMA store
-    meeting: float = 1.18
-    partial_bandwidth: float = 65.5e3
-    sharpness: float = 5.56  # of the maximum over a phase's bounds
+    store_bandwidth: float = 56.5e3
+    thread_store: float = 5.02  # its time, over that of a TMA store
+    meeting: float = 0.813
+    partial_bandwidth: float = 48.6e3
+    sharpness: float = 7.94  # of the maximum over a phase's bounds
     # Energy, as the time for which it would draw the power limit.
-    tensor_energy: float = 5.64e-06
-    smem_energy: float = 6.62e-09
-    l2_energy: float = 2.28e-08
-    dram_energy: float = 1e-07
-    throttling: float = 0.412  # time grows with this power of the excess
+    tensor_energy: float = 4.99e-06
+    smem_energy: float = 7.89e-09
+    l2_energy: float = 5.47e-08
+    dram_energy: float = 6.61e-08
+    throttling: float = 0.347  # time grows with this power of the excess
 
 
 RATES = Rates()
@@ -73,6 +75,8 @@ class Model:
         self._dram_bandwidth = card.dram_bytes_per_second / 1e6 * rates.dram_efficiency
 
         line = spec.tile_k * item_bytes
+        if line < 256 and spec.a_k_major and spec.b_k_major:
+            self._dram_bandwidth *= rates.short_reads
         loaded = (min(spec.tile_m, job.m) + min(spec.tile_n, job.n)) * line
         smem = loaded + (WGMMA_ROWS + spec.tile_n) * line * spec.tile_m // WGMMA_ROWS
         clocks = spec.tile_m * spec.tile_n * line / _TENSOR_BYTES_PER_CLOCK
@@ -137,12 +141,14 @@ class Model:
         if waves:
             stores = (waves - (not remainder)) * self._store
             busy = max(waves * block, stores) if spec.pingpong else waves * block + stores
-            time += self._phase(busy, l2_total, dram_total)
+            time += self._phase(busy, l2_total, dram_total, workers * rows * cols)
         if remainder:
             splits, pieces = cutters / remainder, 2 if cutters % remainder else 1
             if pieces == 2:  # workers are at different places in K, and share nothing
                 dram += max(0, l2 - dram) * min(1, remainder * dram / self._l2_bytes)
-            time += self._phase(block / splits, l2 * remainder, dram * remainder)
+            time += self._phase(
+                block / splits, l2 * remainder, dram * remainder, cutters * rows * cols
+            )
             l2_total, dram_total = l2_total + l2 * remainder, dram_total + dram * remainder
             if splits > 1:
                 time += self._reduction(splits, pieces)
@@ -158,8 +164,9 @@ class Model:
     def _reads(self, working_set: float, passes: float) -> float:
         return 1 + max(0, passes - 1) * min(1, working_set / self._l2_bytes)
 
-    def _phase(self, busy: float, l2: float, dram: float) -> float:
-        return self._maximum(busy, l2 / self._rates.l2_bandwidth, dram / self._dram_bandwidth)
+    def _phase(self, busy: float, l2: float, dram: float, sms: int) -> float:
+        dram_bandwidth = min(self._dram_bandwidth, sms * self._rates.sm_dram_bandwidth)
+        return self._maximum(busy, l2 / self._rates.l2_bandwidth, dram / dram_bandwidth)
 
     def _maximum(self, first: float, second: float, third: float) -> float:
         """A soft one: two limits that are close slow each other down."""

@@ -27,12 +27,10 @@ _TILINGS = (
     Config(tile_m=64, tile_n=128),
     Config(tile_m=64, tile_n=64, tile_k=128),
 )
-# For decode. Their stages take under half of an SM, so the next call can start beside them.
-_NARROW_TILINGS = (
-    Config(tile_m=64, tile_n=16, tile_k=128, stages=5),
-    Config(tile_m=64, tile_n=32, tile_k=128, stages=4),
-)
+# For decode. Its stages take under half of an SM, so the next call can start beside them.
+_NARROW_TILING = Config(tile_m=64, tile_n=16, tile_k=128, stages=5)
 _STREAM_K_WAVES = 6  # past that, idle SMs in the last wave save as much energy as they cost time
+_LONG_WAVES = 16  # past that, the largest cluster wins: it needs the least energy
 _STREAM_K_MARGIN = 1.01  # it takes a workspace, so it has to win clearly
 _SHORTLIST = 3  # spreads of each tiling that the full model is asked about
 
@@ -95,22 +93,24 @@ def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]
     layout = problem.out.layout
     # Wide tiles lie so that the output's rows are contiguous, and narrow ones along its short side.
     is_column_major = layout.row_stride < layout.col_stride and min(problem.m, problem.n) > 1
-    narrow = [tiling for tiling in _NARROW_TILINGS if min(problem.m, problem.n) <= tiling.tile_n]
-    for swaps, group in ((is_column_major, _TILINGS), (problem.m < problem.n, narrow[:1])):
+    narrow = [_NARROW_TILING] * (min(problem.m, problem.n) <= _NARROW_TILING.tile_n)
+    for swaps, group in ((is_column_major, _TILINGS), (problem.m < problem.n, narrow)):
         oriented = problem.swapped() if swaps else problem
         staged = Operands(operands.dtype, operands.b, operands.a) if swaps else operands
         job = cost.Job(oriented.m, oriented.n, staged.k, oriented.batch)
         tma_store = tma_output(oriented) is not None
         for tiling in group:
-            tiling = _adapted(tiling, swaps, problem.dtype == "tfloat32")
+            tiling = _adapted(tiling, swaps, problem.dtype)
             spec = spec_for(oriented, staged, tma_store, tiling)
             if spec.accumulator_registers <= spec.max_accumulator_registers:
                 yield cost.Model(job, spec, card), tiling
 
 
 @functools.cache
-def _adapted(tiling: Config, swaps: bool, is_tf32: bool) -> Config:
-    return dataclasses.replace(tiling, swap_ab=swaps, tile_k=tiling.tile_k // (2 if is_tf32 else 1))
+def _adapted(tiling: Config, swaps: bool, dtype: str) -> Config:
+    # Split fp32 rounds once a K step. With one step size, its bits do not depend on the tiling.
+    depths = {"float32": 64, "tfloat32": tiling.tile_k // 2}
+    return dataclasses.replace(tiling, swap_ab=swaps, tile_k=depths.get(dtype, tiling.tile_k))
 
 
 def _spreads(
@@ -135,6 +135,8 @@ def _spreads(
             splits = remainder and min(max_splits, workers / remainder)
             guess = model.guess(cluster, waves, splits)
             spreads.append((guess, _Spread(cluster, clusters, workers, max_splits)))
+        if waves >= _LONG_WAVES:
+            break
     return sorted(spreads)
 
 
@@ -142,9 +144,9 @@ def _spreads(
 def _seatings(
     card: Card, max_sms: int | None, spec: GemmSpec
 ) -> list[tuple[list[tuple[int, int]], int, int]]:
-    """For each size of cluster that fits: its shapes, least L2 traffic first, and its workers."""
+    """Each size of cluster that fits, largest first: its shapes, by L2 traffic, and workers."""
     seatings = []
-    for size in CLUSTER_SIZES:
+    for size in reversed(CLUSTER_SIZES):
         shapes = [
             (rows, size // rows)
             for rows in CLUSTER_SIZES

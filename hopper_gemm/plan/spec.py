@@ -5,6 +5,7 @@ and both halves of a hybrid launch.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -240,8 +241,8 @@ class Layout(NamedTuple):
     cols: int
     row_stride: int
     col_stride: int
-    batches: tuple[int, ...] = ()
-    batch_strides: tuple[int, ...] = ()
+    batches: Sequence[int] = ()  # the DSL would read `tuple[int, ...]` as a pair
+    batch_strides: Sequence[int] = ()
 
     def transposed(self) -> "Layout":
         return self._replace(

@@ -1,6 +1,7 @@
 """How each operand reaches the GEMM kernel: where it lies, or through a repacked copy."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hopper_gemm.plan.problem import Matrix, Problem, coalesce
@@ -86,7 +87,7 @@ def plan_copy(source: Matrix, target: Layout, item_bytes: int, split: str | None
     )
     layout, target = (
         x._replace(
-            batches=x.batches + (1,) * padding, batch_strides=x.batch_strides + (0,) * padding
+            batches=(*x.batches, *[1] * padding), batch_strides=(*x.batch_strides, *[0] * padding)
         )
         for x in (layout, target)
     )
@@ -96,7 +97,7 @@ def plan_copy(source: Matrix, target: Layout, item_bytes: int, split: str | None
     return Copy(spec, layout, target, ctas, size)
 
 
-def dense(rows: int, cols: int, pitch: int, batches: tuple[int, ...]) -> Layout:
+def dense(rows: int, cols: int, pitch: int, batches: Sequence[int]) -> Layout:
     strides = tuple(rows * pitch * math.prod(batches[:axis]) for axis in range(len(batches)))
     return Layout(rows, cols, pitch, 1, batches, strides)
 
