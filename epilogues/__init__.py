@@ -1,1 +1,42 @@
-"""What a GEMM does to its fp32 sums before it stores them. One file an epilogue."""
+"""What a GEMM does to its fp32 sums before it rounds and stores them.
+
+Pieces compose with `>>`: `hg.matmul(a, b, epilogue=Bias(bias) >> Gelu())`.
+"""
+
+from hopper_gemm.epilogues.add import Bias, Residual
+from hopper_gemm.epilogues.base import Epilogue, Gated
+from hopper_gemm.epilogues.gelu import GeGLU, GeGLUGrad, Gelu, GeluGrad
+from hopper_gemm.epilogues.gelu_tanh import GeluTanh, GeluTanhGrad
+from hopper_gemm.epilogues.relu import Relu, Relu2, Relu2Grad, ReluGrad
+from hopper_gemm.epilogues.scale import ColumnScale, RowScale, Scale
+from hopper_gemm.epilogues.silu import Silu, SiluGrad, SwiGLU, SwiGLUGrad
+from hopper_gemm.epilogues.taps import ColumnMax, ColumnSum, Keep, RowMax, RowSum
+
+__all__ = [
+    "Bias",
+    "ColumnMax",
+    "ColumnScale",
+    "ColumnSum",
+    "Epilogue",
+    "Gated",
+    "GeGLU",
+    "GeGLUGrad",
+    "Gelu",
+    "GeluGrad",
+    "GeluTanh",
+    "GeluTanhGrad",
+    "Keep",
+    "Relu",
+    "Relu2",
+    "Relu2Grad",
+    "ReluGrad",
+    "Residual",
+    "RowMax",
+    "RowScale",
+    "RowSum",
+    "Scale",
+    "Silu",
+    "SiluGrad",
+    "SwiGLU",
+    "SwiGLUGrad",
+]

@@ -1,13 +1,33 @@
 """GEMM kernels for NVIDIA Hopper, called on PyTorch tensors.
 
-The names in `__all__` are the public interface. Everything else may change.
+The names in `__all__`, and in that of `epilogues` and of `nn`, are the public interface.
+Everything else may change.
 """
 
+import torch as _torch
+
+from hopper_gemm import epilogues, nn
+from hopper_gemm.ops.addmm import addmm
 from hopper_gemm.ops.explain import explain, supports
+from hopper_gemm.ops.linear import linear
 from hopper_gemm.ops.matmul import matmul
 from hopper_gemm.ops.options import options
 from hopper_gemm.ops.transpose import transpose
 from hopper_gemm.plan.config import Config
 
+if _torch.distributed.is_available():
+    from hopper_gemm.ops import sharding as _sharding  # noqa: F401
+
 __version__ = "0.1.0"
-__all__ = ["Config", "explain", "matmul", "options", "supports", "transpose"]
+__all__ = [
+    "Config",
+    "addmm",
+    "epilogues",
+    "explain",
+    "linear",
+    "matmul",
+    "nn",
+    "options",
+    "supports",
+    "transpose",
+]

@@ -19,14 +19,13 @@ from scipy.optimize import least_squares
 from hopper_gemm.bench.machine import planning_card
 from hopper_gemm.bench.meter import Method
 from hopper_gemm.bench.results import Case, Results
-from hopper_gemm.bench.session import open_session, plan_of, problem_of
+from hopper_gemm.bench.runner import open_runner, plan_of, problem_of
 from hopper_gemm.bench.shapes import Shape, suite
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.plan import cost, planner
 from hopper_gemm.plan.card import H100, H200, Card
 from hopper_gemm.plan.config import Config, cluster_of
 from hopper_gemm.plan.plan import make_plan, resident_workers
-from hopper_gemm.runtime.launch import kernels_of
 from hopper_gemm.runtime.precompile import fill_cache
 
 # Above this a call reaches the power limit, and only long windows rank configs rightly.
@@ -72,13 +71,13 @@ def sweep(path: Path, shapes: list[Shape]) -> None:
         if min(gemm.shape.m, gemm.shape.n) >= 4096:
             configs.append(Config())
     plans = [plan_of(gemm, config) for gemm, configs in candidates.items() for config in configs]
-    fill_cache(kernel for plan in plans for kernel in kernels_of(plan))
-    with open_session() as session:
+    fill_cache(kernel for plan in plans for kernel in plan.kernels())
+    with open_runner() as runner:
         for gemm, configs in candidates.items():
             heavy = gemm.flops > HEAVY_FLOPS
             method = Method("burst", 0.36, 2) if heavy else Method("burst", 0.003, 3, 0.001)
-            session.gemm(gemm, {str(config): config for config in configs}, method)
-            session.results.save(path)
+            runner.gemm(gemm, {str(config): config for config in configs}, method)
+            runner.results.save(path)
 
 
 class Contest:
@@ -93,7 +92,7 @@ class Contest:
     def predict(self, rates: cost.Rates) -> np.ndarray:
         times = []
         for plan in self.plans:
-            job = cost.Job(plan.problem.m, plan.problem.n, plan.operands.k, plan.problem.batch)
+            job = cost.Job.of(plan.problem, plan.operands)
             cluster = cluster_of(plan.config)
             workers = resident_workers(plan.card, None, math.prod(cluster), hybrid=True)
             model = cost.Model(job, plan.spec, plan.card, rates)

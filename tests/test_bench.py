@@ -9,7 +9,7 @@ from hopper_gemm.bench import machine, table
 from hopper_gemm.bench.cli import main
 from hopper_gemm.bench.meter import Method
 from hopper_gemm.bench.results import Case, Measurement, Results
-from hopper_gemm.bench.session import open_session
+from hopper_gemm.bench.runner import open_runner
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.telemetry import Reading, Sample, summarise
 from hopper_gemm.bench.workloads import Gemm, WrongResultError
@@ -121,8 +121,8 @@ def test_a_wrong_or_failing_contender_is_never_timed():
         raise RuntimeError("launch failed")
 
     peers = {"fails": fails, "wrong": lambda a, b, out: out.zero_()}
-    with open_session() as session:
-        case = session.gemm(Gemm(Shape(512, 512, 512)), {}, Method("burst", 0.01, 2), peers)
+    with open_runner() as runner:
+        case = runner.gemm(Gemm(Shape(512, 512, 512)), {}, Method("burst", 0.01, 2), peers)
     assert [x.seconds is None for x in case.measurements] == [False, True, True]
     assert "launch failed" in case.measurements[1].error and "wrong" in case.measurements[2].error
 

@@ -3,27 +3,33 @@ import shutil
 
 import pytest
 
-from hopper_gemm.plan.spec import RepackSpec
+import hopper_gemm as hg
+from hopper_gemm.epilogues.base import key_of
+from hopper_gemm.epilogues.recipe import recipe_of
+from hopper_gemm.ops import planning
+from hopper_gemm.ops.fusion import Fusion
+from hopper_gemm.plan.card import H100
+from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.runtime import cache, compiler
-from tests.helpers import ROOT, output_of, run_python, start_python
+from tests.helpers import ROOT, meta, output_of, run_python, start_python
 
 pytestmark = pytest.mark.dsl
 
-KERNEL = compiler.Kernel(RepackSpec(2, 2, True, True, True))
+KERNEL = RepackSpec(2, 2, True, True, True)
 COUNT_BUILDS = """
     import sys
     sys.path[:0] = sys.argv[1:]
     import torch
     from hopper_gemm import Config
     from hopper_gemm.ops import planning
-    from hopper_gemm.runtime import cache, compiler, launch
+    from hopper_gemm.runtime import cache, compiler
     builds, build = [], compiler.build
     compiler.build = lambda kernel: builds.append(kernel) or build(kernel)
     for m in (100, 3000):
         a = torch.empty(m, 64, dtype=torch.bfloat16)
         problem = planning.problem_of(a, a[:64].T, a.dtype)
         plan = planning.plan_for(problem, Config(tile_n=64), planning.card_of(a))
-        assert callable(cache.launcher(*launch.kernels_of(plan)))
+        assert callable(cache.launcher(*plan.kernels()))
     print(len(builds))
 """
 
@@ -46,11 +52,26 @@ def test_eight_cold_processes_agree_and_a_ninth_compiles_nothing(tmp_path):
     assert run_python(COUNT_BUILDS, HOPPER_GEMM_CACHE_DIR=tmp_path) == "0"
 
 
-def test_an_edited_epilogue_is_compiled_again(tmp_path):
+def test_an_edited_epilogue_is_compiled_again(builds):
+    def kernel(factor):
+        class Mine(hg.epilogues.Epilogue):
+            def apply(self, x):
+                return x * factor  # from outside the class, so its source text never changes
+
+        fusion = Fusion(recipe_of(key_of(Mine)))
+        problem = planning.problem_of(*meta(64, 64, 64), None, fusion)
+        return planning.plan_for(problem, hg.Config(tile_n=64), H100).spec
+
+    for factor, total in [(2, 1), (2, 1), (3, 2)]:
+        cache.launcher(kernel(factor))
+        assert len(builds) == total
+
+
+def test_an_edited_kernel_is_compiled_again(tmp_path):
     shutil.copytree(ROOT / "hopper_gemm", tmp_path / "hopper_gemm")
     folder = tmp_path / "cache"
     assert run_python(COUNT_BUILDS, tmp_path, HOPPER_GEMM_CACHE_DIR=folder) == "1"
-    with (tmp_path / "hopper_gemm/epilogues/scale_cast.py").open("a") as source:
+    with (tmp_path / "hopper_gemm/device/store.py").open("a") as source:
         source.write("EDITED = True\n")
     assert run_python(COUNT_BUILDS, tmp_path, HOPPER_GEMM_CACHE_DIR=folder) == "1"
 

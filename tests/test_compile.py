@@ -5,15 +5,14 @@ import re
 import pytest
 
 from hopper_gemm import Config
-from hopper_gemm.bench.session import plan_of, problem_of
+from hopper_gemm.bench.runner import plan_of, problem_of
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.plan import planner
 from hopper_gemm.plan.card import H100
-from hopper_gemm.plan.spec import GemmSpec, RepackSpec
+from hopper_gemm.plan.repack import RepackSpec
+from hopper_gemm.plan.spec import GemmSpec
 from hopper_gemm.runtime import precompile
-from hopper_gemm.runtime.compiler import Kernel
-from hopper_gemm.runtime.launch import kernels_of
 from tests.helpers import run_python
 
 pytestmark = pytest.mark.dsl
@@ -32,15 +31,15 @@ def shipped_kernels():
     ]
     variants = [Config(tile_k=32), Config(tile_k=128), Config(stream_k=True, atomic=True)]
     plans += [plan_of(Gemm(Shape(512, 512, 512)), config) for config in variants]
-    kernels = [kernel for plan in plans for kernel in kernels_of(plan)]
-    kernels += [Kernel(RepackSpec(size, 4, True, False, False)) for size in (1, 8)]
+    kernels = [kernel for plan in plans for kernel in plan.kernels()]
+    kernels += [RepackSpec(size, 4, True, False, False) for size in (1, 8)]
     return list(dict.fromkeys(kernels))
 
 
-@pytest.mark.parametrize("kernel", shipped_kernels(), ids=lambda kernel: kernel.spec.name)
-def test_it_compiles_to_tensor_core_code_without_spills(kernel):
-    sass = precompile.disassemble(kernel, sass=True)
-    spec, used = kernel.spec, precompile.resources(sass)
+@pytest.mark.parametrize("spec", shipped_kernels(), ids=lambda spec: spec.name)
+def test_it_compiles_to_tensor_core_code_without_spills(spec):
+    sass = precompile.disassemble(spec, sass=True)
+    used = precompile.resources(sass)
     assert used.spilled_bytes == 0 and not re.search(r"\b(LDL|STL)\b", sass)
     if isinstance(spec, GemmSpec):
         assert spec.name in sass and "UTMALDG" in sass and ("UTMASTG" in sass) == spec.tma_store
@@ -54,9 +53,9 @@ def test_it_compiles_to_tensor_core_code_without_spills(kernel):
 def test_the_programs_own_flags_do_not_reach_the_compiler():
     code = """
         import sys
-        from hopper_gemm.plan.spec import RepackSpec
+        from hopper_gemm.plan.repack import RepackSpec
         from hopper_gemm.runtime import compiler
-        compiler.build(compiler.Kernel(RepackSpec(2, 2, True, True, True)))
+        compiler.build(RepackSpec(2, 2, True, True, True))
         print(*sys.argv[1:])
     """
     assert run_python(code, "-h", "-d", "3") == "-h -d 3"

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import hopper_gemm as hg
+from hopper_gemm import epilogues as ep
 from tests.helpers import BF16, CANARY, FP16, FP32, operands
 
 MISTAKES = {
@@ -26,7 +27,24 @@ MISTAKES = {
     "out's device": (lambda a, b: {"out": (a @ b).to("meta")}, RuntimeError, "out is on meta"),
     "out expanded": (lambda a, b: {"out": b[:1].expand(8, 24)}, RuntimeError, "out is expanded"),
     "out with grad": (lambda a, b: {"a": a.requires_grad_()}, RuntimeError, "out= cannot be diff"),
-    "alpha": (lambda a, b: {"alpha": a}, TypeError, "alpha is a Tensor"),
+    "epilogue type": (lambda a, b: {"epilogue": "relu"}, TypeError, "epilogue is 'relu'"),
+    "epilogue class": (lambda a, b: {"epilogue": ep.Relu}, TypeError, "Pass an instance"),
+    "scalar field": (lambda a, b: {"epilogue": ep.Scale(a)}, TypeError, "Scale.alpha is a Tensor"),
+    "tensor field": (lambda a, b: {"epilogue": ep.Bias(1.0)}, TypeError, "Bias.bias is a float"),
+    "field's shape": (lambda a, b: {"epilogue": ep.Bias(a[0])}, RuntimeError, r"bias is \(16,\)"),
+    "field's dtype": (
+        lambda a, b: {"epilogue": ep.Bias(b[0].int())},
+        RuntimeError,
+        "bias is torch",
+    ),
+    "field's device": (
+        lambda a, b: {"epilogue": ep.Bias(b[0].to("meta"))},
+        RuntimeError,
+        "Bias.bias is on meta",
+    ),
+    "a pair, ungated": (lambda a, b: {"b": (b, b)}, TypeError, "only a gated product"),
+    "an odd gate": (lambda a, b: {"b": b[:, 1:], "epilogue": ep.SwiGLU()}, RuntimeError, "halves"),
+    "two gates": (lambda a, b: {"epilogue": ep.SwiGLU() >> ep.GeGLU()}, ValueError, "two gated"),
     "config type": (lambda a, b: {"config": {}}, TypeError, "config is a dict"),
     "config": (lambda a, b: {"config": hg.Config(stages=9)}, ValueError, "config: .* fewer stages"),
 }

@@ -13,7 +13,6 @@ from hopper_gemm.ops import planning
 from hopper_gemm.plan import planner
 from hopper_gemm.plan.card import CLUSTER_SIZES
 from hopper_gemm.runtime import compiler, driver, gpu
-from hopper_gemm.runtime.launch import kernels_of
 from tests.helpers import BF16, FP16, FP32, assert_exact, assert_same, integers, meta, operands
 from tests.test_schedule import CLUSTERS
 
@@ -127,7 +126,7 @@ def test_a_data_parallel_plan_allocates_only_its_output():
 def test_the_card_fits_the_real_kernel_as_it_fits_the_probe(tmp_path):
     card = gpu.card(0)
     plan = planning.plan_for(planning.problem_of(*meta(8, 8, 8), BF16), Config(), card)
-    compiler.build(kernels_of(plan)[0], keep_cubin_in=tmp_path)
+    compiler.build(plan.kernels()[0], keep_cubin_in=tmp_path)
     [cubin] = tmp_path.glob("*.cubin")
     module = driver.call("cuModuleLoadData", cubin.read_bytes())
     [function] = driver.call("cuModuleEnumerateFunctions", 1, module)

@@ -178,9 +178,9 @@ def test_error_is_at_most_twice_pytorchs(device, dtype, sizes):
     assert (ours - want).abs().max() <= 2 * (theirs - want).abs().max()
 
 
-def test_alpha_scales_before_rounding(device):
+def test_a_scale_comes_before_rounding(device):
     a = torch.full((64, 512), 32.0, dtype=FP16, device=device)  # the sums overflow fp16
-    assert_same(hg.matmul(a, a.T, alpha=2**-10), a.new_full((64, 64), 512.0))
+    assert_same(hg.matmul(a, a.T, epilogue=hg.epilogues.Scale(2**-10)), a.new_full((64, 64), 512.0))
 
 
 @pytest.mark.gpu

@@ -31,7 +31,19 @@ def test_planning_needs_the_standard_library_alone():
 
 
 def test_the_public_names():
-    assert hg.__all__ == ["Config", "explain", "matmul", "options", "supports", "transpose"]
+    assert hg.__all__ == [
+        "Config",
+        "addmm",
+        "epilogues",
+        "explain",
+        "linear",
+        "matmul",
+        "nn",
+        "options",
+        "supports",
+        "transpose",
+    ]
+    assert hg.nn.__all__ == ["GatedMLP", "Linear", "conversion_report", "convert"]
 
 
 def test_the_cpu_works_without_the_gpu_libraries():
@@ -70,7 +82,7 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
         sys.path.insert(0, sys.argv[1])
         [command] = entry_points(group="console_scripts", name="hopper-gemm")
         command.load()(["explain", "--suite", "square"])
-        print(sys.modules["hopper_gemm.epilogues.scale_cast"].__file__)
+        print(sys.modules["hopper_gemm.epilogues.scale"].__file__)
     """
     output = run_python(code, site)
     assert output.count("gemm_bf16_bf16_nt") == 3 and str(site) in output.splitlines()[-1]

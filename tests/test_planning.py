@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hopper_gemm as hg
-from hopper_gemm.bench.session import plan_of
+from hopper_gemm.bench.runner import plan_of
 from hopper_gemm.bench.shapes import Shape, suite, suite_names
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.plan.plan import MAX_WORKSPACE_BYTES
@@ -21,7 +21,7 @@ def test_large_squares_get_the_hybrid_launch_and_no_extra_memory(size):
 @pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
 def test_no_layout_is_copied(layout):
     plan = plan_of(Gemm(Shape(1000, 2000, 3000, layout)), hg.Config())
-    assert plan.operands.a.copy is None and plan.operands.b.copy is None
+    assert plan.operands.copies == [None, None]
     assert f"_{layout}_" in plan.spec.name
 
 

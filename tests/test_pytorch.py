@@ -12,9 +12,9 @@ from tests.test_matmul import BATCHES
 def test_gradients(device, a_shape, b_shape):
     pair = [integers(*shape, device=device).requires_grad_() for shape in (a_shape, b_shape)]
     wide = [x.detach().double().requires_grad_() for x in pair]
-    result = hg.matmul(*pair, alpha=0.5)
+    result = hg.matmul(*pair)
     upstream = torch.randint_like(result, -2, 3)
-    wanted = torch.autograd.grad(0.5 * (wide[0] @ wide[1]), wide, upstream.double())
+    wanted = torch.autograd.grad(wide[0] @ wide[1], wide, upstream.double())
     for got, want in zip(torch.autograd.grad(result, pair, upstream), wanted, strict=True):
         assert_same(got, want.to(BF16))
 
@@ -70,6 +70,6 @@ def test_out_compiles_too(device):
 @pytest.mark.parametrize(("a_shape", "b_shape"), [((24, 40), (40, 9)), ((2, 1, 8, 16), (3, 16, 8))])
 def test_opcheck(device, a_shape, b_shape):
     a, b = (integers(*x, device=device, layout="t").requires_grad_() for x in (a_shape, b_shape))
-    for operator, arguments in [("matmul", (a, b, FP32, 1.0, "")), ("transpose", (a,))]:
+    for operator, arguments in [("matmul", (a, b, FP32, "")), ("transpose", (a,))]:
         report = torch.library.opcheck(getattr(torch.ops.hopper_gemm, operator), arguments)
         assert set(report.values()) == {"SUCCESS"}

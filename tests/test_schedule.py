@@ -22,7 +22,7 @@ CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4), (8, 
 
 def problem_of(m, n, k, a_batch=(), b_batch=(), dtype="bfloat16"):
     a, b = View.contiguous((*a_batch, m, k)), View.contiguous((*b_batch, k, n))
-    return Problem.of(dtype, dtype, a, b)
+    return Problem.of(dtype, dtype, a, [b])
 
 
 @st.composite
@@ -82,7 +82,9 @@ def assert_sound(plan):
 
     rows, cols = ceil_div(problem.m, spec.tile_m), ceil_div(problem.n, spec.tile_n)
     inside = {tile for tile in steps if tile.row < rows and tile.col < cols}
-    assert inside == set(itertools.product(*map(range, (rows, cols, *plan.out.batches))))
+    assert inside == set(
+        itertools.product(*map(range, (rows, cols, *plan.arguments().matrices[0].batches)))
+    )
     every_step = list(range(ceil_div(plan.operands.k, spec.tile_k)))
     assert all(sorted(taken) == every_step for taken in steps.values())
 

@@ -7,14 +7,13 @@ import torch
 
 from hopper_gemm.bench import machine, table
 from hopper_gemm.bench.meter import Method
-from hopper_gemm.bench.session import open_session, plan_of, problem_of
+from hopper_gemm.bench.runner import open_runner, plan_of, problem_of
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.plan import explanation, planner
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.plan import Plan, UnsupportedError, make_plan
 from hopper_gemm.plan.spec import GemmSpec
 from hopper_gemm.runtime import cache, precompile, tuning
-from hopper_gemm.runtime.launch import kernels_of
 
 Configs = dict[str, Config | None]
 
@@ -30,14 +29,14 @@ def bench(gemms: list[Gemm], configs: Configs, method: Method, output: Path) -> 
         return 0
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
         raise ValueError(f"--json: cannot write {output}. Name a file in a folder that you own.")
-    precompile.fill_cache(kernel for _, _, plan in plans for kernel in kernels_of(plan))
-    with open_session() as session:
+    precompile.fill_cache(kernel for _, _, plan in plans for kernel in plan.kernels())
+    with open_runner() as runner:
         for gemm in gemms:
-            session.gemm(gemm, configs, method)
-            session.results.save(output)  # so that an interrupted run keeps what it has
-    table.print_results(session.results)
+            runner.gemm(gemm, configs, method)
+            runner.results.save(output)  # so that an interrupted run keeps what it has
+    table.print_results(runner.results)
     print(f"Results are in {output}.")
-    return any(result.error for case in session.results.cases for result in case.measurements)
+    return any(result.error for case in runner.results.cases for result in case.measurements)
 
 
 def explain(
@@ -59,7 +58,7 @@ def compile_ahead(
     if every_tiling:
         for problem in (problem_of(gemm, out_dtype) for gemm in gemms):
             plans += [make_plan(problem, config, card) for config in planner.tilings(problem, card)]
-    kernels = {kernel for plan in plans for kernel in kernels_of(plan)}
+    kernels = {kernel for plan in plans for kernel in plan.kernels()}
     compiled = precompile.fill_cache(kernels)
     if not all(cache.is_whole(cache.entry_path(kernel)) for kernel in kernels):
         raise ValueError(f"cannot write to {cache.folder()}. Set HOPPER_GEMM_CACHE_DIR.")
@@ -78,14 +77,14 @@ def tune(gemms: list[Gemm], count: int, method: Method) -> int:
         for gemm, problem in problems.items()
     }
     plans = [plan_of(gemm, config) for gemm, configs in candidates.items() for config in configs]
-    precompile.fill_cache(kernel for plan in plans for kernel in kernels_of(plan))
+    precompile.fill_cache(kernel for plan in plans for kernel in plan.kernels())
     rows = []
-    with open_session() as session:
+    with open_runner() as runner:
         for gemm, configs in candidates.items():
             planned = configs[0]
             # A short heat, then a full final. The planner's choice runs in both.
             for stage in (Method("burst", 0.03, 3), method):
-                case = session.gemm(gemm, {str(c): c for c in [planned, *configs]}, stage)
+                case = runner.gemm(gemm, {str(c): c for c in [planned, *configs]}, stage)
                 ratios = {m.contender: m.ratio for m in case.measurements[1:] if m.ratio}
                 configs = [Config.parse(name) for name in sorted(ratios, key=lambda n: -ratios[n])]
                 del configs[_FINALISTS:]
@@ -130,8 +129,8 @@ def _print_kernels(plans: list[tuple[Gemm, str, Plan]]) -> None:
         ([str(gemm.shape), name, plan.spec.name, launches(plan)] for gemm, name, plan in plans),
     )
     rows = []
-    for kernel in dict.fromkeys(kernel for _, _, plan in plans for kernel in kernels_of(plan)):
-        spec, used = kernel.spec, precompile.resources(precompile.disassemble(kernel))
+    for spec in dict.fromkeys(kernel for _, _, plan in plans for kernel in plan.kernels()):
+        used = precompile.resources(precompile.disassemble(spec))
         split, smem = (
             (spec.register_split, spec.smem_bytes) if isinstance(spec, GemmSpec) else (None, 0)
         )

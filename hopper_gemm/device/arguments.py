@@ -11,10 +11,10 @@ from hopper_gemm.plan.spec import BATCH_RANK, Layout
 def typed(record: Any, batch_rank: int = BATCH_RANK) -> Any:
     """A stand-in for one of the plan's named tuples. Strides have 64 bits: tensors pass 2^31."""
     size, stride = Uint32(0), Int64(0)
+    if record is int:
+        return size
     if record is Layout:
         return Layout(size, size, stride, stride, (size,) * batch_rank, (stride,) * batch_rank)
     if record is Divisor:
         return Divisor(size, Uint64(0), size)
-    return record(
-        *(size if kind is int else typed(kind) for kind in record.__annotations__.values())
-    )
+    return record(*map(typed, record.__annotations__.values()))

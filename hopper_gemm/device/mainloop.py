@@ -9,6 +9,7 @@ from cutlass.cute.nvgpu import warpgroup
 
 from hopper_gemm.device import wgmma
 from hopper_gemm.device.pipeline import Pipeline
+from hopper_gemm.plan.program import PLAIN
 from hopper_gemm.plan.schedule import Work
 from hopper_gemm.plan.spec import WARPGROUP, WGMMA_ROWS, GemmSpec
 
@@ -43,8 +44,11 @@ def multiply(
     """Sets `acc` to the product of the work's stages, which start at `tick`."""
     spec = pipeline.spec
     steps = work.unpromoted if spec.promotes else work.steps
-    if cutlass.const_expr(spec.promotes):
-        acc.fill(0.0)  # with `clear` below instead, ptxas would serialise the WGMMAs
+    # The first WGMMA overwrites `acc`, but ptxas cannot tell. Left unset, `acc` stays live through
+    # the epilogue, and makes it spill; and with promotion, the WGMMAs are serialised.
+    is_zeroed = spec.promotes or spec.epilogue.program != PLAIN
+    if cutlass.const_expr(is_zeroed):
+        acc.fill(0.0)
     turn.take()
     for step in cutlass.range(steps, unroll=1):
         pipeline.wait_full(tick + step)
@@ -64,7 +68,7 @@ def multiply(
             _add_promoted(spec, acc, product, *pipeline.operands(tick + step), first_row)
             pipeline.release(tick + step, Boolean(True))
         turn.pass_on()
-    elif steps == 0:
+    if not is_zeroed and steps == 0:
         wgmma.clear(acc)
 
 

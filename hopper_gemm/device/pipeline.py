@@ -53,9 +53,7 @@ class Pipeline:
         cute.arch.cluster_wait()
 
     @cute.jit
-    def fill(
-        self, tick: Uint32, a_map: tma.TensorMap, b_map: tma.TensorMap, tile: Tile, k_step: Uint32
-    ) -> None:
+    def fill(self, tick: Uint32, maps: tma.Maps, tile: Tile, k_step: Uint32) -> None:
         """Producer: waits for a free stage, and starts this CTA's loads into it."""
         spec = self.spec
         self._wait_empty(tick)
@@ -64,8 +62,12 @@ class Pipeline:
         arriving = _tile_bytes(spec.a, self.a_sharers) + _tile_bytes(spec.b, self.b_sharers)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(full, arriving)
-            _load_slice(spec.a, a_map, self.a_sharers, tile, tile.row, k_step, a, full)
-            _load_slice(spec.b, b_map, self.b_sharers, tile, tile.col, k_step, b, full)
+            _load_slice(spec.a, maps.a, self.a_sharers, tile, tile.row, k_step, a, full)
+            for part in cutlass.range_constexpr(spec.b.parts):
+                stage = b + part * spec.b.part_bytes
+                _load_slice(
+                    spec.b, maps.b[part], self.b_sharers, tile, tile.col, k_step, stage, full
+                )
 
     @cute.jit
     def finish(self, tick: Uint32) -> None:
@@ -102,7 +104,7 @@ class Pipeline:
 
 
 def _tile_bytes(operand: OperandTile, sharers: Sharers) -> Uint32:
-    return sharers.size * sharers.lines * (operand.bytes // operand.lines)
+    return sharers.size * sharers.lines * (operand.parts * operand.line_bytes)
 
 
 @cute.jit
@@ -118,10 +120,10 @@ def _load_slice(
 ) -> None:
     """Loads this CTA's lines of each panel of the operand's `index`-th tile."""
     first_line = sharers.first_line
-    along, across = k_step * operand.depth, index * operand.extent
+    along, across = k_step * operand.depth, index * (operand.extent // operand.parts)
     if cutlass.const_expr(not operand.k_major):
         along, across = across, along
-    for panel in cutlass.range_constexpr(operand.panels):
+    for panel in cutlass.range_constexpr(operand.line_bytes // operand.span):
         first_item = along + panel * operand.span // operand.item_bytes
         corner = (first_item, across + first_line, tile.inner_batch, tile.outer_batch)
         target = stage + Int32(panel * operand.panel_bytes + first_line * operand.span)

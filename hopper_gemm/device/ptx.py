@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Float32, Int16, Int32, Int64, Uint32
+from cutlass import Boolean, Float32, Int16, Int32, Int64, Uint32
 from cutlass._mlir.dialects import llvm
 
 _CONSTRAINTS = {Int16: "h", Int32: "r", Uint32: "r", Int64: "l", Float32: "f"}
@@ -33,3 +33,38 @@ def emit(code: str, *inputs: Any, updates: Sequence[Float32] = ()) -> list[Float
 def vector(first: int, count: int) -> str:
     """The operand list `{$first, ...}`."""
     return "{" + ", ".join(f"${first + index}" for index in range(count)) + "}"
+
+
+def compute(instruction: str, *values: Float32) -> Float32:
+    """One fp32 instruction with no side effects."""
+    operands = ", ".join(f"${index}" for index in range(len(values) + 1))
+    inputs = [value.ir_value() for value in values]
+    code, constraints = f"{instruction}.f32 {operands};", "=f" + ",f" * len(values)
+    return Float32(llvm.inline_asm(Float32.mlir_type, inputs, code, constraints))
+
+
+def load_if(index: int, limit: Int32, address: Int64, size: int) -> list[Uint32]:
+    """The words that hold 2, 4 or 8 bytes of global memory if `index < limit`, or else zeros.
+
+    The comparison is inside, or the compiler would keep each one's result in a register.
+    """
+    count = max(1, size // 4)
+    kind = {2: "u16 $0", 4: "b32 $0", 8: "v2.b32 {$0, $1}"}[size]
+    zeros = "".join(f"mov.b32 ${word}, 0; " for word in range(count))
+    load = f"@p ld.global.{kind}, [${count}];"
+    word = Uint32.mlir_type
+    result = llvm.inline_asm(
+        word if count == 1 else llvm.StructType.get_literal([word] * count),
+        [address.ir_value(), limit.ir_value()],
+        f"{{ .reg .pred p; setp.gt.s32 p, ${count + 1}, {index}; {zeros} {load} }}",
+        "=&r," * count + "l,r,~{memory}",
+        has_side_effects=True,
+    )
+    if count == 1:
+        return [Uint32(result)]
+    return [Uint32(llvm.extractvalue(word, result, [which])) for which in range(count)]
+
+
+def store_if(condition: Boolean, address: Int64, value: Float32) -> None:
+    code = "{ .reg .pred p; setp.ne.b32 p, $0, 0; @p st.global.f32 [$1], $2; }"
+    emit(code, Int32(condition), address, value)

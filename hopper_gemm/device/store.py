@@ -1,23 +1,27 @@
-"""From a warp's accumulators, through the epilogue and shared memory, to the output.
+"""From a warp's accumulators, through the epilogue and shared memory, to the outputs.
 
 Each warp stages and stores its own 16 rows, so warps never wait for one another here.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 
-from hopper_gemm.device import ptx, tma
+from hopper_gemm.device import elementwise, ptx, tma
+from hopper_gemm.device.chunk import Chunk, Strided, Words, unpack
 from hopper_gemm.plan.schedule import Tile, select
-from hopper_gemm.plan.spec import ITEM_BYTES, WARP, WARP_ROWS, WGMMA_ROWS, GemmSpec, Layout
+from hopper_gemm.plan.spec import ITEM_BYTES, WARP, WARP_ROWS, WGMMA_ROWS, GemmSpec
 
 
-class Epilogue(Protocol):
-    def apply(self, values: cute.TensorSSA, arguments: Any, dtype: Any) -> cute.TensorSSA:
-        """Turns a thread's fp32 sums into output values of type `dtype`."""
+class EpilogueArguments(NamedTuple):
+    inputs: Sequence[Strided]
+    scalars: Sequence[Float32]
+    matrices: Sequence[Strided]  # the result, then any other outputs of its shape
+    partials: Sequence[Strided]  # of each reduction
 
 
 @dataclass(frozen=True)
@@ -25,96 +29,131 @@ class Output:
     """One warp's way out."""
 
     spec: Constexpr[GemmSpec]
-    epilogue: Constexpr[Epilogue]
-    epilogue_arguments: Any
-    address: Int64
-    layout: Layout
+    arguments: EpilogueArguments
     buffers: Int32  # this warp's, in shared memory
     first_row: Int32  # this warp's, within a tile
 
-    def corner(self, tile: Tile) -> tuple[Uint32, Uint32]:
-        return tile.row * self.spec.tile_m + self.first_row, tile.col * self.spec.tile_n
-
     def touches(self, tile: Tile) -> Boolean:
-        row, col = self.corner(tile)
-        return (row < self.layout.rows) & (col < self.layout.cols)
+        first, bounds = self._chunk(tile, 0), self.arguments.matrices[0].layout
+        return (first.top < bounds.rows) & (first.left < bounds.cols)
 
-    @cute.jit
-    def store(self, tensor_map: tma.TensorMap, tile: Tile, acc: cute.Tensor) -> None:
-        spec = self.spec
-        row, col = self.corner(tile)
-        per_slab = spec.tile_n // spec.chunk_cols
-        chunks = cute.make_tensor(acc.iterator, (spec.chunk_cols // 2, per_slab * spec.slabs))
-        for chunk in cutlass.range_constexpr(per_slab * spec.slabs):
-            values = self.epilogue.apply(
-                chunks[None, chunk].load(), self.epilogue_arguments, tma.DTYPES[spec.out_dtype]
-            )
-            buffer = self.buffers + chunk % spec.chunk_buffers * spec.chunk_bytes
-            self._wait_for_buffer(chunk)
-            self._stage(values, buffer)
-            chunk_row = row + chunk // per_slab * WGMMA_ROWS
-            chunk_col = col + chunk % per_slab * spec.chunk_cols
-            if cutlass.const_expr(spec.tma_store):
-                cute.arch.fence_proxy("async.shared", space="cta")
-                cute.arch.sync_warp()
-                with cute.arch.elect_one():
-                    corner = (chunk_col, chunk_row, tile.inner_batch, tile.outer_batch)
-                    tma.store(tensor_map, corner, buffer)
-                cute.arch.cp_async_bulk_commit_group()
-            else:
-                cute.arch.sync_warp()
-                self._store_by_thread(buffer, tile, chunk_row, chunk_col)
+    def store(self, maps: Sequence[tma.TensorMap], tile: Tile, acc: cute.Tensor) -> None:
+        spec, program = self.spec, self.spec.epilogue.program
+        chunks = [self._chunk(tile, index) for index in range(spec.chunks)]
+        requested: dict[int, list[Words]] = {}
+        for index, chunk in enumerate(chunks):
+            # Loads run a chunk ahead, once the accumulators leave registers for them.
+            has_room = spec.accumulator_registers - index * len(chunk.places) <= 144
+            for ahead in range(len(requested), min(index + 1 + has_room, spec.chunks)):
+                pairs = zip(spec.epilogue.inputs, self.arguments.inputs, strict=True)
+                requested[ahead] = [chunks[ahead].request(*pair) for pair in pairs]
+            values = self._evaluate(acc, index, chunk, requested[index])
+            self._send(maps, index, chunk, [values[node] for node in program.matrices])
+            for (node, kind), partials in zip(
+                program.reductions, self.arguments.partials, strict=True
+            ):
+                by_row = kind.startswith("row") != spec.epilogue.is_transposed
+                chunk.reduce(kind, values[node], by_row, partials)
 
     def finish(self) -> None:
         """Keeps shared memory alive until TMA has read it."""
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
-    def _wait_for_buffer(self, chunk: int) -> None:
-        buffers = self.spec.chunk_buffers
-        if chunk == 0 or chunk >= buffers:
-            cute.arch.cp_async_bulk_wait_group(buffers - 1 if chunk else 0, read=True)
+    def _chunk(self, tile: Tile, index: int) -> Chunk:
+        spec = self.spec
+        slab, across = divmod(index, spec.chunks // spec.slabs)
+        top = tile.row * spec.tile_m + self.first_row + slab * WGMMA_ROWS
+        left = tile.col * spec.out_cols + across * spec.chunk_cols
+        return Chunk(tile, top, left, spec.chunk_cols, self.arguments.matrices[0].layout)
+
+    def _evaluate(
+        self, acc: cute.Tensor, index: int, chunk: Chunk, words: list[Words]
+    ) -> list[list[Float32]]:
+        """The values of each of the program's nodes."""
+        spec, forms = self.spec, self.spec.epilogue.inputs
+        slab, across = divmod(index, spec.chunks // spec.slabs)
+        elements = []
+        for value, place in enumerate(chunk.places, start=across * len(chunk.places)):
+            leaves = {
+                # A gated tile has its gates in its left half, so a lane holds both of each pair.
+                "product": [
+                    acc[value + part * spec.out_cols // 2, slab] for part in range(spec.b.parts)
+                ],
+                "input": [unpack(*pair, place) for pair in zip(forms, words, strict=True)],
+                "scalar": self.arguments.scalars,
+            }
+            elements.append(elementwise.evaluate(spec.epilogue.program.nodes, leaves))
+        return [list(values) for values in zip(*elements, strict=True)]
+
+    def _send(
+        self, maps: Sequence[tma.TensorMap], index: int, chunk: Chunk, matrices: list[list[Float32]]
+    ) -> None:
+        spec = self.spec
+        if index == 0 or index >= spec.chunk_buffers:
+            cute.arch.cp_async_bulk_wait_group(spec.chunk_buffers - 1 if index else 0, read=True)
             cute.arch.sync_warp()
-
-    def _stage(self, values: cute.TensorSSA, buffer: Int32) -> None:
-        registers = cute.make_rmem_tensor(values.shape, values.dtype)
-        registers.store(values)
-        lane = Uint32(cute.arch.lane_idx())
-        if values.dtype is Float32:
-            for pair in range(cute.size(registers) // 2):
-                offset = self._swizzled(lane // 4 + pair % 2 * 8, pair // 2 * 8 + lane % 4 * 2)
-                code = "st.shared.v2.f32 [$0], {$1, $2};"
-                ptx.emit(code, buffer + offset, registers[2 * pair], registers[2 * pair + 1])
+        first = index % spec.chunk_buffers * len(matrices)
+        buffers = [self.buffers + (first + n) * spec.chunk_bytes for n in range(len(matrices))]
+        for values, buffer in zip(matrices, buffers, strict=True):
+            _stage(spec, values, buffer)
+        if spec.tma_store:
+            cute.arch.fence_proxy("async.shared", space="cta")
+            cute.arch.sync_warp()
+            corner = (chunk.left, chunk.top, chunk.tile.inner_batch, chunk.tile.outer_batch)
+            with cute.arch.elect_one():
+                for tensor_map, buffer in zip(maps, buffers, strict=True):
+                    tma.store(tensor_map, corner, buffer)
+            cute.arch.cp_async_bulk_commit_group()
         else:
-            words = cute.recast_tensor(registers, Int32)
-            for square in range(cute.size(words) // 4):
-                offset = self._swizzled(lane % 16, square * 16 + lane // 16 * 8)
-                code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.vector(1, 4)};"
-                ptx.emit(code, buffer + offset, *(words[4 * square + i] for i in range(4)))
+            cute.arch.sync_warp()
+            for matrix, buffer in zip(self.arguments.matrices, buffers, strict=True):
+                _store_by_thread(spec, buffer, matrix, chunk.tile, chunk.top, chunk.left)
 
-    def _swizzled(self, row: Uint32, col: Uint32) -> Int32:
-        """An element's offset in a chunk, as TMA lays it out: free of bank conflicts."""
-        span = self.spec.chunk_span
-        pattern = row * span // 128 % (span // 16) * 16
-        return Int32(row * span + (col * ITEM_BYTES[self.spec.out_dtype] ^ pattern))
 
-    @cute.jit
-    def _store_by_thread(self, buffer: Int32, tile: Tile, top: Uint32, left: Uint32) -> None:
-        """For outputs that TMA cannot address. Lanes run along the smaller stride."""
-        layout, cols = self.layout, self.spec.chunk_cols
-        dtype, item_bytes = tma.DTYPES[self.spec.out_dtype], ITEM_BYTES[self.spec.out_dtype]
-        first = tile.inner_batch * layout.batch_strides[0] + top * layout.row_stride
-        first += tile.outer_batch * layout.batch_strides[1] + left * layout.col_stride
-        lane = Uint32(cute.arch.lane_idx())
-        downwards = layout.row_stride < layout.col_stride
-        for sweep in cutlass.range(Uint32(WARP_ROWS * cols // WARP), unroll=4):
-            index = sweep * WARP + lane
-            row = select(downwards, index % WARP_ROWS, index // cols)
-            col = select(downwards, index // WARP_ROWS, index % cols)
-            source = cute.make_ptr(dtype, buffer + self._swizzled(row, col), cute.AddressSpace.smem)
-            value = cute.make_tensor(source, 1)[0]
-            offset = first + row * layout.row_stride + col * layout.col_stride
-            target = cute.make_ptr(
-                dtype, self.address + offset * item_bytes, cute.AddressSpace.gmem
-            )
-            if (top + row < layout.rows) & (left + col < layout.cols):
-                cute.make_tensor(target, 1)[0] = value
+def _stage(spec: GemmSpec, values: list[Float32], buffer: Int32) -> None:
+    """Rounds a lane's values, and writes them to shared memory."""
+    lane = Uint32(cute.arch.lane_idx())
+    if spec.out_dtype == "float32":
+        for pair in range(len(values) // 2):
+            offset = _swizzled(spec, lane // 4 + pair % 2 * 8, pair // 2 * 8 + lane % 4 * 2)
+            ptx.emit("st.shared.v2.f32 [$0], {$1, $2};", buffer + offset, *values[2 * pair :][:2])
+        return
+    wide = cute.make_rmem_tensor(len(values), Float32)
+    for index, value in enumerate(values):
+        wide[index] = value
+    narrow = cute.make_rmem_tensor(len(values), tma.DTYPES[spec.out_dtype])
+    narrow.store(wide.load().to(narrow.element_type))
+    words = cute.recast_tensor(narrow, Int32)
+    for square in range(len(values) // 8):
+        offset = _swizzled(spec, lane % 16, square * 16 + lane // 16 * 8)
+        code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.vector(1, 4)};"
+        ptx.emit(code, buffer + offset, *(words[4 * square + i] for i in range(4)))
+
+
+def _swizzled(spec: GemmSpec, row: Uint32, col: Uint32) -> Int32:
+    """An element's offset in a chunk, as TMA lays it out: free of bank conflicts."""
+    span = spec.chunk_span
+    pattern = row * span // 128 % (span // 16) * 16
+    return Int32(row * span + (col * ITEM_BYTES[spec.out_dtype] ^ pattern))
+
+
+@cute.jit
+def _store_by_thread(
+    spec: Constexpr[GemmSpec], buffer: Int32, matrix: Strided, tile: Tile, top: Uint32, left: Uint32
+) -> None:
+    """For outputs that TMA cannot address. Lanes run along the smaller stride."""
+    layout, cols = matrix.layout, spec.chunk_cols
+    dtype, item_bytes = tma.DTYPES[spec.out_dtype], ITEM_BYTES[spec.out_dtype]
+    first = matrix.at(tile, top, left, item_bytes)
+    lane = Uint32(cute.arch.lane_idx())
+    downwards = layout.row_stride < layout.col_stride
+    for sweep in cutlass.range(Uint32(WARP_ROWS * cols // WARP), unroll=4):
+        index = sweep * WARP + lane
+        row = select(downwards, index % WARP_ROWS, index // cols)
+        col = select(downwards, index // WARP_ROWS, index % cols)
+        source = cute.make_ptr(dtype, buffer + _swizzled(spec, row, col), cute.AddressSpace.smem)
+        value = cute.make_tensor(source, 1)[0]
+        address = first + (row * layout.row_stride + col * layout.col_stride) * item_bytes
+        target = cute.make_ptr(dtype, address, cute.AddressSpace.gmem)
+        if (top + row < layout.rows) & (left + col < layout.cols):
+            cute.make_tensor(target, 1)[0] = value

@@ -1,7 +1,7 @@
 """Tensor maps, and the copies that use them."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import cutlass
 from cutlass import Int16, Int32, Int64, Uint32
@@ -20,11 +20,17 @@ DTYPES = {
 }
 
 
+class Maps(NamedTuple):
+    a: TensorMap
+    b: Sequence[TensorMap]  # one for each part
+    matrices: Sequence[TensorMap]  # none where threads store them
+
+
 def tensor_map(address: Int64, dtype: str, layout: Layout, box_rows: int, span: int) -> TensorMap:
     """Maps row-major matrices, for swizzled boxes of `box_rows` rows of `span` bytes."""
     items_per_unit = TMA_ALIGNMENT // ITEM_BYTES[dtype]
     strides = (layout.row_stride, *layout.batch_strides)
-    return cuda.create_tensor_map_tiled(
+    encoded = cuda.create_tensor_map_tiled(
         address,
         DTYPES[dtype],
         global_dims=[Int64(size) for size in (layout.cols, layout.rows, *layout.batches)],
@@ -33,10 +39,12 @@ def tensor_map(address: Int64, dtype: str, layout: Layout, box_rows: int, span: 
         swizzle=cuda.TensorMapSwizzle[f"s{span}b"],
         l2_promotion=cuda.TensorMapL2Promotion.l2_128b,
     )
+    return TensorMap(encoded.value)  # without its box, which the DSL expects to be a constant
 
 
-def prefetch_map(tensor_map: TensorMap) -> None:
-    ptx.emit("prefetch.tensormap [$0];", _address(tensor_map))
+def prefetch_maps(maps: Maps) -> None:
+    for tensor_map in (maps.a, *maps.b, *maps.matrices):
+        ptx.emit("prefetch.tensormap [$0];", _address(tensor_map))
 
 
 def load(

@@ -13,7 +13,8 @@ from cutlass import BFloat16, Constexpr, Float32, Int64, Uint32
 
 from hopper_gemm.device.arguments import typed
 from hopper_gemm.device.split import split_terms
-from hopper_gemm.plan.spec import REPACK_THREADS, SPLIT_PRODUCTS, WARP, Layout, RepackSpec
+from hopper_gemm.plan.repack import REPACK_THREADS, RepackSpec
+from hopper_gemm.plan.spec import SPLIT_PRODUCTS, WARP, Layout
 
 _BITS = {1: cutlass.Int8, 2: cutlass.Int16, 4: cutlass.Int32, 8: cutlass.Int64}
 

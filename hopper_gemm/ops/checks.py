@@ -1,5 +1,7 @@
 """Argument checks. Error types are those that PyTorch raises for the same mistake."""
 
+from typing import Any
+
 import torch
 
 from hopper_gemm.plan.config import Config
@@ -9,9 +11,45 @@ DTYPE_NAMES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float
 _DTYPE_LIST = "torch.bfloat16, torch.float16 or torch.float32"
 
 
-def check_tensor(name: str, tensor: torch.Tensor) -> None:
+def check_type(name: str, tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}. Pass a torch.Tensor.")
+
+
+def check_types(
+    a: object,
+    b: object,
+    out: object,
+    out_dtype: object,
+    config: object,
+    names: tuple[str, str] = ("a", "b"),
+) -> torch.Tensor:
+    """The checks that every call makes, before it looks inside an argument. Returns `b`."""
+    if not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
+        check_type(names[0], a)
+        raise TypeError(
+            f"{names[1]} is a {type(b).__name__}. Pass a torch.Tensor; only a gated product takes "
+            "a pair."
+        )
+    if out is not None:
+        check_type("out", out)
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+        raise TypeError(f"out_dtype is {out_dtype!r}. Use {_DTYPE_LIST}.")
+    if config is not None and not isinstance(config, Config):
+        raise TypeError(f"config is a {type(config).__name__}. Pass a hopper_gemm.Config, or None.")
+    return b
+
+
+def split_pair(name: str, weight: Any) -> tuple[Any, torch.Tensor | None]:
+    """A gated product's weight, as the first and, if it is a pair, the second."""
+    if not isinstance(weight, tuple | list) or len(weight) != 2:
+        return weight, None
+    check_type(f"{name}[1]", weight[1])
+    return weight[0], weight[1]
+
+
+def check_tensor(name: str, tensor: torch.Tensor) -> None:
+    check_type(name, tensor)
     if tensor.layout != torch.strided or tensor.is_nested:
         raise NotImplementedError(f"{name} is sparse or nested. Pass a dense tensor: .to_dense().")
     if tensor.device.type not in ("cuda", "cpu", "meta"):
@@ -20,24 +58,53 @@ def check_tensor(name: str, tensor: torch.Tensor) -> None:
         )
 
 
+def check_values(name: str, tensor: torch.Tensor, device: torch.device | None = None) -> None:
+    check_tensor(name, tensor)
+    if tensor.dtype not in DTYPE_NAMES:
+        raise NotImplementedError(f"{name} is {tensor.dtype}. Convert it to {_DTYPE_LIST}.")
+    if device is not None and tensor.device != device:
+        raise RuntimeError(f"{name} is on {tensor.device}. Move it to the operands' {device}.")
+
+
+def check_like(name: str, tensor: torch.Tensor, first_name: str, first: torch.Tensor) -> None:
+    check_values(first_name, first)
+    check_values(name, tensor)
+    if tensor.dtype != first.dtype:
+        raise RuntimeError(
+            f"{first_name} is {first.dtype} and {name} is {tensor.dtype}. Convert one: "
+            f"{name}.to({first_name}.dtype)."
+        )
+    if tensor.device != first.device:
+        raise RuntimeError(
+            f"{first_name} is on {first.device} and {name} is on {tensor.device}. Move one: "
+            f"{name}.to({first_name}.device)."
+        )
+
+
+def check_broadcast(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or any(own != 1 and own != size for own, size in pairs):
+        raise RuntimeError(f"{name} is {tuple(tensor.shape)}. Make it broadcast to {shape}.")
+
+
+def check_addend(
+    name: str, tensor: torch.Tensor, a: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype
+) -> None:
+    """For what `addmm` and `linear` add to a product of `a`, whose result has `dtype`."""
+    check_values(name, tensor, a.device)
+    if tensor.dtype not in (a.dtype, dtype):
+        raise RuntimeError(f"{name} is {tensor.dtype}. Convert it to the operands' {a.dtype}.")
+    check_broadcast(name, tensor, shape)
+
+
 def check_product(
     a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, config: Config | None = None
 ) -> tuple[tuple[int, ...], torch.dtype]:
     """Returns the shape and dtype of `a @ b`."""
-    for name, tensor in (("a", a), ("b", b)):
-        check_tensor(name, tensor)
-        if tensor.dtype not in DTYPE_NAMES:
-            raise NotImplementedError(f"{name} is {tensor.dtype}. Convert it to {_DTYPE_LIST}.")
-    if a.dtype != b.dtype:
-        raise RuntimeError(f"a is {a.dtype} and b is {b.dtype}. Convert one: b.to(a.dtype).")
-    if a.device != b.device:
-        raise RuntimeError(f"a is on {a.device} and b is on {b.device}. Move one: b.to(a.device).")
-    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        raise TypeError(f"out_dtype is {out_dtype!r}. Use {_DTYPE_LIST}.")
+    check_types(a, b, None, out_dtype, config)
+    check_like("b", b, "a", a)
     if out_dtype is not None and out_dtype not in DTYPE_NAMES:
         raise NotImplementedError(f"out_dtype is {out_dtype}. Use {_DTYPE_LIST}.")
-    if config is not None and not isinstance(config, Config):
-        raise TypeError(f"config is a {type(config).__name__}. Pass a hopper_gemm.Config, or None.")
     return product_shape(a.shape, b.shape), out_dtype or a.dtype
 
 

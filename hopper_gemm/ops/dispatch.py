@@ -1,25 +1,89 @@
-"""Tells when an op may skip PyTorch's dispatcher, which costs more host time than the launch."""
+"""Operators, and the way round PyTorch's dispatcher, which costs more host time than a launch."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+from torch.autograd import forward_ad
+
+Result = TypeVar("Result")
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
-def is_plain_call() -> bool:
-    """Whether nothing is tracing, transforming or intercepting operators."""
-    return not (
+def is_plain(*tensors: torch.Tensor | None) -> bool:
+    """Whether nothing traces or intercepts operators, and the tensors' memory is as it seems."""
+    if (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
-    )
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):
+            return False
+    return True
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether it is an ordinary tensor, whose memory holds its values, and autograd can ignore."""
-    return (
-        type(tensor) in _PLAIN_TYPES
-        and not (tensor.requires_grad and torch.is_grad_enabled())
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_neg())
-    )
+def needs_grad(*tensors: torch.Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def operator(
+    name: str,
+    forward: Callable[..., Result],
+    fake: Callable[..., Any],
+    save: Callable[..., None],
+    backward: Callable[..., Any],
+    tensors: int,
+) -> Callable[..., Result]:
+    """Registers `hopper_gemm::name`, and returns a function that takes the cheapest way to it.
+
+    The first `tensors` arguments are tensors or None, and no others are.
+    """
+    registered = torch.library.custom_op(f"hopper_gemm::{name}", forward, mutates_args=())
+    registered.register_fake(fake)
+    registered.register_autograd(backward, setup_context=save)
+
+    def forward_and_save(ctx: Any, *arguments: Any) -> Any:
+        output = forward(*arguments)
+        save(ctx, arguments, output)
+        return output
+
+    methods = {"forward": staticmethod(forward_and_save), "backward": staticmethod(backward)}
+    function: Any = type(f"hopper_gemm_{name}", (torch.autograd.Function,), methods)
+
+    def call(*arguments: Any) -> Any:
+        operands = arguments[:tensors]
+        if not is_plain(*operands):
+            return registered(*arguments)
+        # Under forward-mode AD, `Function` raises rather than lose a tangent.
+        if needs_grad(*operands) or forward_ad._current_level >= 0:
+            return function.apply(*arguments)
+        return forward(*arguments)
+
+    return call
+
+
+def autocast(tensor: Any) -> Any:
+    """What autocast would make of an argument of `torch.matmul`."""
+    if not isinstance(tensor, torch.Tensor) or tensor.device.type not in ("cpu", "cuda"):
+        return tensor
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if eligible and torch.is_autocast_enabled(tensor.device.type):
+        return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+    return tensor
+
+
+def refuse_second_derivatives(what: str) -> None:
+    """Called at the start of a backward pass that cannot itself be differentiated."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            f"{what} has no second derivative, so create_graph=True cannot pass through it. Use "
+            "matmul, addmm or a plain linear, and apply the rest in PyTorch."
+        )

@@ -1,12 +1,15 @@
 """Questions about a product that need no GPU and run nothing."""
 
-import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
+from hopper_gemm.epilogues.base import Chain, Epilogue, flatten
+from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.ops import planning
-from hopper_gemm.ops.checks import check_product
+from hopper_gemm.ops.checks import split_pair
+from hopper_gemm.ops.fusion import Fusion, signature
 from hopper_gemm.plan import explanation
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.plan import Plan, UnsupportedError
@@ -39,9 +42,10 @@ class Support:
 
 def explain(
     a: torch.Tensor,
-    b: torch.Tensor,
+    b: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
     *,
     out_dtype: torch.dtype | None = None,
+    epilogue: Epilogue | Chain | None = None,
     config: Config | None = None,
     picture: bool = False,
 ) -> Explanation:
@@ -49,7 +53,7 @@ def explain(
 
     With `picture`, it also draws which SM takes which tile.
     """
-    plan = _plan(a, b, out_dtype, config)
+    plan = _plan(a, b, out_dtype, epilogue, config)
     if plan is None:
         return Explanation(None, None, 0, "The product is empty, or all zeros: no GEMM runs.")
     text = explanation.describe(plan) + (f"\n\n{explanation.picture(plan)}" if picture else "")
@@ -57,20 +61,32 @@ def explain(
 
 
 def supports(
-    a: torch.Tensor, b: torch.Tensor, *, config: Config, out_dtype: torch.dtype | None = None
+    a: torch.Tensor,
+    b: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
+    *,
+    config: Config,
+    out_dtype: torch.dtype | None = None,
+    epilogue: Epilogue | Chain | None = None,
 ) -> Support:
     """Whether `config` can run `matmul(a, b)`. Arguments that no config could take raise."""
     try:
-        _plan(a, b, out_dtype, config)
+        _plan(a, b, out_dtype, epilogue, config)
     except UnsupportedError as error:
         return Support(str(error))
     return Support(None)
 
 
 def _plan(
-    a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, config: Config | None
+    a: torch.Tensor, b: Any, out_dtype: torch.dtype | None, epilogue: Any, config: Config | None
 ) -> Plan | None:
-    shape, dtype = check_product(a, b, out_dtype, config)
-    if math.prod(shape) * a.shape[-1] == 0:
+    fusion = None
+    if epilogue is not None:
+        key, tensors, scalars = flatten(epilogue)
+        b, up = split_pair("b", b)
+        fusion = Fusion(recipe_of(key), tensors, scalars, up)
+    signature(a, b, out_dtype, config, fusion)
+    if a.numel() * b.numel() == 0:
         return None
-    return planning.plan_for(planning.problem_of(a, b, dtype), config, planning.card_of(a))
+    return planning.plan_for(
+        planning.problem_of(a, b, out_dtype, fusion), config, planning.card_of(a)
+    )

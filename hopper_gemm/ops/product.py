@@ -4,31 +4,29 @@ The first call with given shapes, strides and settings is checked and planned. L
 result up and launch, which is what keeps a warm call as cheap as `torch.mm`.
 """
 
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from hopper_gemm.epilogues.scale_cast import ScaleCast
 from hopper_gemm.ops import planning
-from hopper_gemm.ops.checks import check_out, check_product
+from hopper_gemm.ops.call import Call
+from hopper_gemm.ops.checks import check_out
+from hopper_gemm.ops.fusion import Fusion, Signature, reference, signature
+from hopper_gemm.plan import outputs
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.spec import TMA_ALIGNMENT
-from hopper_gemm.plan.staging import kernel_layout
 from hopper_gemm.runtime import gpu
-from hopper_gemm.runtime.launch import BoundGemm
 
 _MAX_REMEMBERED = 8192
 
 
-class _Call(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    gemm: BoundGemm | None  # None where no kernel can, or need, write the output
-    reach: tuple[int, ...]  # bytes from the first element to the end of a, b and any `out`
+class _Prepared(NamedTuple):
+    call: Call | None  # None where the kernel cannot write these outputs, or need not
+    # For each operand, the values of `out`'s address minus its own at which the two would clash.
+    clashes: list[tuple[range, bool]]
 
 
-_calls: dict[tuple[object, ...], _Call] = {}
+_prepared: dict[tuple[object, ...], _Prepared] = {}
 
 
 def product(
@@ -36,34 +34,41 @@ def product(
     b: torch.Tensor,
     out: torch.Tensor | None,
     out_dtype: torch.dtype | None,
-    alpha: float,
-    config: Config | None,
-) -> torch.Tensor:
+    config: Config | None = None,
+    fusion: Fusion | None = None,
+) -> list[torch.Tensor]:
+    """The result, then the epilogue's further outputs."""
     if not a.is_cuda:
-        return _reference(a, b, out, out_dtype, alpha, config)
-    device = a.get_device()
-    a_start, b_start = a.data_ptr(), b.data_ptr()
-    key = (
-        (a.shape, a.stride(), a.dtype, device, a_start % TMA_ALIGNMENT),
-        (b.shape, b.stride(), b.dtype, b.get_device(), b_start % TMA_ALIGNMENT),
-        out is not None
-        and (out.shape, out.stride(), out.dtype, out.get_device(), out.data_ptr() % TMA_ALIGNMENT),
-        (out_dtype, alpha == 1, config, planning.settings(a.dtype)),
-    )
-    call = _calls.get(key)
-    if call is None:
-        if len(_calls) >= _MAX_REMEMBERED:
-            _calls.clear()
-        call = _calls[key] = _prepare(a, b, out, out_dtype, alpha != 1, config)
-    if out is None:
-        if call.gemm is None:
-            return a.new_zeros(call.shape, dtype=call.dtype)
-    elif call.gemm is None or _overlaps(call.reach, a_start, b_start, out.data_ptr()):
-        return deliver(product(a, b, None, out_dtype, alpha, config), out)
-    else:
+        return _without_a_kernel(a, b, out, out_dtype, config, fusion)
+    try:
+        key = (
+            _describe(a),
+            _describe(b),
+            out is not None and _describe(out),
+            fusion
+            and (
+                fusion.recipe,
+                fusion.up is None,
+                *map(_describe, (*fusion.operands(), *fusion.outs)),
+            ),
+            out_dtype,
+            config,
+            planning.settings(a.dtype),
+        )
+        prepared = _prepared.get(key)
+    except (RuntimeError, TypeError):  # a sparse tensor, say. The checks explain it better.
+        _checked(a, b, out, out_dtype, config, fusion)
+        raise
+    if prepared is None:
+        if len(_prepared) >= _MAX_REMEMBERED:
+            _prepared.clear()
+        prepared = _prepared[key] = _prepare(a, b, out, out_dtype, config, fusion)
+    if prepared.call is None or (out is not None and _clashes(prepared, a, b, out, fusion)):
+        return _indirectly(a, b, out, out_dtype, config, fusion)
+    if out is not None:
         torch.autograd.graph.increment_version(out)
-    result: torch.Tensor = gpu.run_on(device, call.gemm, a_start, b_start, out, alpha)
-    return result
+    results: list[torch.Tensor] = gpu.run_on(a.get_device(), prepared.call, a, b, out, fusion)
+    return results
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
@@ -74,7 +79,25 @@ def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
 
 def forget() -> None:
     """Has every later call planned again, as after a change to the tuning file."""
-    _calls.clear()
+    _prepared.clear()
+
+
+def _describe(x: torch.Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % TMA_ALIGNMENT
+
+
+def _checked(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    config: Config | None,
+    fusion: Fusion | None,
+) -> Signature:
+    results = signature(a, b, out_dtype, config, fusion)
+    if out is not None:
+        check_out(out, *results[0], a.device)
+    return results
 
 
 def _prepare(
@@ -82,46 +105,86 @@ def _prepare(
     b: torch.Tensor,
     out: torch.Tensor | None,
     out_dtype: torch.dtype | None,
-    scales: bool,
     config: Config | None,
-) -> _Call:
-    shape, dtype = check_product(a, b, out_dtype, config)
+    fusion: Fusion | None,
+) -> _Prepared:
+    results = _checked(a, b, out, out_dtype, config, fusion)
     card = planning.card_of(a)
-    if out is not None:
-        check_out(out, shape, dtype, a.device)
-    if math.prod(shape) * a.shape[-1] == 0 or (out is not None and out.shape != shape):
-        return _Call(shape, dtype, None, ())
-    problem = planning.problem_of(a, b, dtype, out)
-    if kernel_layout(problem.out.layout) is None:
-        return _Call(shape, dtype, None, ())
-    gemm = BoundGemm(planning.plan_for(problem, config, card), scales, shape, a.get_device())
-    return _Call(shape, dtype, gemm, tuple(_reach(x) for x in (a, b, out) if x is not None))
+    if a.numel() * b.numel() == 0 or (out is not None and out.shape != results[0][0]):
+        return _Prepared(None, [])
+    parts = planning.Parts(a, b, out, results, fusion)
+    if not outputs.can_address(parts.problem):
+        return _Prepared(None, [])
+    call = Call(planning.plan_for(parts.problem, config, card), results, parts, a.get_device())
+    if out is None:
+        return _Prepared(call, [])
+    # An epilogue's input may be `out` itself: a warp reads each element before it writes it.
+    inputs = fusion.tensors if fusion else ()
+    clashes = [
+        (
+            range(1 - _reach(out), _reach(x)),
+            0 <= index < len(inputs) and _describe(x) == _describe(out),
+        )
+        for index, x in enumerate((a, b, *(fusion.operands() if fusion else ())), start=-2)
+    ]
+    return _Prepared(call, [] if fusion and fusion.outs else clashes)
 
 
 def _reach(tensor: torch.Tensor) -> int:
+    """Bytes from its first element to the end of its last."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size()
 
 
-def _overlaps(reach: tuple[int, ...], a: int, b: int, out: int) -> bool:
-    out_end = out + reach[2]
-    return (a < out_end and out < a + reach[0]) or (b < out_end and out < b + reach[1])
+def _clashes(
+    prepared: _Prepared, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, fusion: Fusion | None
+) -> bool:
+    start = out.data_ptr()
+    operands = (a, b, *fusion.operands()) if fusion else (a, b)
+    for (distances, may_coincide), operand in zip(prepared.clashes, operands, strict=False):
+        distance = start - operand.data_ptr()
+        if distance in distances and not (may_coincide and distance == 0):
+            return True
+    return False
 
 
-def _reference(
+def _indirectly(
     a: torch.Tensor,
     b: torch.Tensor,
     out: torch.Tensor | None,
     out_dtype: torch.dtype | None,
-    alpha: float,
     config: Config | None,
-) -> torch.Tensor:
-    """The same checks and meaning in plain PyTorch, for the CPU."""
-    shape, dtype = check_product(a, b, out_dtype, config)
+    fusion: Fusion | None,
+) -> list[torch.Tensor]:
+    if a.numel() * b.numel() == 0:
+        return _without_a_kernel(a, b, out, out_dtype, config, fusion)
     if out is not None:
-        check_out(out, shape, dtype, a.device)
-    if math.prod(shape) * a.shape[-1] and (config is not None or a.is_meta):
-        planning.plan_for(planning.problem_of(a, b, dtype), config, planning.card_of(a))
-    with torch.autocast("cpu", enabled=False):
-        result = ScaleCast.reference(a.float() @ b.float(), alpha, dtype).contiguous()
-    return result if out is None else deliver(result, out)
+        fresh = fusion and fusion._replace(outs=())
+        return _delivered(product(a, b, None, out_dtype, config, fresh), out, fusion)
+    # Only an epilogue's input is left to blame: its batch axes are too scattered.
+    assert fusion is not None
+    batch = signature(a, b, out_dtype, config, fusion)[0][0][:-2]
+    dense = [x.expand(*batch, -1, -1).contiguous() if x.dim() > 2 else x for x in fusion.tensors]
+    return product(a, b, None, out_dtype, config, fusion._replace(tensors=dense))
+
+
+def _without_a_kernel(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    config: Config | None,
+    fusion: Fusion | None,
+) -> list[torch.Tensor]:
+    results = _checked(a, b, out, out_dtype, config, fusion)
+    if a.numel() * b.numel() and (config is not None or a.is_meta):  # refuse what a GPU would
+        problem = planning.Parts(a, b, None, results, fusion).problem
+        planning.plan_for(problem, config, planning.card_of(a))
+    return _delivered(reference(a, b, fusion, results), out, fusion)
+
+
+def _delivered(
+    results: list[torch.Tensor], out: torch.Tensor | None, fusion: Fusion | None
+) -> list[torch.Tensor]:
+    outs = [] if out is None else [out, *(fusion.outs if fusion else ())]
+    return [*map(deliver, results, outs), *results[len(outs) :]]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hopper_gemm.ops.checks import check_tensor
-from hopper_gemm.ops.dispatch import is_plain, is_plain_call
+from hopper_gemm.ops.dispatch import operator
 from hopper_gemm.ops.planning import view_of
 from hopper_gemm.plan.problem import MAX_SIZE, Matrix, View, broadcast_layout, coalesce
 from hopper_gemm.plan.staging import dense, plan_copy
@@ -23,7 +23,7 @@ def transpose(x: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError(f"x is {x.dtype}. Pass a real tensor, or use x.mT.contiguous().")
     if x.shape[-1] > MAX_SIZE or x.shape[-2] > MAX_SIZE:
         raise ValueError(f"x has a side past the limit of {MAX_SIZE:,}. Transpose it in parts.")
-    result: torch.Tensor = _transpose(x) if is_plain_call() and is_plain(x) else _operator(x)
+    result: torch.Tensor = _operator(x)
     return result
 
 
@@ -53,6 +53,8 @@ def _backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
     return grad.mT
 
 
-_operator = torch.library.custom_op("hopper_gemm::transpose", _transpose, mutates_args=())
-_operator.register_fake(_allocate)
-_operator.register_autograd(_backward)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    """The gradient needs nothing."""
+
+
+_operator = operator("transpose", _transpose, _allocate, _save, _backward, tensors=1)

@@ -9,8 +9,11 @@ from typing import NamedTuple
 from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.plan import cut
+from hopper_gemm.plan.problem import Problem
+from hopper_gemm.plan.program import LEAVES
 from hopper_gemm.plan.schedule import ceil_div
 from hopper_gemm.plan.spec import ITEM_BYTES, SMEM_BYTES, WGMMA_ROWS, GemmSpec
+from hopper_gemm.plan.staging import Operands
 
 _TENSOR_BYTES_PER_CLOCK = 4096  # multiply-adds of one SM, times the bytes of an item
 _SUPERTILE_ROWS = Config().supertile_m
@@ -59,6 +62,10 @@ class Job(NamedTuple):
     k: int
     batch: int
 
+    @staticmethod
+    def of(problem: Problem, operands: Operands) -> "Job":
+        return Job(problem.m, problem.n * len(problem.b), operands.k, problem.batch)
+
 
 class Model:
     """The cost of one kernel on one job, however its tiles are spread over the card."""
@@ -68,7 +75,9 @@ class Model:
         self.tiles_m, self.tiles_n = ceil_div(job.m, spec.tile_m), ceil_div(job.n, spec.tile_n)
         self.k_steps = ceil_div(job.k, spec.tile_k)
         tiles = self.tiles_m * self.tiles_n * job.batch
-        item_bytes, out_bytes = ITEM_BYTES[spec.dtype], ITEM_BYTES[spec.out_dtype]
+        item_bytes, program = ITEM_BYTES[spec.dtype], spec.epilogue.program
+        matrices = len(program.matrices) + spec.epilogue.matrix_inputs
+        out_bytes = ITEM_BYTES[spec.out_dtype] * matrices / spec.b.parts
         self._a_bytes, self._b_bytes = job.m * job.k * item_bytes, job.n * job.k * item_bytes
         self._out_bytes = job.m * job.n * out_bytes
         self._l2_bytes = card.l2_bytes * rates.l2_usable
@@ -90,6 +99,10 @@ class Model:
         self._fill = line / rates.fill_bandwidth
         self._store = spec.tile_m * spec.tile_n * out_bytes / rates.store_bandwidth
         self._store *= (128 / spec.chunk_span) ** 0.5 if spec.tma_store else rates.thread_store
+        # An epilogue's arithmetic takes an SM's 128 lanes, and its matrices come from DRAM.
+        instructions = sum(node[0] not in LEAVES for node in program.nodes) / spec.b.parts
+        self._store += spec.tile_m * spec.tile_n * instructions / 128 / rates.clock
+        self._store += spec.chunks * rates.load_latency / 2 * (spec.epilogue.matrix_inputs > 0)
         self._partial = min(job.m, spec.tile_m) * spec.tile_n * 4
         # The last store is never hidden, and in ping-pong half as many warps do it.
         self._fixed = rates.launch - rates.overlap * shares_sm + self._store * (1 + spec.pingpong)

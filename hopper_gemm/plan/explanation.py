@@ -20,8 +20,9 @@ def describe(plan: Plan) -> str:
     resident = min(schedule.workers.value, max(1, plan.card.sms // size))
     last_wave = schedule.cut_blocks / schedule.cutters.value
     waves = ceil_div(schedule.whole_blocks, resident) + last_wave
-    tiles = ceil_div(problem.m, spec.tile_m) * ceil_div(problem.n, spec.tile_n) * problem.batch
+    tiles = ceil_div(problem.m, spec.tile_m) * ceil_div(problem.n, spec.out_cols) * problem.batch
     batch = f"{problem.batch} x " if problem.batch > 1 else ""
+    names = "ba" if plan.config.swap_ab else "abb"
     sections = {
         "problem": [
             f"{batch}({m} x {problem.k}) @ ({problem.k} x {n}), "
@@ -47,11 +48,9 @@ def describe(plan: Plan) -> str:
         "shared memory": [f"{spec.smem_bytes:,} bytes a CTA, with {spec.stages} stages"],
         "workspace": [f"{plan.workspace_bytes:,} bytes" if plan.workspace_bytes else "none"],
         "copies": [
-            f"{name}: {operand.copy.bytes:,} bytes, by {operand.copy.spec.name}"
-            for name, operand in zip(
-                "ba" if plan.config.swap_ab else "ab", plan.operands[1:], strict=True
-            )
-            if operand.copy
+            f"{name}: {copy.bytes:,} bytes, by {copy.spec.name}"
+            for name, copy in zip(names, plan.operands.copies, strict=False)
+            if copy
         ]
         or ["none"],
     }
@@ -66,7 +65,7 @@ def picture(plan: Plan) -> str:
     """The output's top left corner, with the CTA that takes each tile and the wave it comes in."""
     schedule = plan.schedule
     rows = ceil_div(plan.problem.m, plan.spec.tile_m)
-    cols = ceil_div(plan.problem.n, plan.spec.tile_n)
+    cols = ceil_div(plan.problem.n, plan.spec.out_cols)
     cells = [[""] * min(cols, _PICTURE_COLS) for _ in range(min(rows, _PICTURE_ROWS))]
     for row, line in enumerate(cells):
         for col in range(len(line)):
@@ -106,7 +105,7 @@ def _cell(plan: Plan, row: int, col: int) -> str:
 
 def _loop_nest(plan: Plan) -> Iterator[str]:
     spec, schedule = plan.spec, plan.schedule
-    rows, cols = schedule.block_m * spec.tile_m, schedule.block_n * spec.tile_n
+    rows, cols = schedule.block_m * spec.tile_m, schedule.block_n * spec.out_cols
     yield f"for worker in 0..{schedule.workers.value}, all at once:"
     if schedule.whole_blocks:
         order = f"{plan.config.traversal}, in bands of {schedule.band_height.value * rows} rows"

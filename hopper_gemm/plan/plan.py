@@ -1,23 +1,26 @@
 """A config applied to a problem on a card: the kernel, its launches and its workspace."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
+from hopper_gemm.plan import outputs
 from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.config import Config, cluster_of
 from hopper_gemm.plan.problem import MAX_SIZE, Problem
+from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.plan.schedule import Divisor, Launch, Schedule, ceil_div
 from hopper_gemm.plan.spec import (
     ITEM_BYTES,
     MAX_CUT_TILES,
     MAX_STAGES,
     SPLIT_PRODUCTS,
-    TMA_ALIGNMENT,
+    WGMMA_ROWS,
     GemmArguments,
     GemmSpec,
-    Layout,
 )
-from hopper_gemm.plan.staging import Operands, kernel_layout, stage, tma_layout
+from hopper_gemm.plan.staging import Operands, stage
 
 MAX_WORKSPACE_BYTES = 64 << 20
 
@@ -34,39 +37,50 @@ class Plan(NamedTuple):
     card: Card
     spec: GemmSpec
     operands: Operands
-    out: Layout
     schedule: Schedule
     launches: tuple[Launch, ...]
     workspace_bytes: int
 
+    def kernels(self) -> list[GemmSpec | RepackSpec]:
+        return [self.spec, *(copy.spec for copy in self.operands.copies if copy)]
+
     def arguments(self) -> GemmArguments:
-        layouts = self.operands.a.layout, self.operands.b.layout, self.out
-        launches = self.launches
-        return GemmArguments(*layouts, self.schedule, len(launches), launches[0], launches[-1])
+        inputs, matrices, partials = outputs.layouts(self.problem, self.spec)
+        return GemmArguments(
+            self.operands.a.layout,
+            [part.layout for part in self.operands.b],
+            inputs,
+            matrices,
+            partials,
+            self.schedule,
+            len(self.launches),
+            self.launches[0],
+            self.launches[-1],
+        )
 
 
 def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
-    """Plans a problem that is not empty, and whose output has a `kernel_layout`."""
+    """Plans a problem that is not empty, and that `outputs.can_address`."""
+    if problem.program.is_gated:
+        config = _for_gates(config)
     problem = problem.swapped() if config.swap_ab else problem
     operands = stage(problem)
     check_sizes(problem, operands)
-    tma_out = tma_output(problem)
-    out = tma_out or kernel_layout(problem.out.layout)
-    assert out is not None
     schedule = _schedule(problem, operands.k, config, card)
-    spec = spec_for(problem, operands, tma_out is not None, config)
+    spec = spec_maker(problem, operands)(config)
     _check_kernel(spec, config)
     launches = _launches(problem, spec, config, card, schedule.workers.value)
     workspace = _workspace_bytes(spec, schedule)
-    return Plan(problem, config, card, spec, operands, out, schedule, launches, workspace)
+    return Plan(problem, config, card, spec, operands, schedule, launches, workspace)
 
 
-def spec_for(problem: Problem, operands: Operands, tma_store: bool, config: Config) -> GemmSpec:
-    return _shared_spec(
+def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmSpec]:
+    tma_store, epilogue = outputs.stores_by_tma(problem), outputs.epilogue_spec(problem)
+    return lambda config: _shared_spec(
         dtype=operands.dtype,
         out_dtype=problem.out_dtype,
         a_k_major=operands.a.k_major,
-        b_k_major=operands.b.k_major,
+        b_k_major=operands.b[0].k_major,
         tile_m=config.tile_m,
         tile_n=config.tile_n,
         tile_k=config.tile_k,
@@ -75,7 +89,23 @@ def spec_for(problem: Problem, operands: Operands, tma_store: bool, config: Conf
         tma_store=tma_store,
         promotes=problem.dtype == "float32",
         atomic=config.atomic,
+        epilogue=epilogue,
     )
+
+
+def _for_gates(config: Config) -> Config:
+    """A gate meets its partner along a tile's columns, so a swapped tile is turned back."""
+    if config.swap_ab:
+        return dataclasses.replace(
+            config,
+            swap_ab=False,
+            tile_m=ceil_div(config.tile_n, WGMMA_ROWS) * WGMMA_ROWS,
+            tile_n=config.tile_m,
+            cluster=cluster_of(config)[::-1],
+        )
+    if config.tile_n % 32:
+        raise UnsupportedError("config: a gated tile has two halves. Make tile_n a multiple of 32.")
+    return config
 
 
 def check_sizes(problem: Problem, operands: Operands) -> None:
@@ -86,14 +116,6 @@ def check_sizes(problem: Problem, operands: Operands) -> None:
                 f"a and b are too large: {name} comes to {size:,}, and the limit is {MAX_SIZE:,}. "
                 "Multiply them in parts."
             )
-
-
-def tma_output(problem: Problem) -> Layout | None:
-    """The output's layout, if TMA can store it. Rows must also end on 16 bytes."""
-    item_bytes = ITEM_BYTES[problem.out_dtype]
-    if problem.n * item_bytes % TMA_ALIGNMENT:
-        return None
-    return tma_layout(problem.out, item_bytes)
 
 
 def resident_workers(card: Card, sms: int | None, size: int, hybrid: bool) -> tuple[int, int]:
@@ -128,7 +150,7 @@ def _schedule(problem: Problem, k: int, config: Config, card: Card) -> Schedule:
         )
     workers = config.workers or workers
     blocks_m = ceil_div(problem.m, config.tile_m * block_m)
-    blocks_n = ceil_div(problem.n, config.tile_n * block_n)
+    blocks_n = ceil_div(problem.n * len(problem.b), config.tile_n * block_n)
     blocks = blocks_m * blocks_n * problem.batch
     k_steps = ceil_div(k, config.tile_k)
     max_splits = min(config.max_splits or k_steps, k_steps) if config.stream_k else 1

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from hopper_gemm.plan import cost
 from hopper_gemm.plan.card import CLUSTER_SIZES, Card
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.plan import check_sizes, resident_workers, spec_for, tma_output
+from hopper_gemm.plan.plan import check_sizes, resident_workers, spec_maker
 from hopper_gemm.plan.problem import Problem
 from hopper_gemm.plan.schedule import ceil_div
 from hopper_gemm.plan.spec import GemmSpec
 from hopper_gemm.plan.staging import Operands, stage
 
 # Each is one kernel to compile, so the list is short.
-_TILINGS = (
+_TILINGS = [
     Config(tile_m=128, tile_n=256),
     Config(tile_m=128, tile_n=192, pingpong=True),
     Config(tile_m=128, tile_n=128, pingpong=True),
@@ -26,7 +26,7 @@ _TILINGS = (
     Config(tile_m=128, tile_n=96),
     Config(tile_m=64, tile_n=128),
     Config(tile_m=64, tile_n=64, tile_k=128),
-)
+]
 # For decode. Its stages take under half of an SM, so the next call can start beside them.
 _NARROW_TILING = Config(tile_m=64, tile_n=16, tile_k=128, stages=5)
 _STREAM_K_WAVES = 6  # past that, idle SMs in the last wave save as much energy as they cost time
@@ -90,19 +90,21 @@ def _config(tiling: Config, spread: _Spread) -> Config:
 def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]:
     operands = stage(problem)
     check_sizes(problem, operands)
-    layout = problem.out.layout
     # Wide tiles lie so that the output's rows are contiguous, and narrow ones along its short side.
-    is_column_major = layout.row_stride < layout.col_stride and min(problem.m, problem.n) > 1
-    narrow = [_NARROW_TILING] * (min(problem.m, problem.n) <= _NARROW_TILING.tile_n)
-    for swaps, group in ((is_column_major, _TILINGS), (problem.m < problem.n, narrow)):
+    layout, shortest = problem.out.layout, min(problem.m, problem.n)
+    groups = [(layout.row_stride < layout.col_stride and shortest > 1, _TILINGS)]
+    if problem.program.is_gated:
+        groups = [(False, _TILINGS)]
+    elif shortest <= _NARROW_TILING.tile_n:
+        groups.append((problem.m < problem.n, [_NARROW_TILING]))
+    for swaps, group in groups:
         oriented = problem.swapped() if swaps else problem
-        staged = Operands(operands.dtype, operands.b, operands.a) if swaps else operands
-        job = cost.Job(oriented.m, oriented.n, staged.k, oriented.batch)
-        tma_store = tma_output(oriented) is not None
+        staged = Operands(operands.dtype, operands.b[0], (operands.a,)) if swaps else operands
+        job, spec_for = cost.Job.of(oriented, staged), spec_maker(oriented, staged)
         for tiling in group:
             tiling = _adapted(tiling, swaps, problem.dtype)
-            spec = spec_for(oriented, staged, tma_store, tiling)
-            if spec.accumulator_registers <= spec.max_accumulator_registers:
+            spec = spec_for(tiling)
+            if spec.accumulator_registers <= spec.max_accumulator_registers and spec.stages > 1:
                 yield cost.Model(job, spec, card), tiling
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hopper_gemm.plan.program import PLAIN, Program
 from hopper_gemm.plan.spec import TMA_ALIGNMENT, Layout
 
 # TMA's coordinates are signed 32-bit integers, and edge tiles reach past the matrix.
@@ -43,32 +44,53 @@ class Matrix(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """`out = a @ b.T`, with the same batch sizes on all three."""
+    """`outs = program(a @ b.T, inputs)`, with the same batch sizes on every matrix."""
 
     dtype: str  # "tfloat32" is fp32 that may be rounded
     out_dtype: str
     a: Matrix  # M x K
-    b: Matrix  # N x K
-    out: Matrix
+    b: tuple[Matrix, ...]  # N x K; two for a gated program
+    outs: tuple[Matrix, ...]
+    inputs: tuple[Matrix, ...] = ()  # M x N, with strides of 0 where they broadcast
+    input_dtypes: tuple[str, ...] = ()
+    program: Program = PLAIN
+    is_swapped: bool = False
 
     @staticmethod
-    def of(dtype: str, out_dtype: str, a: View, b: View, out: View | None = None) -> "Problem":
-        shape = product_shape(a.shape, b.shape)
-        out = out or View.contiguous(shape)
-        if len(b.shape) == 1:
-            b, out = _with_axis(b, 1), _with_axis(out, len(out.shape))
+    def of(
+        dtype: str,
+        out_dtype: str,
+        a: View,
+        b: Sequence[View],
+        outs: Sequence[View] = (),
+        inputs: Sequence[tuple[View, str]] = (),
+        program: Program = PLAIN,
+    ) -> "Problem":
+        """Only the plain program takes vectors. `outs` are contiguous unless given."""
+        shape = product_shape(a.shape, b[0].shape)
+        outs = outs or [View.contiguous(shape)] * len(program.matrices)
+        if len(b[0].shape) == 1:
+            b, outs = [_with_axis(b[0], 1)], [_with_axis(outs[0], len(outs[0].shape))]
         if len(a.shape) == 1:
-            a, out = _with_axis(a, 0), _with_axis(out, len(out.shape) - 1)
-        batch = out.shape[:-2]
-        layouts = coalesce([broadcast_layout(view, batch) for view in (a, b, out)])
+            a, outs = _with_axis(a, 0), [_with_axis(outs[0], len(outs[0].shape) - 1)]
+        views = [a, *b, *outs, *(_expanded(view, shape) for view, _ in inputs)]
+        layouts = coalesce([broadcast_layout(view, outs[0].shape[:-2]) for view in views])
+        matrices = (Matrix(x, view.aligned) for x, view in zip(layouts, views, strict=True))
         problem = Problem(
             dtype,
             out_dtype,
-            Matrix(layouts[0], a.aligned),
-            Matrix(layouts[1].transposed(), b.aligned),
-            Matrix(layouts[2], out.aligned),
-        )
-        return problem._folded().swapped()._folded().swapped()
+            next(matrices),
+            tuple(next(matrices).transposed() for _ in b),
+            tuple(next(matrices) for _ in outs),
+            tuple(matrices),
+            tuple(name for _, name in inputs),
+            program,
+        )._folded()
+        return problem.swapped()._folded().swapped() if program == PLAIN else problem
+
+    @property
+    def out(self) -> Matrix:
+        return self.outs[0]
 
     @property
     def m(self) -> int:
@@ -87,30 +109,40 @@ class Problem(NamedTuple):
         return math.prod(self.out.layout.batches)
 
     def swapped(self) -> "Problem":
-        """The same product, as `out.T = b @ a.T`."""
-        return Problem(self.dtype, self.out_dtype, self.b, self.a, self.out.transposed())
+        """The same product, as `out.T = b @ a.T`. A gated one cannot be swapped."""
+        [b] = self.b
+        return self._replace(
+            a=b,
+            b=(self.a,),
+            outs=tuple(map(Matrix.transposed, self.outs)),
+            inputs=tuple(map(Matrix.transposed, self.inputs)),
+            is_swapped=not self.is_swapped,
+        )
 
     def _folded(self) -> "Problem":
         """Matrices that share one `b`, and follow one another in memory, are one tall matrix."""
-        a, b, out = self.a.layout, self.b.layout, self.out.layout
-        if not a.batches or b.batch_strides[0] != 0 or a.rows * a.batches[0] > MAX_SIZE:
+        rows, batches = self.m, self.out.layout.batches
+        if not batches or any(x.layout.batch_strides[0] for x in self.b):
             return self
-        if a.rows > 1 and any(x.batch_strides[0] != x.rows * x.row_stride for x in (a, out)):
+        tall = [x.layout for x in (self.a, *self.outs, *self.inputs)]
+        has_gaps = rows > 1 and any(x.batch_strides[0] != rows * x.row_stride for x in tall)
+        if has_gaps or rows * batches[0] > MAX_SIZE:
             return self
-        a, out = (
-            x._replace(
-                rows=x.rows * x.batches[0],
-                row_stride=x.row_stride if x.rows > 1 else x.batch_strides[0],
-            )
-            for x in (a, out)
+
+        def fold(matrix: Matrix, is_tall: bool = True) -> Matrix:
+            x = matrix.layout
+            if is_tall:
+                stride = x.row_stride if rows > 1 else x.batch_strides[0]
+                x = x._replace(rows=rows * batches[0], row_stride=stride)
+            x = x._replace(batches=batches[1:], batch_strides=x.batch_strides[1:])
+            return Matrix(x, matrix.aligned)
+
+        return self._replace(
+            a=fold(self.a),
+            b=tuple(fold(x, is_tall=False) for x in self.b),
+            outs=tuple(map(fold, self.outs)),
+            inputs=tuple(map(fold, self.inputs)),
         )
-        matrices = (
-            Matrix(
-                x._replace(batches=x.batches[1:], batch_strides=x.batch_strides[1:]), old.aligned
-            )
-            for x, old in ((a, self.a), (b, self.b), (out, self.out))
-        )
-        return Problem(self.dtype, self.out_dtype, *matrices)
 
 
 def product_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
@@ -161,6 +193,11 @@ def coalesce(layouts: Sequence[Layout]) -> list[Layout]:
         layout._replace(batches=sizes, batch_strides=tuple(strides[index] for _, strides in axes))
         for index, layout in enumerate(layouts)
     ]
+
+
+def _expanded(view: View, shape: tuple[int, ...]) -> View:
+    strides = [stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True)]
+    return View(shape, (0,) * (len(shape) - len(strides)) + tuple(strides), view.aligned)
 
 
 def _with_axis(view: View, axis: int) -> View:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from hopper_gemm.plan.program import PLAIN, Program
 from hopper_gemm.plan.schedule import Launch, Schedule, ceil_div
 
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "tfloat32": 4}
@@ -27,7 +28,6 @@ BARRIER_BYTES = 8
 MAX_STAGES = 16
 MAX_TILE_WARPS = 12
 MAX_CUT_TILES = 256  # sizes a set of Stream-K counters
-REPACK_THREADS = 256
 SPLIT_PRODUCTS = 6  # of the nine products of two fp32 values, each split into three bf16 terms
 
 
@@ -47,10 +47,16 @@ class OperandTile:
     depth: int
     item_bytes: int
     k_major: bool
+    parts: int = 1  # a gated B comes from two matrices, which each fill half of the extent
 
     @cached_property
     def lines(self) -> int:
-        return self.extent if self.k_major else self.depth
+        """Of each part."""
+        return self.extent // self.parts if self.k_major else self.depth
+
+    @cached_property
+    def line_bytes(self) -> int:
+        return self.bytes // self.parts // self.lines
 
     @cached_property
     def bytes(self) -> int:
@@ -58,15 +64,16 @@ class OperandTile:
 
     @cached_property
     def span(self) -> int:
-        return swizzle_span(self.bytes // self.lines)
+        return swizzle_span(self.line_bytes)
 
     @cached_property
     def panel_bytes(self) -> int:
-        return self.lines * self.span
+        return (self.extent if self.k_major else self.depth) * self.span
 
     @cached_property
-    def panels(self) -> int:
-        return self.bytes // self.panel_bytes
+    def part_bytes(self) -> int:
+        """From the start of one part to that of the next."""
+        return self.lines * (self.span if self.k_major else self.line_bytes)
 
     @cached_property
     def max_sharers(self) -> int:
@@ -85,6 +92,29 @@ class OperandTile:
         return min(lines, rows, ceil_div(rows, sharers * CORE_LINES) * CORE_LINES)
 
 
+class Input(NamedTuple):
+    """How an epilogue reads a tensor that broadcasts to the output's shape."""
+
+    dtype: str
+    by_row: bool  # whether it differs from row to row
+    by_col: bool
+    is_paired: bool  # two columns come in one load
+
+
+class EpilogueSpec(NamedTuple):
+    program: Program = PLAIN
+    inputs: tuple[Input, ...] = ()
+    is_transposed: bool = False  # the kernel's rows are the reductions' columns
+
+    @property
+    def matrix_inputs(self) -> int:
+        return sum(form.by_row and form.by_col for form in self.inputs)
+
+    @property
+    def is_light(self) -> bool:
+        return self.matrix_inputs == 0 and len(self.program.results) == 1
+
+
 @dataclass(frozen=True)
 class GemmSpec:
     dtype: str
@@ -99,6 +129,7 @@ class GemmSpec:
     tma_store: bool
     promotes: bool  # can add each K step to the accumulator itself, rounding where WGMMA truncates
     atomic: bool  # Stream-K adds its pieces as they come, rather than in order
+    epilogue: EpilogueSpec
 
     @cached_property
     def name(self) -> str:
@@ -108,6 +139,7 @@ class GemmSpec:
             "promoted": self.promotes,
             "threadstore": not self.tma_store,
             "atomic": self.atomic,
+            self.epilogue.program.name: self.epilogue.program != PLAIN,
         }
         return "_".join(
             ["gemm", SHORT_NAMES[self.dtype], SHORT_NAMES[self.out_dtype], layout]
@@ -121,7 +153,12 @@ class GemmSpec:
 
     @cached_property
     def b(self) -> OperandTile:
-        return OperandTile(self.tile_n, self.tile_k, ITEM_BYTES[self.dtype], self.b_k_major)
+        parts = 2 if self.epilogue.program.is_gated else 1
+        return OperandTile(self.tile_n, self.tile_k, ITEM_BYTES[self.dtype], self.b_k_major, parts)
+
+    @cached_property
+    def out_cols(self) -> int:
+        return self.tile_n // self.b.parts
 
     @cached_property
     def team(self) -> int:
@@ -168,7 +205,9 @@ class GemmSpec:
     @cached_property
     def chunk_span(self) -> int:
         """A warp stores its rows in chunks this many bytes wide."""
-        return swizzle_span(self.tile_n * ITEM_BYTES[self.out_dtype])
+        span = swizzle_span(self.out_cols * ITEM_BYTES[self.out_dtype])
+        # Further matrices take registers and buffers for each chunk.
+        return span if self.epilogue.is_light else min(span, 64)
 
     @cached_property
     def chunk_cols(self) -> int:
@@ -179,10 +218,19 @@ class GemmSpec:
         return WARP_ROWS * self.chunk_span
 
     @cached_property
+    def warp_buffer_bytes(self) -> int:
+        return self.chunk_buffers * len(self.epilogue.program.matrices) * self.chunk_bytes
+
+    @cached_property
     def chunk_buffers(self) -> int:
         """Chunks that a warp can have in flight: what the stages leave room for."""
         room = (SMEM_BYTES - self.stages * self._stage_bytes) // self._buffer_bytes
-        return min(room, self.slabs * self.tile_n // self.chunk_cols)
+        return min(room, self.chunks)
+
+    @cached_property
+    def chunks(self) -> int:
+        """Of one warp, in one tile."""
+        return self.slabs * self.out_cols // self.chunk_cols
 
     @cached_property
     def stages(self) -> int:
@@ -198,40 +246,8 @@ class GemmSpec:
 
     @cached_property
     def _buffer_bytes(self) -> int:
-        return self.consumers * WARPGROUP // WARP * self.chunk_bytes
-
-
-@dataclass(frozen=True)
-class RepackSpec:
-    """A copy between strided matrices, whose columns are the destination's contiguous dimension."""
-
-    item_bytes: int  # of the source
-    batch_rank: int
-    transposes: bool  # the source is contiguous along its rows instead
-    vector_loads: bool
-    vector_stores: bool
-    split: str | None = None  # "a" or "b": write fp32 as that operand's bf16 terms
-
-    @property
-    def name(self) -> str:
-        kind = f"split_{self.split}" if self.split else f"{8 * self.item_bytes}bit"
-        access = "sv"[self.vector_loads] + "sv"[self.vector_stores]
-        return f"{'transpose' if self.transposes else 'copy'}_{kind}_{access}_b{self.batch_rank}"
-
-    @property
-    def side(self) -> int:
-        """A thread moves a square patch of this side: 16 bytes of the destination, at most."""
-        return min(8, 16 // self.target_item_bytes)
-
-    @property
-    def target_item_bytes(self) -> int:
-        return 2 if self.split else self.item_bytes
-
-    @property
-    def tile(self) -> tuple[int, int]:
-        """The rows and columns that one CTA moves."""
-        down, across = (16, 16) if self.transposes else (8, 32)
-        return down * self.side, across * self.side
+        warps = self.consumers * WARPGROUP // WARP
+        return warps * len(self.epilogue.program.matrices) * self.chunk_bytes
 
 
 class Layout(NamedTuple):
@@ -254,8 +270,10 @@ class GemmArguments(NamedTuple):
     """All of a call that stays the same from call to call. Each layout has two batch sizes."""
 
     a: Layout  # M x K
-    b: Layout  # N x K
-    out: Layout
+    b: Sequence[Layout]  # N x K, for each part
+    inputs: Sequence[Layout]  # the epilogue's
+    matrices: Sequence[Layout]  # its outputs of M x N
+    partials: Sequence[Layout]  # of its reductions
     schedule: Schedule
     launches: int  # two for a hybrid pair
     first: Launch

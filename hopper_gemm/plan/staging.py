@@ -5,15 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hopper_gemm.plan.problem import Matrix, Problem, coalesce
+from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.plan.schedule import ceil_div
-from hopper_gemm.plan.spec import (
-    BATCH_RANK,
-    ITEM_BYTES,
-    SPLIT_PRODUCTS,
-    TMA_ALIGNMENT,
-    Layout,
-    RepackSpec,
-)
+from hopper_gemm.plan.spec import BATCH_RANK, ITEM_BYTES, SPLIT_PRODUCTS, TMA_ALIGNMENT, Layout
 
 _LINE_BYTES = 128  # a copy's rows start on cache lines, so that no TMA read straddles two
 
@@ -37,17 +31,26 @@ class Operand(NamedTuple):
 class Operands(NamedTuple):
     dtype: str  # as the GEMM reads it
     a: Operand
-    b: Operand
+    b: tuple[Operand, ...]
 
     @property
     def k(self) -> int:
         return self.a.layout.cols
 
+    @property
+    def copies(self) -> list[Copy | None]:
+        return [operand.copy for operand in (self.a, *self.b)]
+
 
 def stage(problem: Problem) -> Operands:
-    if problem.dtype == "float32":
-        return Operands("bfloat16", _packed(problem.a, 4, "a"), _packed(problem.b, 4, "b"))
-    return Operands(problem.dtype, *(_staged(x, problem.dtype) for x in (problem.a, problem.b)))
+    dtype = problem.dtype
+    if dtype == "float32":
+        b = tuple(_packed(part, 4, "b") for part in problem.b)
+        return Operands("bfloat16", _packed(problem.a, 4, "a"), b)
+    b = tuple(_staged(part, dtype) for part in problem.b)
+    if b[0].k_major != b[-1].k_major:  # one WGMMA reads both parts
+        b = tuple(_packed(part, ITEM_BYTES[dtype], None) for part in problem.b)
+    return Operands(dtype, _staged(problem.a, dtype), b)
 
 
 def kernel_layout(layout: Layout) -> Layout | None:

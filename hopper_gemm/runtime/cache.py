@@ -19,7 +19,8 @@ from hopper_gemm.runtime.compiler import Kernel
 _TRACED_SOURCES = (
     "device/*.py",
     "kernels/*.py",
-    "epilogues/*.py",
+    "plan/program.py",
+    "plan/repack.py",
     "plan/schedule.py",
     "plan/spec.py",
     "runtime/compiler.py",
@@ -35,7 +36,7 @@ def folder() -> Path:
 
 def entry_path(kernel: Kernel) -> Path:
     key = "\n".join([repr(kernel), compiler.toolchain(), _host_cpu(), _sources()])
-    return folder() / f"{kernel.spec.name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.o"
+    return folder() / f"{kernel.name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.o"
 
 
 @functools.cache

@@ -6,20 +6,17 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from hopper_gemm.plan.spec import GemmSpec, RepackSpec
+from hopper_gemm.plan.repack import RepackSpec
+from hopper_gemm.plan.spec import GemmSpec
 
 _OPTIONS = "--enable-tvm-ffi --gpu-arch sm_90a"
 _SYMBOL = "launch"
 _lock = threading.RLock()  # the DSL keeps global state while it traces
 
 
-class Kernel(NamedTuple):
-    """Everything that one binary is compiled for."""
-
-    spec: GemmSpec | RepackSpec
-    epilogue: Any = None
+Kernel = GemmSpec | RepackSpec
 
 
 @functools.cache
@@ -47,12 +44,12 @@ def toolchain() -> str:
 def build(kernel: Kernel, keep_cubin_in: Path | None = None) -> Any:
     """Compiles, with or without a GPU."""
     cute = dsl().cute
-    from hopper_gemm.kernels import gemm, repack
+    from hopper_gemm.kernels import gemm_launch, repack
 
-    if isinstance(kernel.spec, GemmSpec):
-        entry, signature = gemm.launch_gemm, gemm.signature(kernel.spec, kernel.epilogue)
+    if isinstance(kernel, GemmSpec):
+        entry, signature = gemm_launch.launch_gemm, gemm_launch.signature(kernel)
     else:
-        entry, signature = repack.launch_repack, repack.signature(kernel.spec)
+        entry, signature = repack.launch_repack, repack.signature(kernel)
     options = _OPTIONS + (f" --keep-cubin --dump-dir {keep_cubin_in}" if keep_cubin_in else "")
     with _lock:
         # The compiler parses sys.argv, and would answer the program's own `-h` or `-d`.

@@ -1,24 +1,17 @@
 """Plans, bound to their compiled kernels. All that can be done once is done here, not per call."""
 
+from typing import Any
+
 import torch
 
-from hopper_gemm.epilogues.scale_cast import ScaleCast
 from hopper_gemm.plan.plan import Plan
-from hopper_gemm.plan.problem import View
 from hopper_gemm.plan.staging import Copy
 from hopper_gemm.runtime import cache, compiler, counters, gpu
-from hopper_gemm.runtime.compiler import Kernel
-
-
-def kernels_of(plan: Plan, scales: bool = False) -> list[Kernel]:
-    """The GEMM kernel, then those that repack its operands."""
-    copies = [operand.copy for operand in (plan.operands.a, plan.operands.b) if operand.copy]
-    return [Kernel(plan.spec, ScaleCast(scales)), *(Kernel(copy.spec) for copy in copies)]
 
 
 class BoundCopy:
     def __init__(self, copy: Copy) -> None:
-        self._launch = cache.launcher(Kernel(copy.spec))
+        self._launch = cache.launcher(copy.spec)
         self._arguments = (compiler.freeze(copy.source), compiler.freeze(copy.target), copy.ctas)
         self._bytes = copy.bytes
 
@@ -33,23 +26,18 @@ class BoundCopy:
 
 
 class BoundGemm:
-    def __init__(self, plan: Plan, scales: bool, shape: tuple[int, ...], device: int) -> None:
-        a, b = plan.operands.a, plan.operands.b
-        self._launch = cache.launcher(kernels_of(plan, scales)[0])
+    def __init__(self, plan: Plan, device: int) -> None:
+        self._launch = cache.launcher(plan.spec)
         self._arguments = compiler.freeze(plan.arguments())
-        self._copy_a = a.copy and BoundCopy(a.copy)
-        self._copy_b = b.copy and BoundCopy(b.copy)
+        copies = [copy and BoundCopy(copy) for copy in plan.operands.copies]
+        self._copy_a, self._copy_b, self._copy_up = (*copies, None)[:3]
         self._swaps = plan.config.swap_ab
         self._workspace_bytes = plan.workspace_bytes
         self._is_atomic = plan.spec.atomic
-        self._new_out = (shape, View.contiguous(shape).strides, getattr(torch, plan.spec.out_dtype))
         self._device = device
 
-    def __call__(
-        self, stream: int, a: int, b: int, out: torch.Tensor | None, alpha: float
-    ) -> torch.Tensor:
-        if out is None:
-            out = gpu.empty_strided(*self._new_out)
+    def __call__(self, stream: int, a: int, b: int, out: int, more: Any) -> None:
+        """Takes addresses. `more` is `launch_gemm`'s, and starts with a gated B's second part."""
         # Freed on return. PyTorch hands the memory on only to later work on the same stream.
         scratch: list[torch.Tensor] = []
         if self._swaps:
@@ -58,14 +46,15 @@ class BoundGemm:
             a = self._copy_a.into_scratch(stream, a, scratch)
         if self._copy_b:
             b = self._copy_b.into_scratch(stream, b, scratch)
+        if self._copy_up:
+            more[0] = self._copy_up.into_scratch(stream, more[0], scratch)
         partials = arrivals = 0
         if self._workspace_bytes:
             workspace = _new_bytes(self._workspace_bytes)
             if self._is_atomic:
                 workspace.zero_()
             partials, arrivals = workspace.data_ptr(), counters.address(self._device, stream)
-        self._launch(self._arguments, a, b, out.data_ptr(), partials, arrivals, alpha, stream)
-        return out
+        self._launch(self._arguments, a, b, out, more, partials, arrivals, stream)
 
 
 def _new_bytes(size: int) -> torch.Tensor:

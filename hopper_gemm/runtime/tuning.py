@@ -11,9 +11,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from hopper_gemm.plan import outputs
 from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.plan import UnsupportedError, make_plan, tma_output
+from hopper_gemm.plan.plan import UnsupportedError, make_plan
 from hopper_gemm.plan.problem import Problem
 from hopper_gemm.plan.spec import SHORT_NAMES
 from hopper_gemm.plan.staging import stage
@@ -34,7 +35,8 @@ def file_path() -> Path:
 def lookup(problem: Problem, card: Card) -> Config | None:
     configs = _read_once(file_path()).get(card_key(card))
     config = configs and configs.get(problem_key(problem))
-    if not config:
+    # Plain products are what is tuned. A bias or an activation hardly changes the winner.
+    if not config or problem.program.is_gated or not outputs.epilogue_spec(problem).is_light:
         return None
     try:
         make_plan(problem, config, card)
@@ -49,11 +51,11 @@ def card_key(card: Card) -> str:
 
 def problem_key(problem: Problem) -> str:
     operands = stage(problem)
-    layout = "tn"[operands.a.k_major] + "nt"[operands.b.k_major]
+    layout = "tn"[operands.a.k_major] + "nt"[operands.b[0].k_major]
     return (
         f"{problem.batch}x{problem.m}x{problem.n}x{problem.k} {layout} "
         f"{SHORT_NAMES[problem.dtype]}->{SHORT_NAMES[problem.out_dtype]}"
-        + ("" if tma_output(problem) else " unaligned")
+        + ("" if outputs.stores_by_tma(problem) else " unaligned")
     )
 
 

@@ -41,7 +41,7 @@ def plan_of(gemm: Gemm, config: Config | None, out_dtype: torch.dtype | None = N
     return planning.plan_for(problem_of(gemm, out_dtype), config, machine.planning_card())
 
 
-class Session:
+class Runner:
     def __init__(self, telemetry: Telemetry, progress: Progress) -> None:
         self.results = Results(machine.describe(telemetry))
         self._meter = Meter(telemetry)
@@ -94,8 +94,8 @@ class Session:
 
 
 @contextlib.contextmanager
-def open_session() -> Iterator[Session]:
+def open_runner() -> Iterator[Runner]:
     console = Console(stderr=True, soft_wrap=True)
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)
     with Telemetry() as telemetry, progress:
-        yield Session(telemetry, progress)
+        yield Runner(telemetry, progress)

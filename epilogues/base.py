@@ -1,0 +1,121 @@
+"""`Epilogue`: the class that the shipped pieces, and a user's own, derive from."""
+
+import contextlib
+import dataclasses
+import hashlib
+import inspect
+from typing import Any, ClassVar, dataclass_transform
+
+import torch
+
+from hopper_gemm.plan.program import FULL, REDUCTIONS
+
+PIECES: dict[str, type["Epilogue"]] = {}  # by key: an operator's schema cannot carry a class
+KEY_SEPARATOR = ">>"
+
+
+def _new_key(cls: type) -> str:
+    # torch.compile caches backward graphs by their operators' arguments, so an edit must show here.
+    source = ""
+    with contextlib.suppress(OSError, TypeError):
+        source = inspect.getsource(cls)
+    key = f"{cls.__module__}.{cls.__name__}:{hashlib.sha256(source.encode()).hexdigest()[:8]}"
+    while key in PIECES:  # defined again, as in a notebook
+        key += "'"
+    return key
+
+
+@dataclass_transform(eq_default=False)
+class Epilogue:
+    """What a GEMM does to each fp32 sum before rounding it. `first >> second` composes two.
+
+    A subclass annotates its inputs as fields, each a `float` or a `torch.Tensor` that broadcasts to
+    the product's shape, and defines `apply`. docs/epilogues.md has an example.
+    """
+
+    outputs: ClassVar[tuple[str, ...]] = ()  # the kind of each further value that `apply` returns
+    differentiable: ClassVar[bool] = False  # whether autograd may differentiate `reference`
+
+    _key: ClassVar[str]
+    _tensor_fields: ClassVar[tuple[str, ...]]
+    _scalar_fields: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        fields = dataclasses.fields(dataclasses.dataclass(cls, eq=False))  # type: ignore[arg-type]
+        cls._scalar_fields = tuple(x.name for x in fields if x.type in (float, "float"))
+        cls._tensor_fields = tuple(x.name for x in fields if x.name not in cls._scalar_fields)
+        if isinstance(cls.outputs, str) or set(cls.outputs) - {FULL, *REDUCTIONS}:
+            raise ValueError(
+                f"{cls.__name__}.outputs is {cls.outputs!r}. Use a tuple of kinds from: "
+                + ", ".join((FULL, *REDUCTIONS))
+            )
+        cls._key = _new_key(cls)
+        PIECES[cls._key] = cls
+
+    def apply(self, x: Any, /) -> Any:
+        """The new value of one element, then one more for each of `outputs`.
+
+        It runs once, on symbols, with `self`'s fields as symbols too, and becomes kernel code.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define apply.")
+
+    def reference(self, x: torch.Tensor, /) -> Any:
+        """The same on PyTorch tensors, for the CPU and for autograd. By default it is `apply`."""
+        return self.apply(x)
+
+    def __rshift__(self, other: "Epilogue | Chain") -> "Chain":
+        return Chain((self,)) >> other
+
+
+class Gated(Epilogue):
+    """An epilogue that makes one element out of a gate and its partner, halving the columns."""
+
+    def apply(self, gate: Any, up: Any, /) -> Any:  # type: ignore[override]
+        raise NotImplementedError(f"{type(self).__name__} must define apply.")
+
+    def reference(self, gate: torch.Tensor, up: torch.Tensor, /) -> Any:  # type: ignore[override]
+        return self.apply(gate, up)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chain:
+    """Epilogues that run one after another."""
+
+    pieces: tuple[Epilogue, ...]
+
+    def __rshift__(self, other: "Epilogue | Chain") -> "Chain":
+        return Chain(self.pieces + pieces_of(other))
+
+
+def pieces_of(epilogue: Epilogue | Chain) -> tuple[Epilogue, ...]:
+    if isinstance(epilogue, Chain):
+        return epilogue.pieces
+    if not isinstance(epilogue, Epilogue):
+        raise TypeError(
+            f"epilogue is {epilogue!r}. Pass an instance of hopper_gemm.epilogues.Epilogue, such "
+            "as Gelu()."
+        )
+    return (epilogue,)
+
+
+def key_of(*pieces: type[Epilogue]) -> str:
+    return KEY_SEPARATOR.join([piece._key for piece in pieces])
+
+
+def flatten(epilogue: Epilogue | Chain) -> tuple[str, list[torch.Tensor], list[float]]:
+    """An epilogue as an operator can take it: its key, its tensors and its scalars."""
+    pieces = pieces_of(epilogue)
+    tensors, scalars = [], []
+    for piece in pieces:
+        for name in piece._tensor_fields:
+            tensors.append(_field(piece, name, torch.Tensor, "a torch.Tensor"))
+        for name in piece._scalar_fields:
+            scalars.append(float(_field(piece, name, (int, float), "a Python number")))
+    return key_of(*[type(piece) for piece in pieces]), tensors, scalars
+
+
+def _field(piece: Epilogue, name: str, kind: Any, cure: str) -> Any:
+    value = getattr(piece, name)
+    if not isinstance(value, kind):
+        raise TypeError(f"{type(piece).__name__}.{name} is a {type(value).__name__}. Pass {cure}.")
+    return value

@@ -1,0 +1,141 @@
+"""A chain of epilogue classes, run on symbols for the kernel or on tensors for the reference."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from hopper_gemm.epilogues.base import KEY_SEPARATOR, PIECES, Epilogue, Gated
+from hopper_gemm.plan.program import FULL, Program, Value
+
+_MAX_NAME = 80
+
+
+class Slot(NamedTuple):
+    """A tensor that a piece reads or writes. Before a gate it is wide: it has both halves."""
+
+    name: str  # of an input; or the kind of an output
+    is_wide: bool
+
+
+class Recipe:
+    def __init__(self, key: str) -> None:
+        try:
+            self.pieces = [PIECES[name] for name in key.split(KEY_SEPARATOR)]
+        except KeyError as error:
+            raise RuntimeError(f"the epilogue {error} is not defined. Import it first.") from None
+        gates = [index for index, piece in enumerate(self.pieces) if issubclass(piece, Gated)]
+        if len(gates) > 1:
+            raise ValueError("epilogue has two gated pieces. Use at most one.")
+        self.is_gated = bool(gates)
+        wide = [bool(gates) and index < gates[0] for index in range(len(self.pieces))]
+        self.inputs = [
+            Slot(f"{piece.__name__}.{name}", is_wide)
+            for piece, is_wide in zip(self.pieces, wide, strict=True)
+            for name in piece._tensor_fields
+        ]
+        self.outputs = [Slot(FULL, False)] + [
+            Slot(kind, is_wide)
+            for piece, is_wide in zip(self.pieces, wide, strict=True)
+            for kind in piece.outputs
+        ]
+        self.program = self._trace()
+
+    def reference(
+        self, product: torch.Tensor, tensors: Sequence[torch.Tensor], scalars: Sequence[float]
+    ) -> list[torch.Tensor]:
+        """Every output, in fp32, from the fp32 product."""
+        products = product.tensor_split(2, -1) if self.is_gated else (product,)
+        inputs = (
+            part.float()
+            for slot, tensor in zip(self.inputs, tensors, strict=True)
+            for part in halves(tensor, slot.is_wide)
+        )
+        groups = self._run(products, inputs, iter(scalars), lambda piece: piece.reference)
+        return [
+            reduce(slot.name, join([part.float().expand_as(products[0]) for part in parts]))
+            for slot, parts in zip(self.outputs, groups, strict=True)
+        ]
+
+    def _trace(self) -> Program:
+        inputs = sum(1 + slot.is_wide for slot in self.inputs)
+        scalars = sum(len(piece._scalar_fields) for piece in self.pieces)
+        groups = self._run(
+            [Value("product", part) for part in range(1 + self.is_gated)],
+            (Value("input", index) for index in range(inputs)),
+            (Value("scalar", index) for index in range(scalars)),
+            lambda piece: piece.apply,
+        )
+        results = [
+            (Value.of(part), slot.name)
+            for slot, parts in zip(self.outputs, groups, strict=True)
+            for part in parts
+        ]
+        name = "_".join(re.sub("[^a-z0-9]", "", piece.__name__.lower()) for piece in self.pieces)
+        return Program.of(name[:_MAX_NAME], results, scalars, self.is_gated)
+
+    def _run(
+        self,
+        values: Sequence[Any],
+        inputs: Iterator[Any],
+        scalars: Iterator[Any],
+        method: Callable[[Epilogue], Callable[..., Any]],
+    ) -> list[Sequence[Any]]:
+        """The parts of each output. A piece before the gate runs on each half."""
+        extras: list[Sequence[Any]] = []
+        for piece in self.pieces:
+            calls = [values] if issubclass(piece, Gated) else [[value] for value in values]
+            instances = [object.__new__(piece) for _ in calls]
+            for name in piece._tensor_fields:
+                for instance in instances:
+                    setattr(instance, name, next(inputs))
+            for name, scalar in zip(piece._scalar_fields, scalars, strict=False):
+                for instance in instances:
+                    setattr(instance, name, scalar)
+            results = [
+                _as_tuple(piece, method(instance)(*arguments))
+                for instance, arguments in zip(instances, calls, strict=True)
+            ]
+            values, *more = zip(*results, strict=True)
+            extras += more
+        return [values, *extras]
+
+
+recipe_of = functools.cache(Recipe)
+
+
+def halves(tensor: torch.Tensor, is_wide: bool) -> Sequence[torch.Tensor]:
+    """The gates' columns and their partners'. A tensor that broadcasts along them serves both."""
+    if not is_wide:
+        return [tensor]
+    return tensor.tensor_split(2, -1) if tensor.dim() and tensor.shape[-1] != 1 else [tensor] * 2
+
+
+def join(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(list(parts), -1) if len(parts) > 1 else parts[0]
+
+
+def reduce(kind: str, values: torch.Tensor) -> torch.Tensor:
+    if kind == FULL:
+        return values
+    lines = values.movedim(-1, 0) if kind.startswith("row") else values.flatten(0, -2)
+    return combine(kind, lines)
+
+
+def combine(kind: str, lines: torch.Tensor) -> torch.Tensor:
+    """Reduces along the first axis."""
+    if kind.endswith("sum"):
+        return lines.sum(0)
+    return lines.amax(0) if lines.shape[0] else lines.new_full(lines.shape[1:], -torch.inf)
+
+
+def _as_tuple(piece: type[Epilogue], result: Any) -> tuple[Any, ...]:
+    results = tuple(result) if isinstance(result, tuple | list) else (result,)
+    if len(results) != 1 + len(piece.outputs):
+        raise TypeError(
+            f"{piece.__name__} returned {len(results)} values. Return the new value, then one for "
+            f"each of its outputs, {piece.outputs}."
+        )
+    return results

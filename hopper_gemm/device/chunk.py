@@ -1,0 +1,99 @@
+"""A chunk of the output, 16 rows of one warp, as its lanes hold it; and what an epilogue reads
+and reduces there.
+
+A lane holds two rows, 8 apart, and in each a pair of columns out of every 8.
+"""
+
+import math
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float16, Float32, Int32, Int64, Uint16, Uint32
+
+from hopper_gemm.device import ptx
+from hopper_gemm.device.elementwise import OPERATIONS
+from hopper_gemm.plan.schedule import Tile
+from hopper_gemm.plan.spec import ITEM_BYTES, WARP_ROWS, Input, Layout
+
+Place = tuple[int, int]  # of a value, from the lane's first
+Words = dict[Place, list[Uint32]]
+
+
+class Strided(NamedTuple):
+    """A tensor in global memory."""
+
+    address: Int64
+    layout: Layout
+
+    def at(self, tile: Tile, row: Uint32, col: Uint32, item_bytes: int) -> Int64:
+        layout = self.layout
+        inner, outer = layout.batch_strides
+        offset = tile.inner_batch * inner + tile.outer_batch * outer
+        return (
+            self.address + (offset + row * layout.row_stride + col * layout.col_stride) * item_bytes
+        )
+
+
+class Chunk:
+    def __init__(self, tile: Tile, top: Uint32, left: Uint32, cols: int, bounds: Layout) -> None:
+        self.tile, self.top, self.left = tile, top, left
+        self.places = [(8 * (i // 2 % 2), 8 * (i // 4) + i % 2) for i in range(cols // 2)]
+        self._cols, self._bounds = cols, bounds
+        self._lane = Uint32(cute.arch.lane_idx())
+        self._row, self._col = top + self._lane // 4, left + self._lane % 4 * 2
+
+    def request(self, form: Input, source: Strided) -> Words:
+        """Starts this lane's loads of an input. `unpack` is what waits for them."""
+        item_bytes = ITEM_BYTES[form.dtype]
+        first = source.at(self.tile, self._row, self._col, item_bytes)
+        col_stride = 1 if form.is_paired else source.layout.col_stride
+        words = {}
+        for row, col in dict.fromkeys(_loaded_from(form, place) for place in self.places):
+            address = first + (row * source.layout.row_stride + col * col_stride) * item_bytes
+            size = item_bytes * (2 if form.is_paired else 1)
+            cols_left = Int32(self._bounds.cols - self._col) if form.by_col else Int32(1)
+            if form.by_row:
+                cols_left *= self._row + row < self._bounds.rows
+            words[row, col] = ptx.load_if(col, cols_left, address, size)
+        return words
+
+    def reduce(self, kind: str, values: list[Float32], by_row: bool, partials: Strided) -> None:
+        """Writes the chunk's sum or maximum for each row, or each column, into `partials`."""
+        combine, identity = (
+            (OPERATIONS["max"], -math.inf) if "max" in kind else (OPERATIONS["add"], 0)
+        )
+        totals: dict[int, Float32] = {}
+        for place, value in zip(self.places, values, strict=True):
+            value = Float32(cutlass.select_(self._is_inside(place), value, Float32(identity)))
+            line = place[0 if by_row else 1]
+            totals[line] = combine(totals[line], value) if line in totals else value
+        for line, total in totals.items():
+            for distance in (1, 2) if by_row else (4, 8, 16):
+                total = combine(total, cute.arch.shuffle_sync_bfly(total, distance))
+            if by_row:
+                place, is_writer = (line, 0), self._lane % 4 == 0
+                address = partials.at(self.tile, self._row + line, self.left // self._cols, 4)
+            else:
+                place, is_writer = (0, line), self._lane < 4
+                address = partials.at(self.tile, self.top // WARP_ROWS, self._col + line, 4)
+            ptx.store_if(is_writer & self._is_inside(place), address, total)
+
+    def _is_inside(self, place: Place) -> Boolean:
+        row, col = self._row + place[0], self._col + place[1]
+        return (row < self._bounds.rows) & (col < self._bounds.cols)
+
+
+def unpack(form: Input, words: Words, place: Place) -> Float32:
+    loaded = words[_loaded_from(form, place)]
+    second = place[1] % 2 if form.is_paired else 0
+    if form.dtype == "float32":
+        return loaded[second].bitcast(Float32)
+    if form.dtype == "bfloat16":
+        return (loaded[0] >> 16 * second << 16).bitcast(Float32)
+    return Uint16(loaded[0] >> 16 * second).bitcast(Float16).to(Float32)
+
+
+def _loaded_from(form: Input, place: Place) -> Place:
+    row, col = place
+    return row * form.by_row, (col - col % 2 * form.is_paired) * form.by_col

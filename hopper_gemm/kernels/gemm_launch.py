@@ -1,0 +1,95 @@
+"""The GEMM's host side: it encodes the tensor maps, and launches the kernel once or twice."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Constexpr, Float32, Int64
+
+from hopper_gemm.device import tma
+from hopper_gemm.device.arguments import typed
+from hopper_gemm.device.chunk import Strided
+from hopper_gemm.device.reduction import Workspace
+from hopper_gemm.device.store import EpilogueArguments
+from hopper_gemm.kernels.gemm import gemm
+from hopper_gemm.plan.program import PLAIN
+from hopper_gemm.plan.schedule import Launch, Schedule, select
+from hopper_gemm.plan.spec import WARP_ROWS, GemmArguments, GemmSpec, Layout, OperandTile
+
+
+@cute.jit
+def launch_gemm(
+    spec: Constexpr[GemmSpec],
+    arguments: GemmArguments,
+    a: Int64,
+    b: Int64,
+    out: Int64,
+    more: Any,
+    partials: Int64,
+    counters: Int64,
+    stream: CUstream,
+) -> None:
+    """`more` is None, or else the addresses for `arguments`' other layouts and then the scalars."""
+    gemm.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
+    schedule = arguments.schedule
+    b_parts, epilogue = _unpack(arguments, b, out, more)
+    for index in cutlass.range(arguments.launches):
+        launch = _either(index == 0, arguments.first, arguments.second)
+        maps = _maps(spec, launch, Strided(a, arguments.a), b_parts, epilogue.matrices)
+        gemm(spec, maps, epilogue, Workspace(partials, counters), schedule, launch).launch(
+            grid=(launch.workers, schedule.block_m, schedule.block_n),
+            block=(spec.threads, 1, 1),
+            cluster=(1, launch.cluster_m, launch.cluster_n),
+            smem=spec.smem_bytes,
+            min_blocks_per_mp=1,
+            use_pdl=True,
+            stream=stream,
+        )
+
+
+def signature(spec: GemmSpec) -> tuple[Any, ...]:
+    """`launch_gemm`'s arguments up to the stream, as stand-ins that give their types."""
+    program, layout, address = spec.epilogue.program, typed(Layout), Int64(0)
+    counts = spec.b.parts, len(spec.epilogue.inputs), len(program.matrices), len(program.reductions)
+    groups = [(layout,) * count for count in counts]
+    arguments = GemmArguments._make([layout, *groups, *map(typed, (Schedule, int, Launch, Launch))])
+    more = (address,) * (sum(counts) - 2) + (Float32(0),) * program.scalars
+    return spec, arguments, *[address] * 3, None if program == PLAIN else more, address, address
+
+
+def _unpack(
+    arguments: GemmArguments, b: Int64, out: Int64, more: Sequence[Any] | None
+) -> tuple[list[Strided], EpilogueArguments]:
+    rest = iter(more or ())
+
+    def take(layouts: Sequence[Layout], *first: Int64) -> list[Strided]:
+        addresses = [*first, *(next(rest) for _ in layouts[len(first) :])]
+        return list(map(Strided, addresses, layouts))
+
+    b_parts, inputs = take(arguments.b, b), take(arguments.inputs)
+    matrices, partials = take(arguments.matrices, out), take(arguments.partials)
+    return b_parts, EpilogueArguments(inputs, list(rest), matrices, partials)
+
+
+def _either(is_first: Boolean, first: Launch, second: Launch) -> Launch:
+    return Launch(*(select(is_first, *pair) for pair in zip(first, second, strict=True)))
+
+
+def _maps(
+    spec: GemmSpec, launch: Launch, a: Strided, b: Sequence[Strided], matrices: Sequence[Strided]
+) -> tma.Maps:
+    def operand_map(operand: Strided, tile: OperandTile, lines: int) -> tma.TensorMap:
+        row_major = operand.layout if tile.k_major else operand.layout.transposed()
+        return tma.tensor_map(operand.address, spec.dtype, row_major, lines, tile.span)
+
+    return tma.Maps(
+        operand_map(a, spec.a, launch.a_lines),
+        [operand_map(part, spec.b, launch.b_lines) for part in b],
+        [
+            tma.tensor_map(address, spec.out_dtype, layout, WARP_ROWS, spec.chunk_span)
+            for address, layout in matrices
+            if spec.tma_store
+        ],
+    )

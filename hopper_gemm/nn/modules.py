@@ -1,0 +1,60 @@
+"""`Linear` and `GatedMLP`."""
+
+import torch
+from torch import nn
+
+from hopper_gemm.nn.fusing import activation_name, can_bypass
+from hopper_gemm.ops.linear import linear
+from hopper_gemm.ops.mlp import mlp
+
+GATES = {"silu": "swiglu", "gelu": "geglu"}  # by the activation that the gate passes through
+
+
+class Linear(nn.Linear):
+    """`torch.nn.Linear` on our kernels, with the same parameters and state dict.
+
+    Set `weight_grad` to an fp32 tensor, and backward adds the weight's gradient to that instead.
+    """
+
+    weight_grad: torch.Tensor | None = None
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return linear(input, self.weight, self.bias, weight_grad=self.weight_grad)
+
+
+class GatedMLP(nn.Module):
+    """`down_proj(act_fn(gate_proj(x)) * up_proj(x))` in two kernels, with Llama's state dict.
+
+    While one of its parts has a hook or has been replaced, it calls them one by one instead.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        activation: str = "swiglu",
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if activation not in GATES.values():
+            raise ValueError(f"activation is {activation!r}. Use 'swiglu' or 'geglu'.")
+        super().__init__()
+        self.gate_proj = Linear(hidden_size, intermediate_size, bias, device, dtype)
+        self.up_proj = Linear(hidden_size, intermediate_size, bias, device, dtype)
+        self.down_proj = Linear(intermediate_size, hidden_size, bias, device, dtype)
+        self.act_fn = nn.SiLU() if activation == "swiglu" else nn.GELU()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        activation = activation_name(self.act_fn)
+        if not (
+            activation in GATES
+            and can_bypass(Linear, [gate, up, down], self.act_fn)
+            and (gate.bias is None) == (up.bias is None)
+        ):
+            result: torch.Tensor = down(self.act_fn(gate(x)) * up(x))
+            return result
+        bias = None if gate.bias is None else torch.cat([gate.bias, up.bias])
+        return mlp(x, gate.weight, up.weight, bias, down.weight, down.bias, GATES[activation])

@@ -1,0 +1,86 @@
+"""A product with any epilogue, as an operator.
+
+Its backward pass is general rather than fast: it computes the product again, and lets autograd
+differentiate the pieces' references. `linear` and the MLPs have passes of their own.
+"""
+
+from typing import Any
+
+import torch
+
+from hopper_gemm.epilogues.recipe import join, recipe_of
+from hopper_gemm.ops.dispatch import refuse_second_derivatives
+from hopper_gemm.ops.fusion import Fusion, signature
+from hopper_gemm.ops.mm import gradient_like, mm, parse_config
+from hopper_gemm.ops.product import product
+
+
+@torch.library.custom_op("hopper_gemm::fused", mutates_args=())
+def fused(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    up: torch.Tensor | None,
+    tensors: list[torch.Tensor],
+    out_dtype: torch.dtype | None,
+    key: str,
+    scalars: list[float],
+    config: str,
+) -> list[torch.Tensor]:
+    fusion = Fusion(recipe_of(key), tensors, scalars, up)
+    return product(a, b, None, out_dtype, parse_config(config), fusion)
+
+
+@fused.register_fake
+def _fake(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    up: torch.Tensor | None,
+    tensors: list[torch.Tensor],
+    out_dtype: torch.dtype | None,
+    key: str,
+    scalars: list[float],
+    config: str,
+) -> list[torch.Tensor]:
+    outputs = signature(a, b, out_dtype, None, Fusion(recipe_of(key), tensors, scalars, up))
+    return [a.new_empty(shape, dtype=dtype) for shape, dtype in outputs]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+    a, b, up, tensors, _, ctx.key, ctx.scalars, _ = inputs
+    ctx.save_for_backward(a, b, up, *tensors)
+
+
+def _backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
+    recipe = recipe_of(ctx.key)
+    for piece in recipe.pieces:
+        if not piece.differentiable:
+            raise NotImplementedError(
+                f"the epilogue {piece.__name__} declares no backward, so it has no gradient. Set "
+                "`differentiable = True` in its class, or call it under torch.no_grad()."
+            )
+    refuse_second_derivatives("a product with an epilogue")
+    a, b, up, *tensors = ctx.saved_tensors
+    weights = [b] if up is None else [b, up]
+    sums = join([mm(a, weight, torch.float32, "") for weight in weights])
+    leaves = [x.detach().requires_grad_() for x in (sums, *tensors)]
+    with torch.enable_grad():
+        outputs = recipe.reference(leaves[0], leaves[1:], ctx.scalars)
+    used = [(x, grad.float()) for x, grad in zip(outputs, grads, strict=True) if x.requires_grad]
+    grad_sums, *grad_tensors = torch.autograd.grad(
+        [x for x, _ in used], leaves, [grad for _, grad in used], materialize_grads=True
+    )
+    grad_sums = grad_sums.to(a.dtype)
+    a_wanted, *weights_wanted = ctx.needs_input_grad[:3]
+    grad_a = None
+    if a_wanted:
+        grad_a = gradient_like(grad_sums, join(weights).mT, a.shape[:-2], False).reshape(a.shape)
+    grad_weights: list[torch.Tensor | None] = [None, None]
+    for index, part in enumerate(grad_sums.tensor_split(len(weights), -1)):
+        if weights_wanted[index]:
+            grad_weight = gradient_like(a.mT, part, b.shape[:-2], weights[index].stride(-2) == 1)
+            grad_weights[index] = grad_weight.reshape(b.shape)
+    # PyTorch takes an empty list for a list of tensors, and wants one back.
+    return grad_a, *grad_weights, grad_tensors, None, None, None if ctx.scalars else [], None
+
+
+fused.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,113 @@
+"""An epilogue as data: what its Python code did to symbolic values.
+
+The kernel is compiled from this record, never from the code. So the compile cache sees any edit
+that changes the arithmetic, wherever it was made, and an epilogue needs no DSL to be defined.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+FULL = "full"
+REDUCTIONS = ("row_sum", "row_max", "column_sum", "column_max")
+LEAVES = ("product", "input", "scalar", "constant")
+
+Node = tuple[Any, ...]  # an operation, then a leaf's own argument or the indices of earlier nodes
+
+
+class Program(NamedTuple):
+    name: str
+    nodes: tuple[Node, ...]
+    results: tuple[tuple[int, str], ...]  # a node and a kind of output; the first is the result
+    scalars: int
+    is_gated: bool  # it reads two products, ("product", 0) and ("product", 1)
+
+    @staticmethod
+    def of(
+        name: str, results: Sequence[tuple["Value", str]], scalars: int, is_gated: bool
+    ) -> "Program":
+        nodes: dict[Node, int] = {}
+        seen: dict[int, int] = {}
+
+        def index(value: Value) -> int:
+            if id(value) not in seen:
+                is_leaf = value.operation in LEAVES
+                node = (
+                    value.operation,
+                    *(value.arguments if is_leaf else map(index, value.arguments)),
+                )
+                seen[id(value)] = nodes.setdefault(node, len(nodes))
+            return seen[id(value)]
+
+        indexed = tuple((index(value), kind) for value, kind in results)
+        return Program(name, tuple(nodes), indexed, scalars, is_gated)
+
+    @property
+    def matrices(self) -> list[int]:
+        """The nodes that are stored whole."""
+        return [node for node, kind in self.results if kind == FULL]
+
+    @property
+    def reductions(self) -> list[tuple[int, str]]:
+        return [(node, kind) for node, kind in self.results if kind != FULL]
+
+
+def _binary(operation: str, reflected: bool = False) -> Any:
+    def method(self: "Value", other: "Value | float") -> "Value":
+        pair = (self, Value.of(other))
+        return Value(operation, *(pair[::-1] if reflected else pair))
+
+    return method
+
+
+def _unary(operation: str) -> Any:
+    return lambda self: Value(operation, self)
+
+
+class Value:
+    """One fp32 element. Its methods mean what `torch.Tensor`'s do; a comparison gives 0 or 1."""
+
+    def __init__(self, operation: str, *arguments: Any) -> None:
+        self.operation, self.arguments = operation, arguments
+
+    @staticmethod
+    def of(value: Any) -> "Value":
+        if isinstance(value, Value):
+            return value
+        if not isinstance(value, int | float):
+            raise TypeError(
+                f"an epilogue's apply used a {type(value).__name__}. It can use numbers, its "
+                "arguments and its fields: declare a tensor as a field."
+            )
+        return Value("constant", repr(float(value)))  # as text, NaN equals itself
+
+    __add__, __radd__ = _binary("add"), _binary("add", True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
+    __lt__, __gt__ = _binary("lt"), _binary("lt", True)
+    __le__, __ge__ = _binary("le"), _binary("le", True)
+    __eq__, __ne__ = _binary("eq"), _binary("ne")
+    __and__, __or__ = _binary("mul"), _binary("max")
+    __neg__ = _unary("neg")
+    __abs__ = abs = _unary("abs")
+    exp, log, sqrt, rsqrt = map(_unary, ("exp", "log", "sqrt", "rsqrt"))
+    erf, tanh, sigmoid = map(_unary, ("erf", "tanh", "sigmoid"))
+
+    def __invert__(self) -> "Value":
+        return Value("eq", self, Value.of(0))
+
+    def clamp(self, min: Any = None, max: Any = None) -> "Value":
+        value = self if min is None else Value("max", self, Value.of(min))
+        return value if max is None else Value("min", value, Value.of(max))
+
+    def where(self, condition: "Value", other: Any) -> "Value":
+        return Value("where", self, Value.of(condition), Value.of(other))
+
+    def float(self) -> "Value":
+        return self
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("an epilogue's apply cannot branch on a value. Use x.where(condition, y).")
+
+
+PLAIN = Program.of("", [(Value("product", 0), FULL)], scalars=0, is_gated=False)
