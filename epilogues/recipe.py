@@ -49,7 +49,7 @@ class Recipe:
         """Every output, in fp32, from the fp32 product."""
         products = product.tensor_split(2, -1) if self.is_gated else (product,)
         inputs = (
-            part.float()
+            part.float().expand_as(products[0])
             for slot, tensor in zip(self.inputs, tensors, strict=True)
             for part in halves(tensor, slot.is_wide)
         )

@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import torch
+from torch.nn import functional
 
 import hopper_gemm as hg
 from hopper_gemm.plan.card import H100, Card
@@ -21,6 +22,21 @@ CARDS = [
     Card("16 SMs", (16, 8, 4, 2), 6 << 20, 4e11),
     Card("no cluster of 8", (14, 7, 2, 0), 6 << 20, 4e11),
 ]
+
+
+def gated(activation):
+    return lambda x: activation(x[..., : x.shape[-1] // 2]) * x[..., x.shape[-1] // 2 :]
+
+
+FORMULAS = {
+    "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "silu": functional.silu,
+    "swiglu": gated(functional.silu),
+    "geglu": gated(functional.gelu),
+}
 
 
 def integers(*shape, device="cuda", dtype=BF16, layout="n"):
@@ -60,6 +76,22 @@ def assert_exact(a, b, out_dtype=None, config=None):
 
 def error(got, want):
     return float((got.double() - want).norm() / want.norm())
+
+
+def assert_as_accurate(ours, theirs, exact):
+    """Each of our tensors is at most twice as far from float64 as PyTorch's."""
+    for index, (got, peer, want) in enumerate(zip(ours, theirs, exact, strict=True)):
+        assert (got.shape, got.dtype) == (peer.shape, peer.dtype), index
+        assert error(got, want) <= 2 * error(peer, want), index
+
+
+def with_gradients(function, tensors, dtype=None):
+    """The result, then the gradient of each tensor, under a fixed upstream gradient."""
+    leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in tensors]
+    result = function(*leaves)
+    generator = torch.Generator().manual_seed(1)
+    upstream = torch.randint(-2, 3, result.shape, generator=generator).to(result)
+    return [result.detach(), *torch.autograd.grad(result, leaves, upstream)]
 
 
 def start_python(code, *arguments, **environment):

@@ -32,7 +32,7 @@ def test_refused_queries_leave_their_figures_out():
 def test_the_check_catches(dtype, fault):
     gemm = Gemm(Shape(96, 128, 4096, "tn"), dtype, "cpu")
     a, b, out = tensors = gemm.new_tensors()
-    expected = gemm.expected(tensors)
+    [expected] = gemm.expected(tensors)
     gemm.check(hg.matmul(a, b, out=out), expected)
     if fault == "an element unwritten":
         out[95, 127] = math.nan

@@ -1,22 +1,44 @@
-"""Autograd, autocast and the compiler."""
+"""Autograd, autocast, graphs and the compiler, for every operator."""
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import hopper_gemm as hg
-from tests.helpers import BF16, FP32, assert_same, exact, integers, operands
+from hopper_gemm import epilogues as ep
+from hopper_gemm.epilogues.base import key_of
+from hopper_gemm.ops.mlp import mlp
+from tests.helpers import BF16, FP32, assert_same, exact, integers, operands, with_gradients
 from tests.test_matmul import BATCHES
+
+CONFIG = hg.Config(cluster=2)
+
+# Functions of x (M, K), w (N, K) and a bias (N,).
+CALLS = {
+    "matmul": lambda x, w, c: hg.transpose(hg.matmul(x, w.T, config=CONFIG)).T + c,
+    "epilogue": lambda x, w, c: hg.matmul(x, w.T, epilogue=ep.Bias(c) >> ep.Scale(2) >> ep.Relu()),
+    "addmm": lambda x, w, c: hg.addmm(c, x, w.T, beta=2),
+    "linear": lambda x, w, c: hg.linear(x, w, c),
+    "activation": lambda x, w, c: hg.linear(x, w, c, activation="relu"),
+    "mlp": lambda x, w, c: mlp(x, w, None, c, w.T, None, "relu"),
+}
+every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+
+
+def arguments(device, m=24, n=32, k=40, dtype=BF16):
+    return [integers(*shape, device=device, dtype=dtype) for shape in [(m, k), (n, k), (n,)]]
+
+
+def assert_all_same(got, want):
+    for ours, theirs in zip(got, want, strict=True):
+        assert_same(ours, theirs)
 
 
 @pytest.mark.parametrize(("a_shape", "b_shape"), BATCHES)
 def test_gradients(device, a_shape, b_shape):
-    pair = [integers(*shape, device=device).requires_grad_() for shape in (a_shape, b_shape)]
-    wide = [x.detach().double().requires_grad_() for x in pair]
-    result = hg.matmul(*pair)
-    upstream = torch.randint_like(result, -2, 3)
-    wanted = torch.autograd.grad(wide[0] @ wide[1], wide, upstream.double())
-    for got, want in zip(torch.autograd.grad(result, pair, upstream), wanted, strict=True):
-        assert_same(got, want.to(BF16))
+    pair = [integers(*shape, device=device) for shape in (a_shape, b_shape)]
+    wanted = with_gradients(torch.matmul, pair, torch.float64)
+    assert_all_same(with_gradients(hg.matmul, pair), [x.to(BF16) for x in wanted])
 
 
 def test_second_derivatives(device):
@@ -29,35 +51,88 @@ def test_second_derivatives(device):
     assert_same(penalty(hg.matmul, FP32), penalty(torch.matmul, torch.float64).float())
 
 
-@pytest.mark.parametrize("requires_grad", [False, True])
-def test_autocast(device, requires_grad):
-    a, b = operands(24, 32, 40, device=device, dtype=FP32)
-    with torch.autocast(device, BF16):
-        result = hg.matmul(a.requires_grad_(requires_grad), b.to(BF16))
-    assert_same(result, exact(a, b, BF16))
+@every_call
+def test_autocast(device, call):
+    x, w, c = arguments(device)
+    want = call(x, w, c)
+    for requires_grad in (False, True):
+        wide = w.float().requires_grad_(requires_grad)
+        with torch.autocast(device, BF16):
+            result = call(x, wide, c)
+        assert_same(result, want)
+    result.sum().backward()
+    assert wide.grad.dtype == FP32
 
 
-def test_inference_mode(device):
+@every_call
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(device, call, reentrant):
+    tensors = arguments(device)
+    plain, checkpointed = ([x.clone().requires_grad_() for x in tensors] for _ in range(2))
+    call(*plain).sum().backward()
+    checkpoint(call, *checkpointed, use_reentrant=reentrant).sum().backward()
+    assert_all_same([x.grad for x in checkpointed], [x.grad for x in plain])
+
+
+@every_call
+def test_backward_twice(device, call):
+    leaves = [x.requires_grad_() for x in arguments(device)]
+    loss = call(*leaves).sum()
+    first = torch.autograd.grad(loss, leaves, retain_graph=True)
+    assert_all_same(torch.autograd.grad(loss, leaves), first)
+
+
+@every_call
+def test_inference_mode(device, call):
+    tensors = arguments(device)
+    want = call(*tensors)
+    with torch.inference_mode():
+        assert_same(call(*(x.clone() for x in tensors)), want)
+
+
+def test_out_in_inference_mode(device):
     with torch.inference_mode():
         a, b = operands(24, 32, 40, device=device)
         assert_same(hg.matmul(a, b, out=hg.matmul(a, -b)), exact(a, b))
 
 
-@pytest.mark.parametrize("config", [None, hg.Config(cluster=2)], ids=str)
-def test_compiles_whole_and_once_for_all_sizes(device, config):
-    def function(a, b):
-        return hg.transpose(hg.matmul(a, b, config=config)) + 1
+@pytest.mark.gpu
+@every_call
+def test_forward_and_backward_in_a_graph(call):
+    leaves = [x.requires_grad_() for x in arguments("cuda")]
 
+    def step():
+        result = call(*leaves)
+        return result.detach(), *torch.autograd.grad(result.sum(), leaves)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step()
+    leaves[0].data.neg_()
+    graph.replay()
+    assert_all_same(captured, step())
+
+
+@pytest.mark.gpu
+@every_call
+def test_no_cublas_kernel_runs(call):
+    tensors = arguments("cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with_gradients(call, tensors)
+    operators = {event.name.removeprefix("aten::") for event in profile.events()}
+    assert "to" in operators and not operators & {"mm", "addmm", "bmm", "mv", "dot", "matmul"}
+
+
+@every_call
+def test_compiles_whole_and_once_for_all_sizes(device, call):
     torch._dynamo.reset()
     backend = "inductor" if device == "cuda" else "aot_eager"
-    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
-    for index, sizes in enumerate([(24, 32, 40), (136, 72, 264)]):
-        a, b = (x.requires_grad_() for x in operands(*sizes, device=device))
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend=backend)
+    for index, sizes in enumerate([(24, 32, 40), (56, 48, 16)]):
+        tensors = arguments(device, *sizes)
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
-            result = compiled(a, b)
-        assert_same(result, exact(a, b).T + 1)
-        result.sum().backward()
-        assert_same(a.grad, exact(torch.ones_like(result.T), b.T))
+            got = with_gradients(compiled, tensors)
+        torch.testing.assert_close(got, with_gradients(call, tensors), rtol=2**-7, atol=0)
 
 
 def test_out_compiles_too(device):
@@ -67,9 +142,35 @@ def test_out_compiles_too(device):
     assert_same(out, exact(a, b))
 
 
-@pytest.mark.parametrize(("a_shape", "b_shape"), [((24, 40), (40, 9)), ((2, 1, 8, 16), (3, 16, 8))])
-def test_opcheck(device, a_shape, b_shape):
-    a, b = (integers(*x, device=device, layout="t").requires_grad_() for x in (a_shape, b_shape))
-    for operator, arguments in [("matmul", (a, b, FP32, "")), ("transpose", (a,))]:
-        report = torch.library.opcheck(getattr(torch.ops.hopper_gemm, operator), arguments)
-        assert set(report.values()) == {"SUCCESS"}
+OPERATORS = {
+    "matmul": lambda new: (new(24, 40), new(9, 40).mT, FP32, ""),
+    "matmul batched": lambda new: (new(2, 1, 16, 8).mT, new(3, 16, 8), None, ""),
+    "transpose": lambda new: (new(2, 24, 40),),
+    "addmm": lambda new: (new(32), new(24, 40), new(32, 40).T, None, 2.0, 0.5),
+    "linear": lambda new: (new(2, 24, 40), new(32, 40), new(32), None, None),
+    "activated_linear": lambda new: (
+        *(new(24, 40), new(32, 40), new(32, 40), new(64)),
+        *(None, None, "swiglu", True),
+    ),
+    "fused": lambda new: (
+        *(new(24, 40), new(32, 40).T, None, [new(32)]),
+        *(None, key_of(ep.Bias, ep.RowSum), [], ""),
+    ),
+    "mlp_second_layer": lambda new: (
+        *(new(24, 32).detach(), new(24, 32), new(40, 32), None, new(32)),
+        "relu",
+    ),
+    "mlp_gradient": lambda new: (
+        *(new(*shape).detach() for shape in [(24, 40), (40, 32), (24, 32)]),
+        *("relu", True),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_opcheck(device, name):
+    def new(*shape):
+        return integers(*shape, device=device).requires_grad_()
+
+    operator = getattr(torch.ops.hopper_gemm, name.split()[0])
+    assert set(torch.library.opcheck(operator, OPERATORS[name](new)).values()) == {"SUCCESS"}

@@ -18,7 +18,7 @@ from hopper_gemm.bench.telemetry import Reading, Telemetry
 from hopper_gemm.bench.workloads import Tensors, Workload
 from hopper_gemm.runtime import driver
 
-Contender = Callable[..., Any]  # takes a workload's tensors, and writes the last of them
+Contender = Callable[..., Any]  # takes a workload's tensors; returns a tensor, or a tuple of them
 
 _MAX_GRAPH_CALLS = 256
 _L2_MULTIPLE = 4
@@ -26,6 +26,7 @@ _LEAD_IN = 0.15  # of each window is not timed: the clock is still that of the c
 _SETTLE_WINDOW_SECONDS = 0.6
 _SETTLE_WINDOWS = (5, 15)  # at least, at most
 _SETTLED = 0.01
+_COOLING_SECONDS = 1.5  # after a shorter pause the card is still hot, and two windows may do
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     calls: int
     seconds: float  # of one replay, roughly
+    results: Tensors  # of its first call
 
 
 class Meter:
@@ -59,6 +61,7 @@ class Meter:
         self._telemetry = telemetry
         self._stream = torch.cuda.Stream()
         self._events = [driver.call("cuEventCreate", 0) for _ in range(2)]
+        self._hot_at = -math.inf
 
     def measure(
         self,
@@ -76,9 +79,11 @@ class Meter:
             for name, contender in contenders.items():
                 try:
                     graph = self._capture(contender, sets, method.graph_seconds)
-                    sets[0][-1].fill_(math.nan)
+                    for result in graph.results:
+                        result.fill_(math.nan)
                     replay_seconds = self._time(graph, 1)
-                    workload.check(sets[0][-1], expected)
+                    for result, want in zip(graph.results, expected, strict=True):
+                        workload.check(result, want)
                     graphs[name] = graph._replace(seconds=replay_seconds)
                 except (RuntimeError, ValueError) as error:
                     errors[name] = str(error)
@@ -100,11 +105,12 @@ class Meter:
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin()
         try:
-            for call in range(calls):
+            results = contender(*sets[0])
+            for call in range(1, calls):
                 contender(*sets[call % len(sets)])
         finally:
             graph.capture_end()
-        untimed = _Graph(graph, calls, 0)
+        untimed = _Graph(graph, calls, 0, results if isinstance(results, tuple) else (results,))
         self._replay(untimed, 1)  # the first replay also uploads the graph
         return untimed
 
@@ -120,10 +126,14 @@ class Meter:
             for turn, name in enumerate(names[:: -1 if round_ % 2 else 1]):
                 windows[name].append(self._window(graphs[name], method.seconds / method.rounds))
                 progress((round_ + (turn + 1) / len(names)) / method.rounds)
+        if names and method.mode == "sustained":
+            self._hot_at = time.monotonic()
         return windows
 
     def _settle(self, graph: _Graph) -> None:
         least, most = _SETTLE_WINDOWS
+        if time.monotonic() - self._hot_at < _COOLING_SECONDS:
+            least = 2
         states = []
         for _ in range(most):
             seconds, reading = self._window(graph, _SETTLE_WINDOW_SECONDS)

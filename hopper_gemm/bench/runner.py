@@ -23,8 +23,8 @@ from hopper_gemm.plan.problem import Problem
 BASELINE = "cuBLAS"
 
 
-def cublas(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-    torch.matmul(a, b, out=out)
+def cublas(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    return torch.matmul(a, b, out=out)
 
 
 def ours(config: Config | None = None) -> Contender:

@@ -9,7 +9,7 @@ import torch
 
 from hopper_gemm.bench.shapes import Shape
 
-Tensors = tuple[torch.Tensor, ...]  # the inputs, then the output
+Tensors = tuple[torch.Tensor, ...]
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPES["tf32"] = torch.float32  # with TF32 allowed, for every contender
@@ -33,7 +33,7 @@ class Workload(Protocol):
 
     def new_tensors(self) -> Tensors: ...
 
-    def expected(self, tensors: Tensors) -> torch.Tensor: ...
+    def expected(self, tensors: Tensors) -> Tensors: ...
 
     def check(self, out: torch.Tensor, expected: torch.Tensor) -> None:
         """Raises WrongResultError if any element is off."""
@@ -60,17 +60,18 @@ class Gemm:
         return 4 * self.shape.batch * self.shape.n * (self.shape.m + 2 * self.shape.k) + (2 << 30)
 
     def new_tensors(self) -> Tensors:
+        """`a`, `b` and `out`."""
         m, n, k, layout = self.shape.m, self.shape.n, self.shape.k, self.shape.layout
         return self._random(m, k, layout[0]), self._random(k, n, layout[1]), self._random(m, n, "n")
 
-    def expected(self, tensors: Tensors) -> torch.Tensor:
+    def expected(self, tensors: Tensors) -> Tensors:
         a, b, out = tensors
         expected = torch.empty_like(out, dtype=torch.float32)
         exact_b = b.double()
         rows = max(1, _CHECK_ELEMENTS // (self.shape.batch * max(self.shape.n, self.shape.k)))
         for part, target in zip(a.split(rows, -2), expected.split(rows, -2), strict=True):
             target.copy_(part.double() @ exact_b)
-        return expected
+        return (expected,)
 
     def check(self, out: torch.Tensor, expected: torch.Tensor) -> None:
         typical = max(1.0, float(torch.linalg.vector_norm(expected)) / expected.numel() ** 0.5)

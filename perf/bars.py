@@ -1,0 +1,179 @@
+"""The figures that a change must keep, in groups that can be run apart."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+import hopper_gemm as hg
+from hopper_gemm.bench.meter import Contender, Method
+from hopper_gemm.bench.results import Case
+from hopper_gemm.bench.runner import BASELINE, Runner, cublas, plan_of
+from hopper_gemm.bench.shapes import Shape, suite, suite_names
+from hopper_gemm.bench.workloads import Gemm
+from hopper_gemm.runtime.precompile import fill_cache
+from perf import host, peers, steps
+from perf.fit_planner import random_shapes
+
+OURS, COMPILED = "ours", "torch.compile"
+PLANNED = {OURS: None}
+LONG, SHORT = Method("sustained", 4.0, 4), Method("sustained", 2.4, 4)
+
+
+class Bar(NamedTuple):
+    """A figure, which is NaN where a contender failed, and the range that it must lie in."""
+
+    name: str
+    figure: float
+    least: float = -math.inf
+    most: float = math.inf
+
+    @property
+    def holds(self) -> bool:
+        return self.least <= self.figure <= self.most
+
+
+def squares(runner: Runner) -> Iterator[Bar]:
+    for size, least in {4096: 1.02, 8192: 1.04, 16384: 1.025}.items():
+        pairs = {"clusters of 2": hg.Config(cluster=2, hybrid=False)} if size == 8192 else {}
+        again = {"cuBLAS again": cublas} if pairs else {}
+        case = runner.gemm(_cube(size), {**PLANNED, **pairs}, LONG, again)
+        yield Bar(f"{size} cubed, over cuBLAS", ratio(case), least)
+        if pairs:
+            yield Bar("8192, over clusters of 2", ratio(case) / ratio(case, *pairs), 1.015)
+            yield Bar("8192, cuBLAS over itself", ratio(case, *again), 0.99, 1.01)
+    for gemm in [
+        *(_cube(8192, layout) for layout in ("nn", "tn", "tt")),
+        _cube(8192, "nt", "fp16"),
+    ]:
+        case = runner.gemm(gemm, PLANNED, SHORT)
+        yield Bar(f"8192 {gemm.shape.layout} {gemm.dtype}, over cuBLAS", ratio(case), 1.02)
+
+
+def layers(runner: Runner) -> Iterator[Bar]:
+    shape = Shape(8192, 28672, 4096)
+    step: steps.Step = steps.GatedStep(steps.swiglu, steps.layer(8192, 28672, 4096), _flops(shape))
+    contenders: dict[str, Contender] = {BASELINE: functional.linear, OURS: steps.fused("swiglu")}
+    case = _run(runner, "swiglu", shape, step, contenders)
+    yield Bar("SwiGLU, over cuBLAS's bare GEMM", ratio(case), 1.0)
+
+    shape = Shape(65536, 3072, 768)
+    step = steps.Step(
+        steps.bias_gelu, [*steps.layer(65536, 3072, 768), ((3072,), 1)], _flops(shape)
+    )
+    contenders = {COMPILED: torch.compile(steps.bias_gelu), OURS: steps.fused("gelu")}
+    case = _run(runner, "bias and gelu", shape, step, contenders)
+    yield Bar("bias and GELU, over torch.compile", ratio(case), 1.1)
+
+    shape = Shape(8192, 14336, 4096)
+    x, up = steps.layer(8192, 14336, 4096)
+    stock, ours = steps.llama_mlp(4096, 14336), hg.nn.convert(steps.llama_mlp(4096, 14336))
+    tensors = [x, x, up, up, ((4096, 14336), 14336**-0.5)]
+    step = steps.Step(steps.training_step(stock, stock), tensors, 9 * _flops(shape))
+    contenders = {
+        COMPILED: steps.training_step(stock, torch.compile(stock)),
+        OURS: steps.training_step(ours, ours),
+    }
+    theirs, own = (steps.peak_bytes(each, step.new_tensors()) for each in contenders.values())
+    case = _run(runner, "LlamaMLP step", shape, step, contenders)
+    yield Bar("LlamaMLP forward and backward, over torch.compile", ratio(case), 1.05)
+    yield Bar("its peak memory, over torch.compile's", own / theirs, most=1.0)
+
+
+def others(runner: Runner) -> Iterator[Bar]:
+    burst = Method.of("burst")
+    case = runner.gemm(Gemm(Shape(1024, 1024, 1024, batch=64)), PLANNED, burst)
+    yield Bar("64 batches of 1024 cubed, over torch.bmm", ratio(case), 1.0)
+    for dtype, least in {"fp32": 2.0, "tf32": 0.95}.items():
+        case = runner.gemm(_cube(8192, "nt", dtype), PLANNED, burst)
+        yield Bar(f"8192 {dtype}, over cuBLAS", ratio(case), least)
+    a, b, _ = _cube(8192, "nt", "fp32").new_tensors()
+    exact = a.double() @ b.double()
+    own, theirs = (float((result - exact).norm()) for result in (hg.matmul(a, b), a @ b))
+    yield Bar("8192 fp32, error over cuBLAS's", own / theirs, most=2.0)
+    step = steps.Step(torch.t, [((8192, 8192), 1)], flops=0)
+    contenders = {"copy": lambda x: x.clone().T, OURS: hg.transpose}
+    case = _run(
+        runner, "transpose", Shape(8192, 8192, 1), step, contenders, Method.of("burst", 0.1)
+    )
+    yield Bar("transposing 8192x8192, over a copy", ratio(case), 0.85)
+
+
+def overheads(runner: Runner) -> Iterator[Bar]:
+    for name, size in {"one launch": 512, "a hybrid pair": 2048}.items():
+        a, b, _ = Gemm(Shape(size, size, 64)).new_tensors()
+        config = hg.Config() if size == 2048 else None
+        figure = host.call_ratio(
+            lambda: hg.matmul(a, b, config=config),  # noqa: B023
+            lambda: torch.mm(a, b),  # noqa: B023
+        )
+        yield Bar(f"host time of matmul, {name}, over torch.mm's", figure, most=1.25)
+    x, module = a[:512], torch.nn.Linear(64, 512, device="cuda", dtype=torch.bfloat16)
+    for name, grad_mode in {"inference": torch.no_grad, "training": torch.enable_grad}.items():
+        tensors = x, module.weight, module.bias
+        with grad_mode():
+            figure = host.call_ratio(
+                lambda: hg.linear(*tensors),  # noqa: B023
+                lambda: functional.linear(*tensors),  # noqa: B023
+            )
+        yield Bar(f"host time of linear, {name}, over F.linear's", figure, most=1.5)
+    shipped = [shape for name in suite_names() for shape in suite(name)]
+    larger = [Shape(10 * s.m, 10 * s.n, 10 * s.k, s.layout) for s in shipped]
+    gemms = list(map(Gemm, shipped + larger))
+    yield Bar("planning, worst, in ms", 1e3 * max(map(host.planning_seconds, gemms)), most=1.0)
+    workspace = max(plan_of(gemm, None).workspace_bytes for gemm in gemms)
+    yield Bar("Stream-K's workspace, largest, in MiB", workspace / 2**20, most=64)
+
+
+def suites(runner: Runner) -> Iterator[Bar]:
+    floors = {"decode": (1.0, 0.9), "mid": (1.0, 0.9), "train": (1.03, 0.95), "unaligned": (3, 2)}
+    gemms = {name: list(map(Gemm, suite(name))) for name in floors}
+    floors["unseen"] = (1.0, 0.75)
+    unseen = random_shapes(seed=1, each=4)
+    gemms["unseen"] = [Gemm(dataclasses.replace(shape, suite="unseen")) for shape in unseen]
+    plans = (plan_of(gemm, None) for group in gemms.values() for gemm in group)
+    fill_cache(kernel for plan in plans for kernel in plan.kernels())
+    for name, (mean, worst) in floors.items():
+        ratios = [ratio(runner.gemm(x, PLANNED, _burst(x), peers.installed())) for x in gemms[name]]
+        overall = math.exp(statistics.fmean(map(math.log, ratios)))
+        yield Bar(f"{name} suite, mean over cuBLAS", overall, mean)
+        yield Bar(f"{name} suite, worst", overall if math.isnan(overall) else min(ratios), worst)
+
+
+# `suites` imports the peers, so it comes last.
+GROUPS: dict[str, Callable[[Runner], Iterator[Bar]]] = {
+    group.__name__: group for group in (overheads, others, squares, layers, suites)
+}
+
+
+def ratio(case: Case, contender: str = OURS) -> float:
+    ratios = {result.contender: result.ratio for result in case.measurements}
+    return ratios.get(contender) or math.nan
+
+
+def _run(
+    runner: Runner,
+    op: str,
+    shape: Shape,
+    step: steps.Step,
+    contenders: Mapping[str, Contender],
+    method: Method = SHORT,
+) -> Case:
+    return runner.run(Case(shape, "bf16", method.mode, [], op=op), step, contenders, method)
+
+
+def _burst(gemm: Gemm) -> Method:
+    """A heavy product moves the clock, and needs windows long enough for that to even out."""
+    return Method("burst", 0.4, 4) if gemm.flops > 3e10 else Method("burst", 0.06, 4)
+
+
+def _cube(size: int, layout: str = "nt", dtype: str = "bf16") -> Gemm:
+    return Gemm(Shape(size, size, size, layout), dtype)
+
+
+def _flops(shape: Shape) -> int:
+    return Gemm(shape).flops

@@ -1,0 +1,42 @@
+"""Time that the CPU spends: on a warm call, and on planning a new one."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from hopper_gemm.bench.machine import planning_card
+from hopper_gemm.bench.workloads import Gemm
+from hopper_gemm.ops import planning
+
+_CALLS = 100  # few enough that the launch queue never fills
+_ROUNDS = 31
+
+
+def call_ratio(ours: Callable[[], torch.Tensor], theirs: Callable[[], torch.Tensor]) -> float:
+    """Our host time over theirs: the median of interleaved rounds."""
+    torch.testing.assert_close(ours(), theirs(), rtol=0.02, atol=0.2)
+    return statistics.median(_host_seconds(ours) / _host_seconds(theirs) for _ in range(_ROUNDS))
+
+
+def planning_seconds(gemm: Gemm) -> float:
+    """Plans are not remembered at this level, so each try does all the work."""
+    a, b, _ = gemm.stand_ins()
+    card = planning_card()
+    return min(
+        _seconds(lambda: planning.plan_for(planning.problem_of(a, b, None), None, card))
+        for _ in range(3)
+    )
+
+
+def _host_seconds(call: Callable[[], torch.Tensor]) -> float:
+    torch.cuda.synchronize()
+    return _seconds(call, _CALLS)
+
+
+def _seconds(call: Callable[[], object], times: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(times):
+        call()
+    return time.perf_counter() - start

@@ -1,0 +1,44 @@
+"""The regression suite: every figure that the docs quote, against its bar, in under four minutes.
+
+python -m perf.regression [GROUP ...] [--json FILE]
+"""
+
+import argparse
+import math
+import sys
+from pathlib import Path
+
+from hopper_gemm.bench import machine, table
+from hopper_gemm.bench.runner import open_runner
+from perf.bars import GROUPS, Bar
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Measures each figure against its bar.")
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
+    parser.add_argument("--json", type=Path, default="hopper-gemm-regression.json")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.groups) - set(GROUPS):
+        parser.error(f"there is no group {unknown.pop()!r}. Choose from: {', '.join(GROUPS)}.")
+    if not machine.has_hopper():
+        parser.error("timing needs a Hopper card (H100, H200 or GH200).")
+    bars: list[Bar] = []
+    with open_runner() as runner:
+        for name, group in GROUPS.items():
+            if name in (arguments.groups or GROUPS):
+                bars += group(runner)
+                runner.results.save(arguments.json)
+    table.print_results(runner.results)
+    print()
+    table.print_table(("",), ("figure", "bar", ""), map(_row, bars))
+    return not all(bar.holds for bar in bars)
+
+
+def _row(bar: Bar) -> list[str]:
+    limits = {"at least": bar.least, "at most": bar.most}
+    wanted = ", ".join(f"{word} {x:g}" for word, x in limits.items() if math.isfinite(x))
+    return [bar.name, f"{bar.figure:.3f}", wanted, "holds" if bar.holds else "MISSED"]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

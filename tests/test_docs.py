@@ -1,0 +1,34 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import re
+
+import pytest
+
+from tests.helpers import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = {
+    f"{page.name}-{index}": code
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if code.startswith("import ")  # the others are fragments
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs_and_checks_its_result(name):
+    code = EXAMPLES[name]
+    assert "assert" in code and len(code.splitlines()) < 30
+    exec(code, {"__name__": __name__})
+
+
+def test_the_llama_example_trains_alike_before_and_after_convert():
+    output = run_python((ROOT / "examples/llama_block.py").read_text(), CUDA_VISIBLE_DEVICES="")
+    stock, converted = map(float, re.findall(r"tokens/s, loss (\S+)", output))
+    assert "1 MLPs fused" in output and converted == pytest.approx(stock, rel=0.01)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

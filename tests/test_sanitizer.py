@@ -1,0 +1,38 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import hopper_gemm as hg
+from hopper_gemm import Config
+from hopper_gemm import epilogues as ep
+from tests.helpers import BF16, FP32, ROOT
+
+
+def ragged_calls():
+    """Operands come from the CPU, so that nearly every kernel that is checked is ours."""
+
+    def new(*shape, dtype=BF16):
+        return torch.ones(shape, dtype=dtype).cuda()
+
+    for m, n, k in [(2049, 2056, 72), (2055, 2051, 131), (3, 1001, 1000)]:
+        for config in (Config(), Config(stream_k=True), None):
+            assert (hg.matmul(new(m, k), new(n, k).T, config=config).cpu() == k).all()
+    hg.matmul(new(2, 33, 35, dtype=FP32), new(35, 37, dtype=FP32))
+    epilogue = ep.Residual(new(131, 262)) >> ep.ColumnSum() >> ep.SwiGLU() >> ep.RowMax()
+    hg.matmul(new(131, 72), new(262, 72).T, epilogue=epilogue, config=Config())
+    hg.transpose(new(3, 129, 67))
+    torch.cuda.synchronize()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_memcheck_is_clean_on_ragged_sizes(monkeypatch):
+    ragged_calls()  # compiles outside the sanitizer
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # each tensor gets its own bounds
+    code = "from tests.test_sanitizer import ragged_calls; ragged_calls()"
+    tool = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=9"]
+    run = subprocess.run([*tool, sys.executable, "-c", code], cwd=ROOT, capture_output=True)
+    assert run.returncode == 0 and b"ERROR SUMMARY: 0 errors" in run.stdout, run
