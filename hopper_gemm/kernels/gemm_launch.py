@@ -14,7 +14,6 @@ from hopper_gemm.device.chunk import Strided
 from hopper_gemm.device.reduction import Workspace
 from hopper_gemm.device.store import EpilogueArguments
 from hopper_gemm.kernels.gemm import gemm
-from hopper_gemm.plan.program import PLAIN
 from hopper_gemm.plan.schedule import Launch, Schedule, select
 from hopper_gemm.plan.spec import WARP_ROWS, GemmArguments, GemmSpec, Layout, OperandTile
 
@@ -56,7 +55,7 @@ def signature(spec: GemmSpec) -> tuple[Any, ...]:
     groups = [(layout,) * count for count in counts]
     arguments = GemmArguments._make([layout, *groups, *map(typed, (Schedule, int, Launch, Launch))])
     more = (address,) * (sum(counts) - 2) + (Float32(0),) * program.scalars
-    return spec, arguments, *[address] * 3, None if program == PLAIN else more, address, address
+    return spec, arguments, *[address] * 3, more or None, address, address
 
 
 def _unpack(

@@ -52,7 +52,7 @@ class Call:
         more: list[float] = [owners[owner].data_ptr() + offset for owner, offset in self._places]
         more += map(torch.Tensor.data_ptr, partials)
         more += fusion.scalars
-        self._gemm(stream, a.data_ptr(), b.data_ptr(), out.data_ptr(), more)
+        self._gemm(stream, a.data_ptr(), b.data_ptr(), out.data_ptr(), more or None)
         return self._reduced(fusion, [out, *matrices], partials) if partials else [out, *matrices]
 
     def _reduced(

@@ -109,11 +109,11 @@ class Model:
         useful = job.batch * job.m * job.n / (tiles * spec.tile_m * spec.tile_n)
         step_energy = clocks * useful * rates.tensor_energy + smem * rates.smem_energy
         self._energy = tiles * self.k_steps * step_energy
-        self.floor = self._fixed + tiles / card.sms * self.k_steps * self._step
+        dram = job.batch * (self._a_bytes + self._b_bytes + self._out_bytes) / self._dram_bandwidth
+        self.floor = self._fixed + self._maximum(tiles / card.sms * self.k_steps * self._step, dram, 0)
 
     def blocks(self, cluster: tuple[int, int]) -> int:
-        rows, cols = ceil_div(self.tiles_m, cluster[0]), ceil_div(self.tiles_n, cluster[1])
-        return rows * cols * self.job.batch
+        return (-self.tiles_m // cluster[0]) * (-self.tiles_n // cluster[1]) * self.job.batch
 
     def guess(self, cluster: tuple[int, int], waves: int, splits: float) -> float:
         """A much quicker `time`, for a shortlist. `splits` is 0 where there is no remainder."""

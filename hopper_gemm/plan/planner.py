@@ -123,10 +123,10 @@ def _spreads(
     spreads = []
     for shapes, clusters, workers in _seatings(card, max_sms, model.spec):
         # Of the shapes of one size, the first that wastes the fewest tiles.
-        blocks, _, cluster = min((model.blocks(s), rank, s) for rank, s in enumerate(shapes))
+        cluster = min(shapes, key=model.blocks)
         if cluster[0] > model.tiles_m or cluster[1] > model.tiles_n:
             continue
-        waves, remainder = divmod(blocks, workers)
+        waves, remainder = divmod(model.blocks(cluster), workers)
         options = {1}
         if remainder and waves < _STREAM_K_WAVES:
             # Equal pieces share operands in L2; one piece more puts every worker to use. The sum
