@@ -104,22 +104,15 @@ def others(runner: Runner) -> Iterator[Bar]:
 
 
 def overheads(runner: Runner) -> Iterator[Bar]:
-    for name, size in {"one launch": 512, "a hybrid pair": 2048}.items():
-        a, b, _ = Gemm(Shape(size, size, 64)).new_tensors()
-        config = hg.Config() if size == 2048 else None
-        figure = host.call_ratio(
-            lambda: hg.matmul(a, b, config=config),  # noqa: B023
-            lambda: torch.mm(a, b),  # noqa: B023
-        )
+    for name, size in {"one launch": 512, "a hybrid pair": 4096}.items():
+        a, b, _ = _cube(size).new_tensors()
+        figure = host.call_ratio(hg.matmul, torch.mm, a, b)
         yield Bar(f"host time of matmul, {name}, over torch.mm's", figure, most=1.25)
-    x, module = a[:512], torch.nn.Linear(64, 512, device="cuda", dtype=torch.bfloat16)
+    x = torch.randn(512, 512, device="cuda", dtype=torch.bfloat16)
+    layer = torch.nn.Linear(512, 512, device="cuda", dtype=torch.bfloat16)
     for name, grad_mode in {"inference": torch.no_grad, "training": torch.enable_grad}.items():
-        tensors = x, module.weight, module.bias
         with grad_mode():
-            figure = host.call_ratio(
-                lambda: hg.linear(*tensors),  # noqa: B023
-                lambda: functional.linear(*tensors),  # noqa: B023
-            )
+            figure = host.call_ratio(hg.linear, functional.linear, x, layer.weight, layer.bias)
         yield Bar(f"host time of linear, {name}, over F.linear's", figure, most=1.5)
     shipped = [shape for name in suite_names() for shape in suite(name)]
     larger = [Shape(10 * s.m, 10 * s.n, 10 * s.k, s.layout) for s in shipped]

@@ -1,5 +1,6 @@
 """Time that the CPU spends: on a warm call, and on planning a new one."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from hopper_gemm.bench.machine import planning_card
+from hopper_gemm.bench.meter import Contender
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.ops import planning
 
@@ -14,10 +16,12 @@ _CALLS = 100  # few enough that the launch queue never fills
 _ROUNDS = 31
 
 
-def call_ratio(ours: Callable[[], torch.Tensor], theirs: Callable[[], torch.Tensor]) -> float:
+def call_ratio(ours: Contender, theirs: Contender, *tensors: torch.Tensor) -> float:
     """Our host time over theirs: the median of interleaved rounds."""
-    torch.testing.assert_close(ours(), theirs(), rtol=0.02, atol=0.2)
-    return statistics.median(_host_seconds(ours) / _host_seconds(theirs) for _ in range(_ROUNDS))
+    torch.testing.assert_close(ours(*tensors), theirs(*tensors), rtol=0.02, atol=0.2)
+    calls = [functools.partial(contender, *tensors) for contender in (ours, theirs)]
+    rounds = ([_host_seconds(call) for call in calls] for _ in range(_ROUNDS))
+    return statistics.median(own / other for own, other in rounds)
 
 
 def planning_seconds(gemm: Gemm) -> float:
@@ -26,7 +30,7 @@ def planning_seconds(gemm: Gemm) -> float:
     card = planning_card()
     return min(
         _seconds(lambda: planning.plan_for(planning.problem_of(a, b, None), None, card))
-        for _ in range(3)
+        for _ in range(5)
     )
 
 

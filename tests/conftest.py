@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hopper_gemm.bench.machine import has_hopper
-from hopper_gemm.ops import product
+from hopper_gemm.ops import memo
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -52,9 +52,9 @@ def device(request):
 def tuning_file(tmp_path, monkeypatch):
     path = tmp_path / "tuning.json"
     monkeypatch.setenv("HOPPER_GEMM_TUNING_FILE", str(path))
-    product.forget()
+    memo.forget()
     yield path
-    product.forget()
+    memo.forget()
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -33,6 +34,12 @@ def test_memcheck_is_clean_on_ragged_sizes(monkeypatch):
     ragged_calls()  # compiles outside the sanitizer
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # each tensor gets its own bounds
     code = "from tests.test_sanitizer import ragged_calls; ragged_calls()"
-    tool = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=9"]
-    run = subprocess.run([*tool, sys.executable, "-c", code], cwd=ROOT, capture_output=True)
-    assert run.returncode == 0 and b"ERROR SUMMARY: 0 errors" in run.stdout, run
+    command = ["compute-sanitizer", "--tool=memcheck", sys.executable, "-c", code]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if "Device not supported" in run.stdout:
+        pytest.skip("compute-sanitizer cannot attach to this GPU")
+    # cuda-python, as it loads, asks the driver for functions that may be newer than the driver.
+    probes = len(re.findall(r"Program hit .* API call to cuGetProcAddress", run.stdout))
+    findings = set(re.findall(r"^=+ (\S.*)", run.stdout, re.MULTILINE))
+    assert run.returncode == 0, run.stderr
+    assert f"ERROR SUMMARY: {probes} error" in run.stdout, findings

@@ -14,10 +14,12 @@ from cutlass import Boolean, Float16, Float32, Int32, Int64, Uint16, Uint32
 from hopper_gemm.device import ptx
 from hopper_gemm.device.elementwise import OPERATIONS
 from hopper_gemm.plan.schedule import Tile
-from hopper_gemm.plan.spec import ITEM_BYTES, WARP_ROWS, Input, Layout
+from hopper_gemm.plan.spec import ITEM_BYTES, WARP, WARP_ROWS, Input, Layout
 
 Place = tuple[int, int]  # of a value, from the lane's first
 Words = dict[Place, list[Uint32]]
+
+_LINE_BYTES = 128
 
 
 class Strided(NamedTuple):
@@ -42,6 +44,16 @@ class Chunk:
         self._cols, self._bounds = cols, bounds
         self._lane = Uint32(cute.arch.lane_idx())
         self._row, self._col = top + self._lane // 4, left + self._lane % 4 * 2
+
+    def prefetch(self, form: Input, source: Strided, cols: int, cache: str) -> None:
+        """Fetches an input's cache lines, for these rows and `cols` columns from the first."""
+        item_bytes = ITEM_BYTES[form.dtype]
+        rows, line_cols = WARP_ROWS if form.by_row else 1, _LINE_BYTES // item_bytes
+        row = cutlass.min(self.top + self._lane % rows, self._bounds.rows - 1)
+        for first in range(0, cols if form.by_col else 1, WARP // rows * line_cols):
+            col = self.left + cutlass.min(first + self._lane // rows * line_cols, cols - 1)
+            address = source.at(self.tile, row, cutlass.min(col, self._bounds.cols - 1), item_bytes)
+            ptx.emit(f"prefetch.global.{cache} [$0];", address)
 
     def request(self, form: Input, source: Strided) -> Words:
         """Starts this lane's loads of an input. `unpack` is what waits for them."""

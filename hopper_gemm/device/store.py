@@ -37,8 +37,21 @@ class Output:
         first, bounds = self._chunk(tile, 0), self.arguments.matrices[0].layout
         return (first.top < bounds.rows) & (first.left < bounds.cols)
 
+    def prefetch(self, tile: Tile, matrices: bool) -> None:
+        """Asks for this warp's part of the inputs that are matrices, or of the others.
+
+        A chunk waits for its loads, and with DRAM's latency those waits outlast a mainloop.
+        """
+        spec = self.spec
+        for form, source in zip(spec.epilogue.inputs, self.arguments.inputs, strict=True):
+            if (form.by_row and form.by_col) == matrices:
+                for slab in range(spec.slabs):
+                    first = self._chunk(tile, slab * spec.chunks // spec.slabs)
+                    first.prefetch(form, source, spec.out_cols, "L2" if matrices else "L1")
+
     def store(self, maps: Sequence[tma.TensorMap], tile: Tile, acc: cute.Tensor) -> None:
         spec, program = self.spec, self.spec.epilogue.program
+        self.prefetch(tile, matrices=True)
         chunks = [self._chunk(tile, index) for index in range(spec.chunks)]
         requested: dict[int, list[Words]] = {}
         for index, chunk in enumerate(chunks):

@@ -100,6 +100,7 @@ def _consume(
     for item in cutlass.range(share.items, unroll=1):
         work = schedule.work(share, item)
         if item % teams == Uint32(warp) // team_warps % teams:
+            output.prefetch(schedule.tile(work.block, seat), matrices=False)
             acc = wgmma.accumulator(spec)
             turn = mainloop.Turn(spec.pingpong, item, share.items)
             mainloop.multiply(pipeline, acc, _group_row(spec, warp), tick, work, turn)

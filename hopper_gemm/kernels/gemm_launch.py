@@ -34,9 +34,14 @@ def launch_gemm(
     gemm.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
     schedule = arguments.schedule
     b_parts, epilogue = _unpack(arguments, b, out, more)
+    out_maps = _out_maps(spec, epilogue.matrices)
     for index in cutlass.range(arguments.launches):
         launch = _either(index == 0, arguments.first, arguments.second)
-        maps = _maps(spec, launch, Strided(a, arguments.a), b_parts, epilogue.matrices)
+        maps = tma.Maps(
+            _operand_map(Strided(a, arguments.a), spec.a, launch.a_lines),
+            [_operand_map(part, spec.b, launch.b_lines) for part in b_parts],
+            out_maps,
+        )
         gemm(spec, maps, epilogue, Workspace(partials, counters), schedule, launch).launch(
             grid=(launch.workers, schedule.block_m, schedule.block_n),
             block=(spec.threads, 1, 1),
@@ -76,19 +81,14 @@ def _either(is_first: Boolean, first: Launch, second: Launch) -> Launch:
     return Launch(*(select(is_first, *pair) for pair in zip(first, second, strict=True)))
 
 
-def _maps(
-    spec: GemmSpec, launch: Launch, a: Strided, b: Sequence[Strided], matrices: Sequence[Strided]
-) -> tma.Maps:
-    def operand_map(operand: Strided, tile: OperandTile, lines: int) -> tma.TensorMap:
-        row_major = operand.layout if tile.k_major else operand.layout.transposed()
-        return tma.tensor_map(operand.address, spec.dtype, row_major, lines, tile.span)
+def _operand_map(operand: Strided, tile: OperandTile, lines: int) -> tma.TensorMap:
+    row_major = operand.layout if tile.k_major else operand.layout.transposed()
+    return tma.tensor_map(operand.address, tile.dtype, row_major, lines, tile.span)
 
-    return tma.Maps(
-        operand_map(a, spec.a, launch.a_lines),
-        [operand_map(part, spec.b, launch.b_lines) for part in b],
-        [
-            tma.tensor_map(address, spec.out_dtype, layout, WARP_ROWS, spec.chunk_span)
-            for address, layout in matrices
-            if spec.tma_store
-        ],
-    )
+
+def _out_maps(spec: GemmSpec, matrices: Sequence[Strided]) -> list[tma.TensorMap]:
+    return [
+        tma.tensor_map(address, spec.out_dtype, layout, WARP_ROWS, spec.chunk_span)
+        for address, layout in matrices
+        if spec.tma_store
+    ]

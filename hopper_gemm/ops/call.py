@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from hopper_gemm.epilogues.recipe import combine, join
-from hopper_gemm.ops.fusion import Fusion, Signature
+from hopper_gemm.ops.fusion import Signature
 from hopper_gemm.ops.planning import Parts
 from hopper_gemm.plan import outputs
 from hopper_gemm.plan.plan import Plan
@@ -19,52 +19,55 @@ from hopper_gemm.runtime.launch import BoundGemm
 class Call:
     def __init__(self, plan: Plan, signature: Signature, parts: Parts, device: int) -> None:
         self._gemm = BoundGemm(plan, device)
-        self._signature = signature
-        kinds = [slot.name for slot in parts.fusion.recipe.outputs] if parts.fusion else [FULL]
-        self._new_out, *self._new_matrices = (
+        self._slots = parts.slots
+        self._shapes = [shape for shape, _ in signature]
+        self._new_out, *self._new_others = (
             (shape, View.contiguous(shape).strides, dtype)
-            for kind, (shape, dtype) in zip(kinds, signature, strict=True)
-            if kind == FULL
+            for slot, (shape, dtype) in zip(parts.slots, signature, strict=True)
+            if slot.name == FULL
         )
-        shapes = [
-            outputs.partial(plan.problem, plan.spec, x)[0]
-            for _, x in plan.problem.program.reductions
-        ]
-        self._new_partials = [(shape, (shape[1], 1), torch.float32) for shape in shapes]
-        self._places = parts.places
+        self._matrices = 1 + len(self._new_others)
+        self._places = list(parts.places)
+        for index, (_, kind) in enumerate(plan.problem.program.reductions):
+            shape, _ = outputs.partial(plan.problem, plan.spec, kind)
+            self._new_others.append((shape, (shape[1], 1), torch.float32))
+            self._places.append((parts.owners + index, 0))
 
     def __call__(
         self,
         stream: int,
         a: torch.Tensor,
         b: torch.Tensor,
-        out: torch.Tensor | None,
-        fusion: Fusion | None,
+        out: torch.Tensor | None = None,
+        operands: Sequence[torch.Tensor] = (),
+        scalars: Sequence[float] = (),
+        outs: Sequence[torch.Tensor] = (),
     ) -> list[torch.Tensor]:
+        """The last three are those of a `Fusion`."""
         if out is None:
             out = gpu.empty_strided(*self._new_out)
-        if fusion is None:
-            self._gemm(stream, a.data_ptr(), b.data_ptr(), out.data_ptr(), None)
-            return [out]
-        matrices = fusion.outs or [gpu.empty_strided(*new) for new in self._new_matrices]
-        partials = [gpu.empty_strided(*new) for new in self._new_partials]
-        owners = (b, *fusion.operands(), *matrices)
-        more: list[float] = [owners[owner].data_ptr() + offset for owner, offset in self._places]
-        more += map(torch.Tensor.data_ptr, partials)
-        more += fusion.scalars
+        others = outs
+        if self._new_others:
+            others = [*outs, *itertools.starmap(gpu.empty_strided, self._new_others[len(outs) :])]
+        more: list[float] = []
+        if self._places:
+            owners = (b, *operands, *others)
+            for owner, offset in self._places:
+                more.append(owners[owner].data_ptr() + offset)
+        more += scalars
         self._gemm(stream, a.data_ptr(), b.data_ptr(), out.data_ptr(), more or None)
-        return self._reduced(fusion, [out, *matrices], partials) if partials else [out, *matrices]
+        results = [out, *others]
+        return results if len(results) == self._matrices else self._reduced(results)
 
-    def _reduced(
-        self, fusion: Fusion, matrices: list[torch.Tensor], partials: Sequence[torch.Tensor]
-    ) -> list[torch.Tensor]:
-        """Every output, in the recipe's order."""
-        results, unread = [], iter(partials)
-        for (kind, is_wide), (shape, _) in zip(fusion.recipe.outputs, self._signature, strict=True):
+    def _reduced(self, written: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Every output, in the recipe's order, from the matrices and then the partial results."""
+        matrices, partials = iter(written), iter(written[self._matrices :])
+        results = []
+        for (kind, is_wide), shape in zip(self._slots, self._shapes, strict=True):
             if kind == FULL:
-                results.append(matrices.pop(0))
+                results.append(next(matrices))
                 continue
-            parts = list(itertools.islice(unread, 1 + is_wide))
+            parts = list(itertools.islice(partials, 1 + is_wide))
             lines = torch.cat(parts) if is_wide and kind.startswith("row") else join(parts)
             results.append(combine(kind, lines).view(shape))
         return results

@@ -9,16 +9,14 @@ from torch.autograd import forward_ad
 Result = TypeVar("Result")
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_transforms = torch._C._are_functorch_transforms_active
 
 
 def is_plain(*tensors: torch.Tensor | None) -> bool:
     """Whether nothing traces or intercepts operators, and the tensors' memory is as it seems."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    ):
+    if _is_compiling() or _dispatch_modes() or _has_transforms() or _is_tracing():
         return False
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):
@@ -31,7 +29,8 @@ def needs_grad(*tensors: torch.Tensor | None) -> bool:
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
-    return False
+    # Under forward-mode AD, a `Function` raises rather than lose a tangent.
+    return forward_ad._current_level >= 0
 
 
 def operator(
@@ -57,15 +56,14 @@ def operator(
 
     methods = {"forward": staticmethod(forward_and_save), "backward": staticmethod(backward)}
     function: Any = type(f"hopper_gemm_{name}", (torch.autograd.Function,), methods)
+    # `Function.apply` spends 4 us on functorch, which `is_plain` has ruled out.
+    apply = super(torch.autograd.Function, function).apply
 
     def call(*arguments: Any) -> Any:
         operands = arguments[:tensors]
         if not is_plain(*operands):
             return registered(*arguments)
-        # Under forward-mode AD, `Function` raises rather than lose a tangent.
-        if needs_grad(*operands) or forward_ad._current_level >= 0:
-            return function.apply(*arguments)
-        return forward(*arguments)
+        return (apply if needs_grad(*operands) else forward)(*arguments)
 
     return call
 

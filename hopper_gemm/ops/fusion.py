@@ -20,6 +20,10 @@ class Fusion(NamedTuple):
     up: torch.Tensor | None = None  # the second weight of a gated epilogue, where it has two
     outs: Sequence[torch.Tensor] = ()  # where the further matrices go; unchecked, so internal
 
+    def form(self) -> object:
+        """What its plan depends on, apart from its tensors."""
+        return self.recipe, self.up is None
+
     def operands(self) -> Sequence[torch.Tensor]:
         return self.tensors if self.up is None else (*self.tensors, self.up)
 

@@ -46,8 +46,9 @@ def matmul(
     if epilogue is not None:
         results = _with_epilogue(a, b, up, out, out_dtype, epilogue, config)
         return results[0] if len(results) == 1 else tuple(results)
-    if out is not None and _writes_directly(out, a, b):
+    if not needs_grad(a, b, out) and is_plain(a, b, out):
         return product(a, b, out, out_dtype, config)[0]
+    _check_differentiable(out, a, b)
     return _into(mm(a, b, out_dtype, "" if config is None else str(config)), out)
 
 
@@ -61,22 +62,20 @@ def _with_epilogue(
     config: Config | None,
 ) -> list[torch.Tensor]:
     key, tensors, scalars = flatten(epilogue)
-    if _writes_directly(out, a, b, up, *tensors):
+    if not needs_grad(out, a, b, up, *tensors) and is_plain(out, a, b, up, *tensors):
         return product(a, b, out, out_dtype, config, Fusion(recipe_of(key), tensors, scalars, up))
+    _check_differentiable(out, a, b, up, *tensors)
     text = "" if config is None else str(config)
     result, *others = fused(a, b, up, tensors, out_dtype, key, scalars, text)
     return [_into(result, out), *others]
 
 
-def _writes_directly(out: torch.Tensor | None, *operands: torch.Tensor | None) -> bool:
-    if not needs_grad(out, *operands):
-        return is_plain(out, *operands)
-    if out is not None:
+def _check_differentiable(out: torch.Tensor | None, *operands: torch.Tensor | None) -> None:
+    if out is not None and needs_grad(out, *operands):
         raise RuntimeError(
             "out= cannot be differentiated, but an argument requires grad. Drop out, or call "
             "under torch.no_grad()."
         )
-    return False
 
 
 def _into(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:

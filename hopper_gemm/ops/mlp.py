@@ -20,7 +20,8 @@ from hopper_gemm.ops.dispatch import (
     refuse_second_derivatives,
 )
 from hopper_gemm.ops.fusion import Fusion
-from hopper_gemm.ops.linear import activated_linear, linear, rows, run_linear, weight_gradient
+from hopper_gemm.ops.layer import activated_linear, rows, run_linear, weight_gradient
+from hopper_gemm.ops.linear import linear
 from hopper_gemm.ops.product import product
 
 Tensor = torch.Tensor

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from hopper_gemm.epilogues.recipe import halves
+from hopper_gemm.epilogues.recipe import Slot, halves
 from hopper_gemm.ops.checks import DTYPE_NAMES
 from hopper_gemm.ops.fusion import Fusion, Signature, signature
 from hopper_gemm.ops.options import Limits, limits
@@ -16,12 +16,6 @@ from hopper_gemm.plan.problem import Problem, View
 from hopper_gemm.plan.program import FULL, PLAIN
 from hopper_gemm.plan.spec import TMA_ALIGNMENT
 from hopper_gemm.runtime import gpu, tuning
-
-
-def settings(dtype: torch.dtype) -> tuple[object, ...]:
-    """The process-wide state that a plan depends on."""
-    allows_tf32 = dtype is torch.float32 and _allows_tf32(dtype)
-    return limits(), allows_tf32, torch._C._get_deterministic_algorithms()
 
 
 def view_of(tensor: torch.Tensor) -> View:
@@ -43,7 +37,8 @@ class Parts:
         results: Signature,
         fusion: Fusion | None,
     ) -> None:
-        self.fusion = fusion
+        self.slots = fusion.recipe.outputs if fusion else [Slot(FULL, False)]
+        self.owners = 1
         # For each address after the first three: which of (b, operands, further outputs) it lies
         # in, and how many bytes from the start.
         self.places: list[tuple[int, int]] = []
@@ -71,8 +66,9 @@ class Parts:
                     else torch.empty(size, dtype=dtype, device="meta")
                 )
                 outs += self._add(1 + len(operands) + index, x, slot.is_wide)
+            self.owners += len(operands) + len(further)
         self.problem = Problem.of(
-            "tfloat32" if _allows_tf32(a.dtype) else DTYPE_NAMES[a.dtype],
+            "tfloat32" if allows_tf32(a.dtype) else DTYPE_NAMES[a.dtype],
             DTYPE_NAMES[out_dtype],
             view_of(a),
             weights,
@@ -112,5 +108,5 @@ def plan_for(problem: Problem, config: Config | None, card: Card) -> Plan:
     return make_plan(problem, config, card)
 
 
-def _allows_tf32(dtype: torch.dtype) -> bool:
+def allows_tf32(dtype: torch.dtype) -> bool:
     return dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -1,32 +1,22 @@
-"""Computes a product of plain tensors, below autograd and the dispatcher.
+"""Computes a product of plain tensors, below autograd and the dispatcher."""
 
-The first call with given shapes, strides and settings is checked and planned. Later ones look the
-result up and launch, which is what keeps a warm call as cheap as `torch.mm`.
-"""
-
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from hopper_gemm.ops import planning
+from hopper_gemm.ops import memo, planning
 from hopper_gemm.ops.call import Call
 from hopper_gemm.ops.checks import check_out
 from hopper_gemm.ops.fusion import Fusion, Signature, reference, signature
 from hopper_gemm.plan import outputs
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.spec import TMA_ALIGNMENT
 from hopper_gemm.runtime import gpu
-
-_MAX_REMEMBERED = 8192
 
 
 class _Prepared(NamedTuple):
     call: Call | None  # None where the kernel cannot write these outputs, or need not
     # For each operand, the values of `out`'s address minus its own at which the two would clash.
     clashes: list[tuple[range, bool]]
-
-
-_prepared: dict[tuple[object, ...], _Prepared] = {}
 
 
 def product(
@@ -40,50 +30,40 @@ def product(
     """The result, then the epilogue's further outputs."""
     if not a.is_cuda:
         return _without_a_kernel(a, b, out, out_dtype, config, fusion)
+    more: tuple[object, ...]
     try:
-        key = (
-            _describe(a),
-            _describe(b),
-            out is not None and _describe(out),
-            fusion
-            and (
-                fusion.recipe,
-                fusion.up is None,
-                *map(_describe, (*fusion.operands(), *fusion.outs)),
-            ),
-            out_dtype,
-            config,
-            planning.settings(a.dtype),
-        )
-        prepared = _prepared.get(key)
+        if fusion is None:
+            key, more = memo.key((out_dtype, config), a, b, out), ()
+        else:
+            operands, outs = fusion.operands(), fusion.outs
+            key = memo.key((out_dtype, config, fusion.form()), a, b, out, *operands, *outs)
+            more = operands, fusion.scalars, outs
+        prepared = memo.recall(key)
     except (RuntimeError, TypeError):  # a sparse tensor, say. The checks explain it better.
         _checked(a, b, out, out_dtype, config, fusion)
         raise
     if prepared is None:
-        if len(_prepared) >= _MAX_REMEMBERED:
-            _prepared.clear()
-        prepared = _prepared[key] = _prepare(a, b, out, out_dtype, config, fusion)
-    if prepared.call is None or (out is not None and _clashes(prepared, a, b, out, fusion)):
+        memo.remember(key, prepared := _prepare(a, b, out, out_dtype, config, fusion))
+    call = prepared.call
+    if call is None or (out is not None and _clashes(prepared, a, b, out, fusion)):
         return _indirectly(a, b, out, out_dtype, config, fusion)
     if out is not None:
         torch.autograd.graph.increment_version(out)
-    results: list[torch.Tensor] = gpu.run_on(a.get_device(), prepared.call, a, b, out, fusion)
+    results: list[torch.Tensor] = gpu.run_on(a.get_device(), call, a, b, out, *more)
     return results
+
+
+def planned_call(
+    a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, fusion: Fusion | None
+) -> Call | None:
+    """For a caller with a quicker way to look it up. None where only `product` will do."""
+    return _prepare(a, b, None, out_dtype, None, fusion).call
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     if out.shape != result.shape:
         out.resize_(result.shape)
     return out.copy_(result)
-
-
-def forget() -> None:
-    """Has every later call planned again, as after a change to the tuning file."""
-    _prepared.clear()
-
-
-def _describe(x: torch.Tensor) -> tuple[Any, ...]:
-    return x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % TMA_ALIGNMENT
 
 
 def _checked(
@@ -123,7 +103,7 @@ def _prepare(
     clashes = [
         (
             range(1 - _reach(out), _reach(x)),
-            0 <= index < len(inputs) and _describe(x) == _describe(out),
+            0 <= index < len(inputs) and memo.key(None, x) == memo.key(None, out),
         )
         for index, x in enumerate((a, b, *(fusion.operands() if fusion else ())), start=-2)
     ]

@@ -6,7 +6,7 @@ A call that would draw more than the power limit is then slowed down.
 
 from typing import NamedTuple
 
-from hopper_gemm.plan.card import Card
+from hopper_gemm.plan.card import CLUSTER_SIZES, Card
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.plan import cut
 from hopper_gemm.plan.problem import Problem
@@ -109,8 +109,12 @@ class Model:
         useful = job.batch * job.m * job.n / (tiles * spec.tile_m * spec.tile_n)
         step_energy = clocks * useful * rates.tensor_energy + smem * rates.smem_energy
         self._energy = tiles * self.k_steps * step_energy
-        dram = job.batch * (self._a_bytes + self._b_bytes + self._out_bytes) / self._dram_bandwidth
-        self.floor = self._fixed + self._maximum(tiles / card.sms * self.k_steps * self._step, dram, 0)
+
+        # No spread beats one that balances perfectly, and reads each byte from DRAM once.
+        dram = job.batch * (self._a_bytes + self._b_bytes + self._out_bytes)
+        l2 = tiles * self.k_steps * loaded / max(CLUSTER_SIZES)
+        busy = tiles / card.sms * self.k_steps * self._step
+        self.floor = self._throttled(self._fixed + self._phase(busy, l2, dram, card.sms), l2, dram)
 
     def blocks(self, cluster: tuple[int, int]) -> int:
         return (-self.tiles_m // cluster[0]) * (-self.tiles_n // cluster[1]) * self.job.batch
@@ -166,8 +170,12 @@ class Model:
             if splits > 1:
                 time += self._reduction(splits, pieces)
                 l2_total += 2 * pieces * cutters * rows * cols * self._partial
-        energy = self._energy + l2_total * rates.l2_energy + dram_total * rates.dram_energy
-        return float(time * max(1, energy / time) ** rates.throttling)
+        return self._throttled(time, l2_total, dram_total)
+
+    def _throttled(self, time: float, l2: float, dram: float) -> float:
+        rates = self._rates
+        energy = self._energy + l2 * rates.l2_energy + dram * rates.dram_energy
+        return float(time * (energy / time) ** rates.throttling) if energy > time else time
 
     def _reduction(self, splits: float, pieces: int) -> float:
         """Each worker writes its pieces, and the last reads the others'."""

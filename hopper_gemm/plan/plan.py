@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hopper_gemm.plan import outputs
 from hopper_gemm.plan.card import Card
@@ -23,8 +23,6 @@ from hopper_gemm.plan.spec import (
 from hopper_gemm.plan.staging import Operands, stage
 
 MAX_WORKSPACE_BYTES = 64 << 20
-
-_shared_spec = functools.cache(GemmSpec)  # so that its derived sizes are worked out once
 
 
 class UnsupportedError(ValueError):
@@ -75,21 +73,30 @@ def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
 
 
 def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmSpec]:
-    tma_store, epilogue = outputs.stores_by_tma(problem), outputs.epilogue_spec(problem)
-    return lambda config: _shared_spec(
+    return _spec_maker(
         dtype=operands.dtype,
         out_dtype=problem.out_dtype,
         a_k_major=operands.a.k_major,
         b_k_major=operands.b[0].k_major,
-        tile_m=config.tile_m,
-        tile_n=config.tile_n,
-        tile_k=config.tile_k,
-        max_stages=config.stages or MAX_STAGES,
-        pingpong=config.pingpong,
-        tma_store=tma_store,
+        tma_store=outputs.stores_by_tma(problem),
         promotes=problem.dtype == "float32",
-        atomic=config.atomic,
-        epilogue=epilogue,
+        epilogue=outputs.epilogue_spec(problem),
+    )
+
+
+@functools.cache
+def _spec_maker(**of_problem: Any) -> Callable[[Config], GemmSpec]:
+    """Specs are shared, so that their derived sizes are worked out once."""
+    return functools.cache(
+        lambda config: GemmSpec(
+            **of_problem,
+            tile_m=config.tile_m,
+            tile_n=config.tile_n,
+            tile_k=config.tile_k,
+            max_stages=config.stages or MAX_STAGES,
+            pingpong=config.pingpong,
+            atomic=config.atomic,
+        )
     )
 
 

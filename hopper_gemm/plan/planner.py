@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from hopper_gemm.plan import cost
 from hopper_gemm.plan.card import CLUSTER_SIZES, Card
@@ -12,7 +11,6 @@ from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.plan import check_sizes, resident_workers, spec_maker
 from hopper_gemm.plan.problem import Problem
 from hopper_gemm.plan.schedule import ceil_div
-from hopper_gemm.plan.spec import GemmSpec
 from hopper_gemm.plan.staging import Operands, stage
 
 # Each is one kernel to compile, so the list is short.
@@ -35,13 +33,7 @@ _STREAM_K_MARGIN = 1.01  # it takes a workspace, so it has to win clearly
 _SHORTLIST = 3  # spreads of each tiling that the full model is asked about
 
 
-class _Spread(NamedTuple):
-    """The arguments of `cost.Model.time`."""
-
-    cluster: tuple[int, int]
-    clusters: int
-    workers: int
-    max_splits: int
+Spread = tuple[tuple[int, int], int, int, int]  # the arguments of `cost.Model.time`
 
 
 def choose(
@@ -76,14 +68,17 @@ def tilings(problem: Problem, card: Card) -> list[Config]:
     return [dataclasses.replace(tiling, cluster=None) for _, tiling in _models(problem, card)]
 
 
-def _time(model: cost.Model, spread: _Spread) -> float:
-    return model.time(*spread) * (_STREAM_K_MARGIN if spread.max_splits > 1 else 1)
+def _time(model: cost.Model, spread: Spread) -> float:
+    *_, max_splits = spread
+    return model.time(*spread) * (_STREAM_K_MARGIN if max_splits > 1 else 1)
 
 
-def _config(tiling: Config, spread: _Spread) -> Config:
-    splits = spread.max_splits if spread.max_splits > 1 else None
+@functools.lru_cache(maxsize=1024)
+def _config(tiling: Config, spread: Spread) -> Config:
+    cluster, *_, max_splits = spread
+    splits = max_splits if max_splits > 1 else None
     return dataclasses.replace(
-        tiling, cluster=spread.cluster, stream_k=splits is not None, max_splits=splits
+        tiling, cluster=cluster, stream_k=splits is not None, max_splits=splits
     )
 
 
@@ -117,26 +112,30 @@ def _adapted(tiling: Config, swaps: bool, dtype: str) -> Config:
 
 def _spreads(
     model: cost.Model, card: Card, max_sms: int | None = None, whole_k: bool = False
-) -> list[tuple[float, _Spread]]:
+) -> list[tuple[float, Spread]]:
     """The ways to spread the model's tiles over the card, each with a guess at its time."""
     most_splits = 1 if whole_k else ceil_div(model.k_steps, 2)
-    spreads = []
-    for shapes, clusters, workers in _seatings(card, max_sms, model.spec):
+    few_splits = math.isqrt(most_splits) + 1
+    spec, spreads = model.spec, []
+    for shapes, clusters, workers in _seatings(
+        card, max_sms, spec.tile_m, spec.tile_n, spec.a.max_sharers, spec.b.max_sharers
+    ):
         # Of the shapes of one size, the first that wastes the fewest tiles.
-        cluster = min(shapes, key=model.blocks)
+        counts = list(map(model.blocks, shapes))
+        cluster = shapes[counts.index(blocks := min(counts))]
         if cluster[0] > model.tiles_m or cluster[1] > model.tiles_n:
             continue
-        waves, remainder = divmod(model.blocks(cluster), workers)
+        waves, remainder = divmod(blocks, workers)
         options = {1}
         if remainder and waves < _STREAM_K_WAVES:
             # Equal pieces share operands in L2; one piece more puts every worker to use. The sum
             # grows with the pieces, so fewer may do better.
             even = min(workers // remainder, most_splits)
-            options = {1, even, min(even + 1, most_splits), min(even, math.isqrt(most_splits) + 1)}
+            options = {1, even, even + (even < most_splits), min(even, few_splits)}
         for max_splits in options:
             splits = remainder and min(max_splits, workers / remainder)
             guess = model.guess(cluster, waves, splits)
-            spreads.append((guess, _Spread(cluster, clusters, workers, max_splits)))
+            spreads.append((guess, (cluster, clusters, workers, max_splits)))
         if waves >= _LONG_WAVES:
             break
     return sorted(spreads)
@@ -144,7 +143,7 @@ def _spreads(
 
 @functools.cache
 def _seatings(
-    card: Card, max_sms: int | None, spec: GemmSpec
+    card: Card, max_sms: int | None, tile_m: int, tile_n: int, a_sharers: int, b_sharers: int
 ) -> list[tuple[list[tuple[int, int]], int, int]]:
     """Each size of cluster that fits, largest first: its shapes, by L2 traffic, and workers."""
     seatings = []
@@ -152,9 +151,9 @@ def _seatings(
         shapes = [
             (rows, size // rows)
             for rows in CLUSTER_SIZES
-            if rows <= min(size, spec.b.max_sharers) and size // rows <= spec.a.max_sharers
+            if rows <= min(size, b_sharers) and size // rows <= a_sharers
         ]
-        shapes.sort(key=lambda shape: spec.tile_m * shape[0] + spec.tile_n * shape[1])
+        shapes.sort(key=lambda shape: tile_m * shape[0] + tile_n * shape[1])
         clusters, workers = resident_workers(card, max_sms, size, hybrid=True)
         if shapes and clusters:
             seatings.append((shapes, clusters, workers))

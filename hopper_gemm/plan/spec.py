@@ -45,9 +45,13 @@ class OperandTile:
 
     extent: int  # along M for A, along N for B
     depth: int
-    item_bytes: int
+    dtype: str
     k_major: bool
     parts: int = 1  # a gated B comes from two matrices, which each fill half of the extent
+
+    @cached_property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
 
     @cached_property
     def lines(self) -> int:
@@ -149,12 +153,12 @@ class GemmSpec:
 
     @cached_property
     def a(self) -> OperandTile:
-        return OperandTile(self.tile_m, self.tile_k, ITEM_BYTES[self.dtype], self.a_k_major)
+        return OperandTile(self.tile_m, self.tile_k, self.dtype, self.a_k_major)
 
     @cached_property
     def b(self) -> OperandTile:
         parts = 2 if self.epilogue.program.is_gated else 1
-        return OperandTile(self.tile_n, self.tile_k, ITEM_BYTES[self.dtype], self.b_k_major, parts)
+        return OperandTile(self.tile_n, self.tile_k, self.dtype, self.b_k_major, parts)
 
     @cached_property
     def out_cols(self) -> int:
@@ -261,9 +265,7 @@ class Layout(NamedTuple):
     batch_strides: Sequence[int] = ()
 
     def transposed(self) -> "Layout":
-        return self._replace(
-            rows=self.cols, cols=self.rows, row_stride=self.col_stride, col_stride=self.row_stride
-        )
+        return Layout(self.cols, self.rows, self.col_stride, self.row_stride, *self[4:])
 
 
 class GemmArguments(NamedTuple):

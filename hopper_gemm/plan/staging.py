@@ -55,7 +55,9 @@ def stage(problem: Problem) -> Operands:
 
 def kernel_layout(layout: Layout) -> Layout | None:
     """The layout with exactly two batch axes, or None where its outer axes are not one run."""
-    sizes, strides = layout.batches or (1,), layout.batch_strides or (0,)
+    if not layout.batches:
+        return Layout(*layout[:4], (1, 1), (0, 0))
+    sizes, strides = layout.batches, layout.batch_strides
     [outer] = coalesce([layout._replace(batches=sizes[1:], batch_strides=strides[1:])])
     if len(outer.batches) > 1:
         return None
