@@ -7,6 +7,7 @@ from hopper_gemm.epilogues.add import Bias, Residual
 from hopper_gemm.epilogues.base import Epilogue, Gated
 from hopper_gemm.epilogues.gelu import GeGLU, GeGLUGrad, Gelu, GeluGrad
 from hopper_gemm.epilogues.gelu_tanh import GeluTanh, GeluTanhGrad
+from hopper_gemm.epilogues.quantize import Quantize
 from hopper_gemm.epilogues.relu import Relu, Relu2, Relu2Grad, ReluGrad
 from hopper_gemm.epilogues.scale import ColumnScale, RowScale, Scale
 from hopper_gemm.epilogues.silu import Silu, SiluGrad, SwiGLU, SwiGLUGrad
@@ -26,6 +27,7 @@ __all__ = [
     "GeluTanh",
     "GeluTanhGrad",
     "Keep",
+    "Quantize",
     "Relu",
     "Relu2",
     "Relu2Grad",

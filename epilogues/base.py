@@ -98,7 +98,7 @@ def pieces_of(epilogue: Epilogue | Chain) -> tuple[Epilogue, ...]:
     return (epilogue,)
 
 
-def key_of(*pieces: type[Epilogue]) -> str:
+def key_of(*pieces: Epilogue | type[Epilogue]) -> str:
     return KEY_SEPARATOR.join([piece._key for piece in pieces])
 
 
@@ -111,7 +111,7 @@ def flatten(epilogue: Epilogue | Chain) -> tuple[str, list[torch.Tensor], list[f
             tensors.append(_field(piece, name, torch.Tensor, "a torch.Tensor"))
         for name in piece._scalar_fields:
             scalars.append(float(_field(piece, name, (int, float), "a Python number")))
-    return key_of(*[type(piece) for piece in pieces]), tensors, scalars
+    return key_of(*pieces), tensors, scalars
 
 
 def _field(piece: Epilogue, name: str, kind: Any, cure: str) -> Any:

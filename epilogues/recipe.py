@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hopper_gemm.epilogues.base import KEY_SEPARATOR, PIECES, Epilogue, Gated
-from hopper_gemm.plan.program import FULL, Program, Value
+from hopper_gemm.epilogues import quantize
+from hopper_gemm.epilogues.base import KEY_SEPARATOR, PIECES, Epilogue, Gated, key_of
+from hopper_gemm.plan.program import FULL, SCALES, Program, Value
 
 _MAX_NAME = 80
 
@@ -22,8 +23,13 @@ class Slot(NamedTuple):
 
 class Recipe:
     def __init__(self, key: str) -> None:
+        self.key, names = key, list(filter(None, key.split(KEY_SEPARATOR)))
+        quantizes = [name.startswith(quantize.KEY_PREFIX) for name in names]
+        if any(quantizes[:-1]):
+            raise ValueError("epilogue has a piece after Quantize. Put Quantize last.")
+        self.quantization = quantize.parse_key(names.pop()) if any(quantizes) else None
         try:
-            self.pieces = [PIECES[name] for name in key.split(KEY_SEPARATOR)]
+            self.pieces = [PIECES[name] for name in names]
         except KeyError as error:
             raise RuntimeError(f"the epilogue {error} is not defined. Import it first.") from None
         gates = [index for index, piece in enumerate(self.pieces) if issubclass(piece, Gated)]
@@ -42,11 +48,17 @@ class Recipe:
             for kind in piece.outputs
         ]
         self.program = self._trace()
+        if self.quantization:
+            self.outputs.append(Slot(SCALES, False))
+            self.program = self.program.quantized(self.quantization.block)
+
+    def unquantized(self) -> "Recipe":
+        return recipe_of(key_of(*self.pieces))
 
     def reference(
         self, product: torch.Tensor, tensors: Sequence[torch.Tensor], scalars: Sequence[float]
     ) -> list[torch.Tensor]:
-        """Every output, in fp32, from the fp32 product."""
+        """Every output, in fp32, from the fp32 product. The recipe must not quantise."""
         products = product.tensor_split(2, -1) if self.is_gated else (product,)
         inputs = (
             part.float().expand_as(products[0])

@@ -12,6 +12,8 @@ from hopper_gemm.ops.explain import explain, supports
 from hopper_gemm.ops.linear import linear
 from hopper_gemm.ops.matmul import matmul
 from hopper_gemm.ops.options import options
+from hopper_gemm.ops.quantize import quantize
+from hopper_gemm.ops.scaled_mm import scaled_mm
 from hopper_gemm.ops.transpose import transpose
 from hopper_gemm.plan.config import Config
 
@@ -28,6 +30,8 @@ __all__ = [
     "matmul",
     "nn",
     "options",
+    "quantize",
+    "scaled_mm",
     "supports",
     "transpose",
 ]

@@ -1,40 +1,24 @@
-"""The figures that a change must keep, in groups that can be run apart."""
+"""The bars of bf16, fp16 and fp32, in groups that can be run apart."""
 
 import dataclasses
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import torch
 from torch.nn import functional
 
 import hopper_gemm as hg
 from hopper_gemm.bench.meter import Contender, Method
-from hopper_gemm.bench.results import Case
 from hopper_gemm.bench.runner import BASELINE, Runner, cublas, plan_of
 from hopper_gemm.bench.shapes import Shape, suite, suite_names
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.runtime.precompile import fill_cache
 from perf import host, peers, steps
+from perf.bar import COMPILED, LONG, OURS, SHORT, Bar, measure, ratio
 from perf.fit_planner import random_shapes
 
-OURS, COMPILED = "ours", "torch.compile"
 PLANNED = {OURS: None}
-LONG, SHORT = Method("sustained", 4.0, 4), Method("sustained", 2.4, 4)
-
-
-class Bar(NamedTuple):
-    """A figure, which is NaN where a contender failed, and the range that it must lie in."""
-
-    name: str
-    figure: float
-    least: float = -math.inf
-    most: float = math.inf
-
-    @property
-    def holds(self) -> bool:
-        return self.least <= self.figure <= self.most
 
 
 def squares(runner: Runner) -> Iterator[Bar]:
@@ -56,32 +40,37 @@ def squares(runner: Runner) -> Iterator[Bar]:
 
 def layers(runner: Runner) -> Iterator[Bar]:
     shape = Shape(8192, 28672, 4096)
-    step: steps.Step = steps.GatedStep(steps.swiglu, steps.layer(8192, 28672, 4096), _flops(shape))
+    step: steps.Step = steps.GatedStep(steps.swiglu, steps.layer(shape), _flops(shape))
     contenders: dict[str, Contender] = {BASELINE: functional.linear, OURS: steps.fused("swiglu")}
-    case = _run(runner, "swiglu", shape, step, contenders)
+    case = measure(runner, "swiglu", shape, step, contenders)
     yield Bar("SwiGLU, over cuBLAS's bare GEMM", ratio(case), 1.0)
 
     shape = Shape(65536, 3072, 768)
-    step = steps.Step(
-        steps.bias_gelu, [*steps.layer(65536, 3072, 768), ((3072,), 1)], _flops(shape)
-    )
+    step = steps.Step(steps.bias_gelu, [*steps.layer(shape), ((3072,), 1)], _flops(shape))
     contenders = {COMPILED: torch.compile(steps.bias_gelu), OURS: steps.fused("gelu")}
-    case = _run(runner, "bias and gelu", shape, step, contenders)
+    case = measure(runner, "bias and gelu", shape, step, contenders)
     yield Bar("bias and GELU, over torch.compile", ratio(case), 1.1)
 
-    shape = Shape(8192, 14336, 4096)
-    x, up = steps.layer(8192, 14336, 4096)
-    stock, ours = steps.llama_mlp(4096, 14336), hg.nn.convert(steps.llama_mlp(4096, 14336))
-    tensors = [x, x, up, up, ((4096, 14336), 14336**-0.5)]
+    yield from mlp_step(runner, "", 1.05)
+
+
+def mlp_step(runner: Runner, float8: str, least: float) -> Iterator[Bar]:
+    """Llama 3 8B's MLP, converted, against the stock one in bf16 under torch.compile."""
+    shape, name = Shape(8192, 14336, 4096), "LlamaMLP in FP8" if float8 else "LlamaMLP"
+    stock, ours = (steps.llama_mlp(shape.k, shape.n) for _ in range(2))
+    hg.nn.convert(ours, float8=float8 or False)
+    x, up = steps.layer(shape)
+    tensors = [x, x, up, up, ((shape.k, shape.n), shape.n**-0.5)]
     step = steps.Step(steps.training_step(stock, stock), tensors, 9 * _flops(shape))
+    step = dataclasses.replace(step, row_error=0.12) if float8 else step
     contenders = {
         COMPILED: steps.training_step(stock, torch.compile(stock)),
         OURS: steps.training_step(ours, ours),
     }
     theirs, own = (steps.peak_bytes(each, step.new_tensors()) for each in contenders.values())
-    case = _run(runner, "LlamaMLP step", shape, step, contenders)
-    yield Bar("LlamaMLP forward and backward, over torch.compile", ratio(case), 1.05)
-    yield Bar("its peak memory, over torch.compile's", own / theirs, most=1.0)
+    case = measure(runner, f"{name} step", shape, step, contenders)
+    yield Bar(f"{name}, forward and backward, over torch.compile", ratio(case), least)
+    yield Bar(f"{name}, peak memory, over torch.compile's", own / theirs, most=1.0)
 
 
 def others(runner: Runner) -> Iterator[Bar]:
@@ -97,7 +86,7 @@ def others(runner: Runner) -> Iterator[Bar]:
     yield Bar("8192 fp32, error over cuBLAS's", own / theirs, most=2.0)
     step = steps.Step(torch.t, [((8192, 8192), 1)], flops=0)
     contenders = {"copy": lambda x: x.clone().T, OURS: hg.transpose}
-    case = _run(
+    case = measure(
         runner, "transpose", Shape(8192, 8192, 1), step, contenders, Method.of("burst", 0.1)
     )
     yield Bar("transposing 8192x8192, over a copy", ratio(case), 0.85)
@@ -137,31 +126,9 @@ def suites(runner: Runner) -> Iterator[Bar]:
         yield Bar(f"{name} suite, worst", overall if math.isnan(overall) else min(ratios), worst)
 
 
-# `suites` imports the peers, so it comes last.
-GROUPS: dict[str, Callable[[Runner], Iterator[Bar]]] = {
-    group.__name__: group for group in (overheads, others, squares, layers, suites)
-}
-
-
-def ratio(case: Case, contender: str = OURS) -> float:
-    ratios = {result.contender: result.ratio for result in case.measurements}
-    return ratios.get(contender) or math.nan
-
-
-def _run(
-    runner: Runner,
-    op: str,
-    shape: Shape,
-    step: steps.Step,
-    contenders: Mapping[str, Contender],
-    method: Method = SHORT,
-) -> Case:
-    return runner.run(Case(shape, "bf16", method.mode, [], op=op), step, contenders, method)
-
-
 def _burst(gemm: Gemm) -> Method:
     """A heavy product moves the clock, and needs windows long enough for that to even out."""
-    return Method("burst", 0.4, 4) if gemm.flops > 3e10 else Method("burst", 0.06, 4)
+    return Method("burst", 0.32, 4) if gemm.flops > 3e10 else Method("burst", 0.06, 4)
 
 
 def _cube(size: int, layout: str = "nt", dtype: str = "bf16") -> Gemm:

@@ -10,7 +10,13 @@ from pathlib import Path
 
 from hopper_gemm.bench import machine, table
 from hopper_gemm.bench.runner import open_runner
-from perf.bars import GROUPS, Bar
+from perf import bars, float8_bars
+from perf.bar import Bar
+
+# `suites` imports the peers, so it comes last.
+_IN_ORDER = [bars.overheads, float8_bars.loss, float8_bars.quantizing, bars.others]
+_IN_ORDER += [bars.squares, bars.layers, float8_bars.float8, bars.suites]
+GROUPS = {group.__name__: group for group in _IN_ORDER}
 
 
 def main() -> int:
@@ -22,16 +28,16 @@ def main() -> int:
         parser.error(f"there is no group {unknown.pop()!r}. Choose from: {', '.join(GROUPS)}.")
     if not machine.has_hopper():
         parser.error("timing needs a Hopper card (H100, H200 or GH200).")
-    bars: list[Bar] = []
+    measured: list[Bar] = []
     with open_runner() as runner:
         for name, group in GROUPS.items():
             if name in (arguments.groups or GROUPS):
-                bars += group(runner)
+                measured += group(runner)
                 runner.results.save(arguments.json)
     table.print_results(runner.results)
     print()
-    table.print_table(("",), ("figure", "bar", ""), map(_row, bars))
-    return not all(bar.holds for bar in bars)
+    table.print_table(("",), ("figure", "bar", ""), map(_row, measured))
+    return not all(bar.holds for bar in measured)
 
 
 def _row(bar: Bar) -> list[str]:

@@ -9,11 +9,11 @@ from torch.nn import functional
 
 import hopper_gemm as hg
 from hopper_gemm.bench.meter import Contender
+from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Tensors, WrongResultError
+from hopper_gemm.plan.float8 import WHOLE, Block, scales_shape
 
 Tensor = torch.Tensor
-
-_ROW_ERROR = 0.02  # bf16 gives under 0.01; one wrong tile, or one missed K step, gives over 0.03
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Step:
     function: Contender
     tensors: Sequence[tuple[tuple[int, ...], float]]  # each one's shape and deviation
     flops: int
+    row_error: float = 0.02  # bf16 gives under 0.01; a wrong tile, or a missed K step, over 0.03
 
     @property
     def bytes(self) -> int:
@@ -39,8 +40,8 @@ class Step:
         return results if isinstance(results, tuple) else (results,)
 
     def check(self, out: Tensor, expected: Tensor) -> None:
-        errors = (out - expected).norm(dim=-1) / expected.norm(dim=-1)
-        if wrong := int((~(errors <= _ROW_ERROR)).sum()):
+        errors = (out.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
+        if wrong := int((~(errors <= self.row_error)).sum()):
             raise WrongResultError(f"{wrong:,} of {errors.numel():,} rows are wrong")
 
 
@@ -51,8 +52,29 @@ class GatedStep(Step):
         super().check(out if out.shape == expected.shape else _gate(out.float()), expected)
 
 
-def layer(m: int, n: int, k: int) -> list[tuple[tuple[int, ...], float]]:
-    return [((m, k), 1), ((n, k), k**-0.5)]
+@dataclass(frozen=True)
+class Float8Step(Step):
+    """Takes FP8 `a` and `b`, and scales for blocks of each. They are nearly 1, and not constant."""
+
+    blocks: tuple[Block, Block] = ((WHOLE, WHOLE), (WHOLE, WHOLE))
+
+    def new_tensors(self) -> Tensors:
+        a, w = (x.to(torch.float8_e4m3fn) for x in super().new_tensors())
+        scale_a, scale_w = (
+            torch.empty(scales_shape(x.shape, block), device="cuda").normal_(1, 1e-4)
+            for x, block in zip((a, w), self.blocks, strict=True)
+        )
+        # The strides that cuBLAS insists on.
+        return a, w.T, scale_a.T.contiguous().T, scale_w.T
+
+    def check(self, out: Tensor, expected: Tensor) -> None:
+        if out.element_size() == 1:
+            expected = hg.quantize(expected, block=(256, 256))[0].float()
+        super().check(out, expected)
+
+
+def layer(shape: Shape) -> list[tuple[tuple[int, ...], float]]:
+    return [((shape.m, shape.k), 1), ((shape.n, shape.k), shape.k**-0.5)]
 
 
 def swiglu(x: Tensor, weight: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from hopper_gemm.plan.card import H100, Card
 
 ROOT = Path(__file__).parent.parent
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 CANARY = 77.0
 
 CARDS = [

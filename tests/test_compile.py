@@ -3,23 +3,55 @@
 import re
 
 import pytest
+import torch
 
 from hopper_gemm import Config
+from hopper_gemm import epilogues as ep
 from hopper_gemm.bench.runner import plan_of, problem_of
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
+from hopper_gemm.epilogues.base import flatten
+from hopper_gemm.epilogues.recipe import recipe_of
+from hopper_gemm.ops import planning
+from hopper_gemm.ops.fusion import Fusion
 from hopper_gemm.plan import planner
 from hopper_gemm.plan.card import H100
+from hopper_gemm.plan.float8 import WHOLE
+from hopper_gemm.plan.plan import make_plan
+from hopper_gemm.plan.problem import Matrix
+from hopper_gemm.plan.quantize import plan_quantize
 from hopper_gemm.plan.repack import RepackSpec
-from hopper_gemm.plan.spec import GemmSpec
+from hopper_gemm.plan.spec import GemmSpec, Layout
 from hopper_gemm.runtime import precompile
-from tests.helpers import run_python
+from tests.helpers import E4M3, meta, run_python
 
 pytestmark = pytest.mark.dsl
 
 
+def fused_plans():
+    (a, b), (a8, b8) = meta(4096, 4096, 4096), meta(4096, 4096, 4096, E4M3)
+
+    def scales(*shapes):
+        return [torch.empty(shape, device="meta") for shape in shapes]
+
+    calls = [
+        (a, b, ep.Bias(a[0]) >> ep.Gelu(), []),
+        (a, b, ep.Keep() >> ep.SwiGLU(), []),
+        (a, b, ep.SwiGLUGrad(a, a), []),
+        (a, b, ep.Residual(a) >> ep.ColumnSum(), []),
+        (a8, b8, ep.Quantize(), scales((4096, 1), (1, 4096))),
+        (a8, b8, ep.Relu(), scales((4096, 32), (32, 4096))),
+        (a8, b8, ep.Quantize((256, 256)), scales((16, 16), (16, 16))),
+    ]
+    for left, right, epilogue, given in calls:
+        key, tensors, scalars = flatten(epilogue)
+        fusion = Fusion(recipe_of(key), tensors, scalars).with_scales(left, right, given)
+        config = Config(tile_k=128 // left.element_size())
+        yield make_plan(planning.problem_of(left, right, None, fusion), config, H100)
+
+
 def shipped_kernels():
-    every_tiling = [Gemm(Shape(16, 4096, 4096), dtype) for dtype in ("bf16", "fp32", "tf32")]
+    every_tiling = [Gemm(Shape(16, 4096, 4096), dtype) for dtype in ("bf16", "fp32", "tf32", "fp8")]
     every_tiling += [Gemm(Shape(4097, 4097, 4097, "nn"), "fp16")]
     plans = [
         plan_of(gemm, config)
@@ -31,8 +63,17 @@ def shipped_kernels():
     ]
     variants = [Config(tile_k=32), Config(tile_k=128), Config(stream_k=True, atomic=True)]
     plans += [plan_of(Gemm(Shape(512, 512, 512)), config) for config in variants]
+    plans += fused_plans()
     kernels = [kernel for plan in plans for kernel in plan.kernels()]
     kernels += [RepackSpec(size, 4, True, False, False) for size in (1, 8)]
+    source = Matrix(Layout(4096, 4096, 4096, 1), True)
+    for block, transposed in [
+        ((1, 128), True),
+        ((256, 256), True),
+        ((1, WHOLE), False),
+        ((WHOLE, 1), False),
+    ]:
+        kernels += plan_quantize(source, "bfloat16", "float8_e4m3fn", block, transposed)[0]
     return list(dict.fromkeys(kernels))
 
 

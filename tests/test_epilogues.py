@@ -216,4 +216,8 @@ def test_a_mistake_in_apply_is_explained(body, message):
 def test_every_shipped_piece_is_among_the_cases():
     chains = (case(name, torch.ones, 2, 2)[0] for name in CASES)
     tested = {piece for x in chains for piece in recipe_of(ep.base.flatten(x)[0]).pieces}
-    assert {piece.__name__ for piece in tested} == set(ep.__all__) - {"Epilogue", "Gated"}
+    assert {piece.__name__ for piece in tested} == set(ep.__all__) - {
+        "Epilogue",
+        "Gated",
+        "Quantize",
+    }

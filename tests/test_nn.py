@@ -113,7 +113,7 @@ def test_gated_mlp(device, monkeypatch, activation, bias):
         result = function(module, x.requires_grad_())
         return [result.detach(), *torch.autograd.grad(result.sum(), [x, *module.parameters()])]
 
-    monkeypatch.delattr(modules, "linear")  # the layers are not called one by one
+    monkeypatch.delattr(modules, "linear_in")  # the layers are not called one by one
     wide = run(theirs, copy.deepcopy(module).double(), x.double())
     ours, stock = run(type(module).__call__, module, x), run(theirs, module, x)
     assert_as_accurate(ours, stock, wide)

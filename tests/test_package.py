@@ -40,10 +40,12 @@ def test_the_public_names():
         "matmul",
         "nn",
         "options",
+        "quantize",
+        "scaled_mm",
         "supports",
         "transpose",
     ]
-    assert hg.nn.__all__ == ["GatedMLP", "Linear", "conversion_report", "convert"]
+    assert hg.nn.__all__ == ["Float8Linear", "GatedMLP", "Linear", "conversion_report", "convert"]
 
 
 def test_the_cpu_works_without_the_gpu_libraries():

@@ -20,7 +20,7 @@ CALLS = {
     "addmm": lambda x, w, c: hg.addmm(c, x, w.T, beta=2),
     "linear": lambda x, w, c: hg.linear(x, w, c),
     "activation": lambda x, w, c: hg.linear(x, w, c, activation="relu"),
-    "mlp": lambda x, w, c: mlp(x, w, None, c, w.T, None, "relu"),
+    "mlp": lambda x, w, c: mlp(x, w, None, c, w.T, None, "relu", ""),
 }
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
@@ -143,26 +143,27 @@ def test_out_compiles_too(device):
 
 
 OPERATORS = {
-    "matmul": lambda new: (new(24, 40), new(9, 40).mT, FP32, ""),
-    "matmul batched": lambda new: (new(2, 1, 16, 8).mT, new(3, 16, 8), None, ""),
+    "matmul": lambda new: (new(24, 40), new(9, 40).mT, FP32, "", ""),
+    "matmul batched": lambda new: (new(2, 1, 16, 8).mT, new(3, 16, 8), None, "", ""),
     "transpose": lambda new: (new(2, 24, 40),),
-    "addmm": lambda new: (new(32), new(24, 40), new(32, 40).T, None, 2.0, 0.5),
-    "linear": lambda new: (new(2, 24, 40), new(32, 40), new(32), None, None),
+    "addmm": lambda new: (new(32), new(24, 40), new(32, 40).T, None, 2.0, 0.5, ""),
+    "linear": lambda new: (new(2, 24, 40), new(32, 40), new(32), None, None, ""),
     "activated_linear": lambda new: (
         *(new(24, 40), new(32, 40), new(32, 40), new(64)),
-        *(None, None, "swiglu", True),
+        *(None, None, "swiglu", True, ""),
     ),
     "fused": lambda new: (
-        *(new(24, 40), new(32, 40).T, None, [new(32)]),
-        *(None, key_of(ep.Bias, ep.RowSum), [], ""),
+        *(new(24, 40), new(32, 40).T, None, [new(32)], []),
+        *(None, key_of(ep.Bias, ep.RowSum), [], "", False),
     ),
+    "quantize": lambda new: (new(200, 136).detach(), 1, 128, "float8_e4m3fn", True),
     "mlp_second_layer": lambda new: (
         *(new(24, 32).detach(), new(24, 32), new(40, 32), None, new(32)),
-        "relu",
+        *("relu", ""),
     ),
     "mlp_gradient": lambda new: (
         *(new(*shape).detach() for shape in [(24, 40), (40, 32), (24, 32)]),
-        *("relu", True),
+        *("relu", True, ""),
     ),
 }
 

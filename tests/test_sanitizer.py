@@ -25,6 +25,10 @@ def ragged_calls():
     epilogue = ep.Residual(new(131, 262)) >> ep.ColumnSum() >> ep.SwiGLU() >> ep.RowMax()
     hg.matmul(new(131, 72), new(262, 72).T, epilogue=epilogue, config=Config())
     hg.transpose(new(3, 129, 67))
+    for block in [(1, 128), (256, 256), None]:
+        _, _, data, scales = hg.quantize(new(131, 257), block=block, transposed=True)
+        quantize = ep.Quantize((256, 256))
+        hg.scaled_mm(data, data.T, scales, scales.T, epilogue=quantize, config=Config(tile_k=128))
     torch.cuda.synchronize()
 
 

@@ -24,9 +24,9 @@ _MAX_GRAPH_CALLS = 256
 _L2_MULTIPLE = 4
 _LEAD_IN = 0.15  # of each window is not timed: the clock is still that of the contender before
 _SETTLE_WINDOW_SECONDS = 0.6
-_SETTLE_WINDOWS = (5, 15)  # at least, at most
+_SETTLE_WINDOWS = (5, 10)  # at least, at most
 _SETTLED = 0.01
-_COOLING_SECONDS = 1.5  # after a shorter pause the card is still hot, and two windows may do
+_COOLING_SECONDS = 1.5  # after a shorter pause the card is still hot, and two windows will do
 
 
 @dataclass(frozen=True)
@@ -131,9 +131,8 @@ class Meter:
         return windows
 
     def _settle(self, graph: _Graph) -> None:
-        least, most = _SETTLE_WINDOWS
-        if time.monotonic() - self._hot_at < _COOLING_SECONDS:
-            least = 2
+        is_hot = time.monotonic() - self._hot_at < _COOLING_SECONDS
+        least, most = (2, 2) if is_hot else _SETTLE_WINDOWS
         states = []
         for _ in range(most):
             seconds, reading = self._window(graph, _SETTLE_WINDOW_SECONDS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -24,7 +25,15 @@ BASELINE = "cuBLAS"
 
 
 def cublas(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    if a.element_size() == 1:
+        return torch._scaled_mm(a, b, one(a.device), one(a.device), out_dtype=out.dtype, out=out)
     return torch.matmul(a, b, out=out)
+
+
+@functools.cache
+def one(device: torch.device) -> torch.Tensor:
+    """PyTorch reaches cuBLAS's FP8 only with scales."""
+    return torch.ones((), device=device)
 
 
 def ours(config: Config | None = None) -> Contender:

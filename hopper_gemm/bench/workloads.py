@@ -13,9 +13,10 @@ Tensors = tuple[torch.Tensor, ...]
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPES["tf32"] = torch.float32  # with TF32 allowed, for every contender
+DTYPES["fp8"] = torch.float8_e4m3fn  # unscaled and promoted, with a bf16 result
 
 # How far a sum may stray, over the size of a typical one. cuBLAS may add partial sums in 16 bits.
-_SUM_ERROR = {"bf16": 2**-6, "fp16": 2**-9, "tf32": 2**-7, "fp32": 2**-13}
+_SUM_ERROR = {"bf16": 2**-6, "fp8": 2**-6, "fp16": 2**-9, "tf32": 2**-7, "fp32": 2**-13}
 _CHECK_ELEMENTS = 1 << 26  # at a time, to bound the memory of the float64 reference
 
 
@@ -52,7 +53,8 @@ class Gemm:
     @property
     def bytes(self) -> int:
         m, n, k = self.shape.m, self.shape.n, self.shape.k
-        return self.shape.batch * (m * k + k * n + m * n) * DTYPES[self.dtype].itemsize
+        inputs = (m * k + k * n) * DTYPES[self.dtype].itemsize
+        return self.shape.batch * (inputs + m * n * self._out_dtype.itemsize)
 
     @property
     def check_bytes(self) -> int:
@@ -62,7 +64,8 @@ class Gemm:
     def new_tensors(self) -> Tensors:
         """`a`, `b` and `out`."""
         m, n, k, layout = self.shape.m, self.shape.n, self.shape.k, self.shape.layout
-        return self._random(m, k, layout[0]), self._random(k, n, layout[1]), self._random(m, n, "n")
+        a, b = self._random(m, k, layout[0]), self._random(k, n, layout[1])
+        return a.to(DTYPES[self.dtype]), b.to(DTYPES[self.dtype]), self._random(m, n, "n")
 
     def expected(self, tensors: Tensors) -> Tensors:
         a, b, out = tensors
@@ -99,8 +102,12 @@ class Gemm:
         finally:
             backend.fp32_precision = previous
 
+    @property
+    def _out_dtype(self) -> torch.dtype:
+        return DTYPES["bf16" if self.dtype == "fp8" else self.dtype]
+
     def _random(self, rows: int, cols: int, layout: str) -> torch.Tensor:
         batch = (self.shape.batch,) if self.shape.batch > 1 else ()
         stored = (rows, cols) if layout == "n" else (cols, rows)
-        tensor = torch.randn(*batch, *stored, dtype=DTYPES[self.dtype], device=self.device)
+        tensor = torch.randn(*batch, *stored, dtype=self._out_dtype, device=self.device)
         return tensor if layout == "n" else tensor.mT

@@ -5,14 +5,16 @@ A lane holds two rows, 8 apart, and in each a pair of columns out of every 8.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float16, Float32, Int32, Int64, Uint16, Uint32
 
-from hopper_gemm.device import ptx
+from hopper_gemm.device import float8, ptx
 from hopper_gemm.device.elementwise import OPERATIONS
+from hopper_gemm.plan.float8 import Block
 from hopper_gemm.plan.schedule import Tile
 from hopper_gemm.plan.spec import ITEM_BYTES, WARP, WARP_ROWS, Input, Layout
 
@@ -91,6 +93,23 @@ class Chunk:
                 address = partials.at(self.tile, self.top // WARP_ROWS, self._col + line, 4)
             ptx.store_if(is_writer & self._is_inside(place), address, total)
 
+    def row_absmax(self, values: list[Float32]) -> list[Float32]:
+        """Of what this lane holds inside the matrix, for each of its two rows."""
+        inside: dict[int, list[Float32]] = {0: [], 8: []}
+        for place, value in zip(self.places, values, strict=True):
+            inside[place[0]].append(
+                Float32(cutlass.select_(self._is_inside(place), value, Float32(0)))
+            )
+        return list(map(float8.absmax, inside.values()))
+
+    def write_scales(self, scales: Sequence[Float32], block: Block, target: Strided) -> None:
+        """Of the blocks that start in this chunk: one for each of a lane's rows, or one in all."""
+        for down, scale in zip((0, 8), scales, strict=False):
+            row = self._row + down
+            is_first = (row % block[0] == 0) & (self._col % block[1] == 0)
+            address = target.at(self.tile, row // block[0], self.left // block[1], 4)
+            ptx.store_if(is_first & self._is_inside((down, 0)), address, scale)
+
     def _is_inside(self, place: Place) -> Boolean:
         row, col = self._row + place[0], self._col + place[1]
         return (row < self._bounds.rows) & (col < self._bounds.cols)
@@ -99,11 +118,15 @@ class Chunk:
 def unpack(form: Input, words: Words, place: Place) -> Float32:
     loaded = words[_loaded_from(form, place)]
     second = place[1] % 2 if form.is_paired else 0
-    if form.dtype == "float32":
-        return loaded[second].bitcast(Float32)
-    if form.dtype == "bfloat16":
-        return (loaded[0] >> 16 * second << 16).bitcast(Float32)
-    return Uint16(loaded[0] >> 16 * second).bitcast(Float16).to(Float32)
+    return [value for word in loaded for value in floats_in(word, form.dtype)][second]
+
+
+def floats_in(word: Uint32, dtype: str) -> list[Float32]:
+    if dtype == "float32":
+        return [word.bitcast(Float32)]
+    if dtype == "bfloat16":
+        return [(word >> shift << 16).bitcast(Float32) for shift in (0, 16)]
+    return [Uint16(word >> shift).bitcast(Float16).to(Float32) for shift in (0, 16)]
 
 
 def _loaded_from(form: Input, place: Place) -> Place:

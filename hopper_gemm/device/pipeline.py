@@ -5,16 +5,18 @@ A stage has two barriers. `full` completes when all its bytes have landed, which
 A *tick* counts the K steps that a CTA has been through, and so names a stage and its phase.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint32
 
-from hopper_gemm.device import tma
+from hopper_gemm.device import ptx, tma
 from hopper_gemm.device.cluster import Sharers
+from hopper_gemm.device.scales import Scales, gather
 from hopper_gemm.plan.schedule import Tile
-from hopper_gemm.plan.spec import WARPGROUP, GemmSpec, OperandTile
+from hopper_gemm.plan.spec import WARP, WARPGROUP, GemmSpec, OperandTile
 
 SWIZZLE_PERIOD = 1024
 
@@ -34,7 +36,8 @@ class Pipeline:
     ) -> "Pipeline":
         a_stages = smem.allocate(spec.stages * spec.a.bytes, SWIZZLE_PERIOD)
         b_stages = smem.allocate(spec.stages * spec.b.bytes, SWIZZLE_PERIOD)
-        barriers = smem.allocate_array(Int64, 2 * spec.stages)
+        # Any scales lie after the barriers.
+        barriers = smem.allocate_array(Int64, spec.stages * (2 + spec.scale_bytes // 8))
         return Pipeline(
             spec, Int32(a_stages.toint()), Int32(b_stages.toint()), barriers, a_sharers, b_sharers
         )
@@ -43,10 +46,11 @@ class Pipeline:
     def start(self) -> None:
         """Sets the barriers up, and waits until the whole cluster has."""
         receivers = self.a_sharers.size + self.b_sharers.size - 1
+        readers = self.spec.team * WARPGROUP // self._reader_threads()
         if cute.arch.thread_idx()[0] == 0:
             for stage in cutlass.range_constexpr(self.spec.stages):
-                cute.arch.mbarrier_init(self._full(stage), 1)
-                cute.arch.mbarrier_init(self._empty(stage), receivers * self.spec.team)
+                cute.arch.mbarrier_init(self._full(stage), 1 + WARP * bool(self.spec.scale_run))
+                cute.arch.mbarrier_init(self._empty(stage), receivers * readers)
         cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
         cute.arch.cluster_arrive_relaxed()
@@ -69,6 +73,15 @@ class Pipeline:
                     spec.b, maps.b[part], self.b_sharers, tile, tile.col, k_step, stage, full
                 )
 
+    def fill_scales(
+        self, tick: Uint32, sources: Sequence[Scales], tile: Tile, k_step: Uint32
+    ) -> None:
+        """The scales' warp: likewise. Each lane arrives at `full` once its copies have landed."""
+        self._wait_empty(tick)
+        gather(self.spec, sources, tile, k_step * self.spec.tile_k, self.scales(tick))
+        full = Int32(self._full(tick % self.spec.stages).toint())
+        ptx.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
+
     @cute.jit
     def finish(self, tick: Uint32) -> None:
         """Producer: keeps the CTA alive until no peer will signal its barriers again."""
@@ -79,17 +92,25 @@ class Pipeline:
         stage = Int32(tick % self.spec.stages)
         return self.a_stages + stage * self.spec.a.bytes, self.b_stages + stage * self.spec.b.bytes
 
+    def scales(self, tick: Uint32) -> Int32:
+        first = Int32((self.barriers + 2 * self.spec.stages).toint())
+        return first + Int32(tick % self.spec.stages) * self.spec.scale_bytes
+
     def wait_full(self, tick: Uint32) -> None:
         stages = self.spec.stages
         cute.arch.mbarrier_wait(self._full(tick % stages), tick // stages % 2)
 
     @cute.jit
     def release(self, tick: Uint32, condition: Boolean) -> None:
-        """Consumer: thread r of the warpgroup tells rank r, if that CTA sends to this one."""
-        rank = Uint32(cute.arch.thread_idx()[0]) % WARPGROUP
+        """Consumer: thread r of each reader tells rank r, if that CTA sends to this one."""
+        rank = Uint32(cute.arch.thread_idx()[0]) % self._reader_threads()
         senders = self.a_sharers.mask | self.b_sharers.mask
         if condition & (senders >> min(rank, 31) & 1 == 1):
             cute.arch.mbarrier_arrive(self._empty(tick % self.spec.stages), rank)
+
+    def _reader_threads(self) -> int:
+        """A WGMMA reads for its whole warpgroup, but each warp reads its own scales."""
+        return WARP if self.spec.scale_run else WARPGROUP
 
     def _wait_empty(self, tick: Uint32) -> None:
         # A new barrier counts as having completed phase 1, so the first lap does not wait.

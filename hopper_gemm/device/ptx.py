@@ -35,12 +35,15 @@ def vector(first: int, count: int) -> str:
     return "{" + ", ".join(f"${first + index}" for index in range(count)) + "}"
 
 
-def compute(instruction: str, *values: Float32) -> Float32:
-    """One fp32 instruction with no side effects."""
+def compute(instruction: str, *values: Any, result: Any = Float32, kind: str = "f32") -> Any:
+    """One instruction with no side effects."""
     operands = ", ".join(f"${index}" for index in range(len(values) + 1))
     inputs = [value.ir_value() for value in values]
-    code, constraints = f"{instruction}.f32 {operands};", "=f" + ",f" * len(values)
-    return Float32(llvm.inline_asm(Float32.mlir_type, inputs, code, constraints))
+    code, constraints = (
+        f"{instruction}.{kind} {operands};",
+        "=" + ",".join(_CONSTRAINTS[x] for x in (result, *map(type, values))),
+    )
+    return result(llvm.inline_asm(result.mlir_type, inputs, code, constraints))
 
 
 def load_if(index: int, limit: Int32, address: Int64, size: int) -> list[Uint32]:

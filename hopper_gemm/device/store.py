@@ -3,18 +3,19 @@
 Each warp stages and stores its own 16 rows, so warps never wait for one another here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 
-from hopper_gemm.device import elementwise, ptx, tma
+from hopper_gemm.device import elementwise, float8, tma
+from hopper_gemm.device.absmax import Exchange
+from hopper_gemm.device.buffer import stage, store_by_thread
 from hopper_gemm.device.chunk import Chunk, Strided, Words, unpack
-from hopper_gemm.plan.schedule import Tile, select
-from hopper_gemm.plan.spec import ITEM_BYTES, WARP, WARP_ROWS, WGMMA_ROWS, GemmSpec
+from hopper_gemm.plan.schedule import Tile
+from hopper_gemm.plan.spec import WGMMA_ROWS, GemmSpec
 
 
 class EpilogueArguments(NamedTuple):
@@ -32,8 +33,12 @@ class Output:
     arguments: EpilogueArguments
     buffers: Int32  # this warp's, in shared memory
     first_row: Int32  # this warp's, within a tile
+    exchange: Exchange | None
 
-    def touches(self, tile: Tile) -> Boolean:
+    def is_needed(self, tile: Tile) -> Boolean:
+        """False for rows outside the matrix, unless other warps wait for their absmax."""
+        if self.exchange:
+            return Boolean(True)
         first, bounds = self._chunk(tile, 0), self.arguments.matrices[0].layout
         return (first.top < bounds.rows) & (first.left < bounds.cols)
 
@@ -49,24 +54,25 @@ class Output:
                     first = self._chunk(tile, slab * spec.chunks // spec.slabs)
                     first.prefetch(form, source, spec.out_cols, "L2" if matrices else "L1")
 
-    def store(self, maps: Sequence[tma.TensorMap], tile: Tile, acc: cute.Tensor) -> None:
+    def store(
+        self, maps: Sequence[tma.TensorMap], tile: Tile, item: Uint32, acc: cute.Tensor
+    ) -> None:
         spec, program = self.spec, self.spec.epilogue.program
         self.prefetch(tile, matrices=True)
         chunks = [self._chunk(tile, index) for index in range(spec.chunks)]
-        requested: dict[int, list[Words]] = {}
-        for index, chunk in enumerate(chunks):
-            # Loads run a chunk ahead, once the accumulators leave registers for them.
-            has_room = spec.accumulator_registers - index * len(chunk.places) <= 144
-            for ahead in range(len(requested), min(index + 1 + has_room, spec.chunks)):
-                pairs = zip(spec.epilogue.inputs, self.arguments.inputs, strict=True)
-                requested[ahead] = [chunks[ahead].request(*pair) for pair in pairs]
-            values = self._evaluate(acc, index, chunk, requested[index])
-            self._send(maps, index, chunk, [values[node] for node in program.matrices])
+        evaluated = self._evaluate_each(chunks, acc)
+        if program.block:
+            results = [values[program.matrices[0]] for values in evaluated]
+            for index, values in enumerate(self._scaled(chunks, results, item)):
+                self._send(maps, index, chunks[index], [values])
+            return
+        for index, (chunk, nodes) in enumerate(zip(chunks, evaluated, strict=True)):
+            self._send(maps, index, chunk, [nodes[node] for node in program.matrices])
             for (node, kind), partials in zip(
                 program.reductions, self.arguments.partials, strict=True
             ):
                 by_row = kind.startswith("row") != spec.epilogue.is_transposed
-                chunk.reduce(kind, values[node], by_row, partials)
+                chunk.reduce(kind, nodes[node], by_row, partials)
 
     def finish(self) -> None:
         """Keeps shared memory alive until TMA has read it."""
@@ -78,6 +84,45 @@ class Output:
         top = tile.row * spec.tile_m + self.first_row + slab * WGMMA_ROWS
         left = tile.col * spec.out_cols + across * spec.chunk_cols
         return Chunk(tile, top, left, spec.chunk_cols, self.arguments.matrices[0].layout)
+
+    def _evaluate_each(
+        self, chunks: list[Chunk], acc: cute.Tensor
+    ) -> Iterator[list[list[Float32]]]:
+        spec = self.spec
+        requested: list[list[Words]] = []
+        for index, chunk in enumerate(chunks):
+            # Loads run a chunk ahead, once the accumulators leave registers for them.
+            has_room = (spec.slabs * spec.tile_n // 2) - index * len(chunk.places) <= 144
+            for ahead in chunks[len(requested) : index + 1 + has_room]:
+                pairs = zip(spec.epilogue.inputs, self.arguments.inputs, strict=True)
+                requested.append([ahead.request(*pair) for pair in pairs])
+            yield self._evaluate(acc, index, chunk, requested[index])
+
+    def _scaled(
+        self, chunks: list[Chunk], results: list[list[Float32]], item: Uint32
+    ) -> Iterator[list[Float32]]:
+        """Writes each block's scale, and yields each chunk's values, divided by theirs."""
+        block = self.spec.epilogue.program.block
+        assert block
+        count = block[1] // self.spec.chunk_cols
+        for first in range(0, len(chunks), count):
+            group = list(zip(chunks, results, strict=True))[first:][:count]
+            maxima = [
+                float8.absmax(x) for x in zip(*(c.row_absmax(v) for c, v in group), strict=True)
+            ]
+            if self.exchange:
+                maxima = [self.exchange.agree(float8.larger(*maxima), item)]
+            else:
+                maxima = [float8.largest_of_lanes(largest, (1, 2)) for largest in maxima]
+            scales, factors = zip(
+                *(float8.scale_for(x, self.spec.out_dtype) for x in maxima), strict=True
+            )
+            chunks[first].write_scales(scales, block, self.arguments.partials[0])
+            for chunk, values in group:
+                yield [
+                    value * factors[-1 if row else 0]
+                    for (row, _), value in zip(chunk.places, values, strict=True)
+                ]
 
     def _evaluate(
         self, acc: cute.Tensor, index: int, chunk: Chunk, words: list[Words]
@@ -108,7 +153,7 @@ class Output:
         first = index % spec.chunk_buffers * len(matrices)
         buffers = [self.buffers + (first + n) * spec.chunk_bytes for n in range(len(matrices))]
         for values, buffer in zip(matrices, buffers, strict=True):
-            _stage(spec, values, buffer)
+            stage(spec, values, buffer)
         if spec.tma_store:
             cute.arch.fence_proxy("async.shared", space="cta")
             cute.arch.sync_warp()
@@ -120,53 +165,4 @@ class Output:
         else:
             cute.arch.sync_warp()
             for matrix, buffer in zip(self.arguments.matrices, buffers, strict=True):
-                _store_by_thread(spec, buffer, matrix, chunk.tile, chunk.top, chunk.left)
-
-
-def _stage(spec: GemmSpec, values: list[Float32], buffer: Int32) -> None:
-    """Rounds a lane's values, and writes them to shared memory."""
-    lane = Uint32(cute.arch.lane_idx())
-    if spec.out_dtype == "float32":
-        for pair in range(len(values) // 2):
-            offset = _swizzled(spec, lane // 4 + pair % 2 * 8, pair // 2 * 8 + lane % 4 * 2)
-            ptx.emit("st.shared.v2.f32 [$0], {$1, $2};", buffer + offset, *values[2 * pair :][:2])
-        return
-    wide = cute.make_rmem_tensor(len(values), Float32)
-    for index, value in enumerate(values):
-        wide[index] = value
-    narrow = cute.make_rmem_tensor(len(values), tma.DTYPES[spec.out_dtype])
-    narrow.store(wide.load().to(narrow.element_type))
-    words = cute.recast_tensor(narrow, Int32)
-    for square in range(len(values) // 8):
-        offset = _swizzled(spec, lane % 16, square * 16 + lane // 16 * 8)
-        code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.vector(1, 4)};"
-        ptx.emit(code, buffer + offset, *(words[4 * square + i] for i in range(4)))
-
-
-def _swizzled(spec: GemmSpec, row: Uint32, col: Uint32) -> Int32:
-    """An element's offset in a chunk, as TMA lays it out: free of bank conflicts."""
-    span = spec.chunk_span
-    pattern = row * span // 128 % (span // 16) * 16
-    return Int32(row * span + (col * ITEM_BYTES[spec.out_dtype] ^ pattern))
-
-
-@cute.jit
-def _store_by_thread(
-    spec: Constexpr[GemmSpec], buffer: Int32, matrix: Strided, tile: Tile, top: Uint32, left: Uint32
-) -> None:
-    """For outputs that TMA cannot address. Lanes run along the smaller stride."""
-    layout, cols = matrix.layout, spec.chunk_cols
-    dtype, item_bytes = tma.DTYPES[spec.out_dtype], ITEM_BYTES[spec.out_dtype]
-    first = matrix.at(tile, top, left, item_bytes)
-    lane = Uint32(cute.arch.lane_idx())
-    downwards = layout.row_stride < layout.col_stride
-    for sweep in cutlass.range(Uint32(WARP_ROWS * cols // WARP), unroll=4):
-        index = sweep * WARP + lane
-        row = select(downwards, index % WARP_ROWS, index // cols)
-        col = select(downwards, index // WARP_ROWS, index % cols)
-        source = cute.make_ptr(dtype, buffer + _swizzled(spec, row, col), cute.AddressSpace.smem)
-        value = cute.make_tensor(source, 1)[0]
-        address = first + (row * layout.row_stride + col * layout.col_stride) * item_bytes
-        target = cute.make_ptr(dtype, address, cute.AddressSpace.gmem)
-        if (top + row < layout.rows) & (left + col < layout.cols):
-            cute.make_tensor(target, 1)[0] = value
+                store_by_thread(spec, buffer, matrix, chunk.tile, chunk.top, chunk.left)

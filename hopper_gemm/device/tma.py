@@ -8,6 +8,7 @@ from cutlass import Int16, Int32, Int64, Uint32
 from cutlass.experimental import cuda
 
 from hopper_gemm.device import ptx
+from hopper_gemm.plan.float8 import FLOAT8_MAX
 from hopper_gemm.plan.spec import ITEM_BYTES, TMA_ALIGNMENT, Layout
 
 TensorMap: TypeAlias = cuda.TensorMap
@@ -17,6 +18,7 @@ DTYPES = {
     "float16": cutlass.Float16,
     "float32": cutlass.Float32,
     "tfloat32": cutlass.TFloat32,  # TMA rounds fp32 as it loads; WGMMA alone would truncate
+    **dict.fromkeys(FLOAT8_MAX, cutlass.Uint8),  # these are only moved
 }
 
 
@@ -36,7 +38,7 @@ def tensor_map(address: Int64, dtype: str, layout: Layout, box_rows: int, span: 
         global_dims=[Int64(size) for size in (layout.cols, layout.rows, *layout.batches)],
         global_strides=[stride // items_per_unit for stride in strides],
         box_dims=[span // ITEM_BYTES[dtype], box_rows, 1, 1],
-        swizzle=cuda.TensorMapSwizzle[f"s{span}b"],
+        swizzle=cuda.TensorMapSwizzle[f"s{span}b" if span > TMA_ALIGNMENT else "none"],
         l2_promotion=cuda.TensorMapL2Promotion.l2_128b,
     )
     return TensorMap(encoded.value)  # without its box, which the DSL expects to be a constant

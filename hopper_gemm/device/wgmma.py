@@ -10,9 +10,9 @@ from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from hopper_gemm.device import ptx
-from hopper_gemm.plan.spec import CORE_LINES, WGMMA_ROWS, GemmSpec, OperandTile
+from hopper_gemm.plan.spec import CORE_LINES, SHORT_NAMES, WGMMA_ROWS, GemmSpec, OperandTile
 
-_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "tfloat32": "tf32"}
+_PTX_TYPES = SHORT_NAMES | {"float16": "f16"}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 _K_BYTES = 32  # of each row that one instruction consumes
 
@@ -65,7 +65,7 @@ def _update(code: str, registers: cute.Tensor, *inputs: Int32) -> None:
 
 
 def _instruction(spec: GemmSpec, cols: int, depth: int) -> str:
-    count, dtype = cols // 2, _PTX_TYPES[spec.dtype]
+    count, dtypes = cols // 2, f"{_PTX_TYPES[spec.dtype]}.{_PTX_TYPES[spec.b_dtype]}"
     # Only 16-bit types can be transposed, and only they take the two flags.
     transposes = f", {int(not spec.a_k_major)}, {int(not spec.b_k_major)}" if depth == 16 else ""
     return f"""{{
@@ -74,7 +74,7 @@ def _instruction(spec: GemmSpec, cols: int, depth: int) -> str:
         mov.b64 a, {{${count}, {_high_word(spec.a)}}};
         mov.b64 b, {{${count + 1}, {_high_word(spec.b)}}};
         setp.ne.b32 accumulate, ${count + 2}, 0;
-        wgmma.mma_async.sync.aligned.m64n{cols}k{depth}.f32.{dtype}.{dtype}
+        wgmma.mma_async.sync.aligned.m64n{cols}k{depth}.f32.{dtypes}
             {ptx.vector(0, count)}, a, b, accumulate, 1, 1{transposes};
     }}"""
 

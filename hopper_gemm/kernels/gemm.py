@@ -1,13 +1,18 @@
 """The GEMM kernel: `out = epilogue(A @ B.T)`, persistent and warp-specialised.
 
-Warpgroup 0 is the producer, of which one warp works. The others are consumers.
+Warpgroup 0 is the producer, of which one warp loads operands and another any block scales.
+The others are consumers.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, GridConstant, Int32, Uint32
 
 from hopper_gemm.device import cluster, mainloop, reduction, tma, wgmma
+from hopper_gemm.device.absmax import Exchange
 from hopper_gemm.device.pipeline import SWIZZLE_PERIOD, Pipeline
 from hopper_gemm.device.store import EpilogueArguments, Output
 from hopper_gemm.plan.schedule import Launch, Schedule, Seat, Share
@@ -26,6 +31,7 @@ _GROUP_WARPS = WARPGROUP // WARP
 def gemm(
     spec: Constexpr[GemmSpec],
     maps: GridConstant[tma.Maps],
+    scales: Any,  # a list of `Scales`
     epilogue: EpilogueArguments,
     workspace: reduction.Workspace,
     schedule: Schedule,
@@ -37,6 +43,7 @@ def gemm(
     smem = cutlass.memory.SmemAllocator()
     buffers = smem.allocate(spec.consumers * _GROUP_WARPS * spec.warp_buffer_bytes, SWIZZLE_PERIOD)
     pipeline = Pipeline.allocate(smem, spec, *cluster.sharers(launch))
+    exchange = Exchange.allocate(smem) if cutlass.const_expr(spec.epilogue.exchanges) else None
     worker, row, col = map(Uint32, cute.arch.block_idx())
     seat = Seat(launch.first_worker + worker, row, col)
     share = schedule.share(seat.worker)
@@ -52,35 +59,40 @@ def gemm(
         if cutlass.const_expr(spec.register_split):
             cute.arch.setmaxregister_decrease(spec.register_split[0])
         if warp == 0:
-            _produce(pipeline, maps, schedule, seat, share)
+            ticks = _produce(Pipeline.fill, pipeline, maps, schedule, seat, share)
+            pipeline.finish(ticks)
             # Later work waits only for the second launch, which must therefore outlast the first.
             cute.arch.griddepcontrol_wait()
+        if cutlass.const_expr(spec.scale_run):  # noqa: SIM102 (the first test is at compile time)
+            if warp == 1:
+                _produce(Pipeline.fill_scales, pipeline, scales, schedule, seat, share)
     else:
         if cutlass.const_expr(spec.register_split):
             cute.arch.setmaxregister_increase(spec.register_split[1])
         warp -= _GROUP_WARPS
         own_buffers = Int32(buffers.toint()) + warp * spec.warp_buffer_bytes
         own_row = _group_row(spec, warp) + warp % _GROUP_WARPS * WARP_ROWS
-        output = Output(spec, epilogue, own_buffers, own_row)
+        output = Output(spec, epilogue, own_buffers, own_row, exchange)
         _consume(pipeline, output, maps, workspace, schedule, seat, share, warp)
 
 
 @cute.jit
 def _produce(
+    fill: Constexpr[Callable[..., None]],
     pipeline: Pipeline,
-    maps: tma.Maps,
+    sources: Any,
     schedule: Schedule,
     seat: Seat,
     share: Share,
-) -> None:
+) -> Uint32:
     tick = Uint32(0)
     for item in cutlass.range(share.items, unroll=1):
         work = schedule.work(share, item)
         tile = schedule.tile(work.block, seat)
         for step in cutlass.range(work.steps, unroll=1):
-            pipeline.fill(tick + step, maps, tile, work.k_step(step))
+            fill(pipeline, tick + step, sources, tile, work.k_step(step))
         tick += work.steps
-    pipeline.finish(tick)
+    return tick
 
 
 @cute.jit
@@ -106,12 +118,12 @@ def _consume(
             mainloop.multiply(pipeline, acc, _group_row(spec, warp), tick, work, turn)
             tile = schedule.tile(work.block, seat)
             # A tile outside the matrix was multiplied too: its CTA's peers count on its loads.
-            is_done = Boolean(output.touches(tile))
+            is_done = Boolean(output.is_needed(tile))
             if is_done & work.is_piece:
                 meeting = schedule.meeting(share, work.block, seat)
                 is_done = reduction.gather(spec, workspace, meeting, warp % team_warps, acc)
             if is_done:
-                output.store(maps.matrices, tile, acc)
+                output.store(maps.matrices, tile, item, acc)
         tick += work.steps
     output.finish()
 

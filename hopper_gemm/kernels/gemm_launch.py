@@ -12,10 +12,11 @@ from hopper_gemm.device import tma
 from hopper_gemm.device.arguments import typed
 from hopper_gemm.device.chunk import Strided
 from hopper_gemm.device.reduction import Workspace
+from hopper_gemm.device.scales import Scales
 from hopper_gemm.device.store import EpilogueArguments
 from hopper_gemm.kernels.gemm import gemm
 from hopper_gemm.plan.schedule import Launch, Schedule, select
-from hopper_gemm.plan.spec import WARP_ROWS, GemmArguments, GemmSpec, Layout, OperandTile
+from hopper_gemm.plan.spec import WARP_ROWS, GemmArguments, GemmSpec, Layout, OperandTile, ScaleGrid
 
 
 @cute.jit
@@ -32,8 +33,8 @@ def launch_gemm(
 ) -> None:
     """`more` is None, or else the addresses for `arguments`' other layouts and then the scalars."""
     gemm.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
-    schedule = arguments.schedule
-    b_parts, epilogue = _unpack(arguments, b, out, more)
+    schedule, workspace = arguments.schedule, Workspace(partials, counters)
+    b_parts, scales, epilogue = _unpack(arguments, b, out, more)
     out_maps = _out_maps(spec, epilogue.matrices)
     for index in cutlass.range(arguments.launches):
         launch = _either(index == 0, arguments.first, arguments.second)
@@ -42,7 +43,7 @@ def launch_gemm(
             [_operand_map(part, spec.b, launch.b_lines) for part in b_parts],
             out_maps,
         )
-        gemm(spec, maps, epilogue, Workspace(partials, counters), schedule, launch).launch(
+        gemm(spec, maps, scales, epilogue, workspace, schedule, launch).launch(
             grid=(launch.workers, schedule.block_m, schedule.block_n),
             block=(spec.threads, 1, 1),
             cluster=(1, launch.cluster_m, launch.cluster_n),
@@ -58,23 +59,26 @@ def signature(spec: GemmSpec) -> tuple[Any, ...]:
     program, layout, address = spec.epilogue.program, typed(Layout), Int64(0)
     counts = spec.b.parts, len(spec.epilogue.inputs), len(program.matrices), len(program.reductions)
     groups = [(layout,) * count for count in counts]
+    groups.insert(1, (typed(ScaleGrid),) * (1 + spec.b.parts) if spec.scale_run else ())
     arguments = GemmArguments._make([layout, *groups, *map(typed, (Schedule, int, Launch, Launch))])
-    more = (address,) * (sum(counts) - 2) + (Float32(0),) * program.scalars
+    more = (address,) * (sum(map(len, groups)) - 2) + (Float32(0),) * program.scalars
     return spec, arguments, *[address] * 3, more or None, address, address
 
 
 def _unpack(
     arguments: GemmArguments, b: Int64, out: Int64, more: Sequence[Any] | None
-) -> tuple[list[Strided], EpilogueArguments]:
+) -> tuple[list[Strided], list[Scales], EpilogueArguments]:
     rest = iter(more or ())
 
     def take(layouts: Sequence[Layout], *first: Int64) -> list[Strided]:
         addresses = [*first, *(next(rest) for _ in layouts[len(first) :])]
         return list(map(Strided, addresses, layouts))
 
-    b_parts, inputs = take(arguments.b, b), take(arguments.inputs)
+    b_parts = take(arguments.b, b)
+    scales = [Scales(next(rest), grid) for grid in arguments.scales]
+    inputs = take(arguments.inputs)
     matrices, partials = take(arguments.matrices, out), take(arguments.partials)
-    return b_parts, EpilogueArguments(inputs, list(rest), matrices, partials)
+    return b_parts, scales, EpilogueArguments(inputs, list(rest), matrices, partials)
 
 
 def _either(is_first: Boolean, first: Launch, second: Launch) -> Launch:

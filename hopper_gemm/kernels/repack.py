@@ -12,6 +12,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Constexpr, Float32, Int64, Uint32
 
 from hopper_gemm.device.arguments import typed
+from hopper_gemm.device.patch import move
 from hopper_gemm.device.split import split_terms
 from hopper_gemm.plan.repack import REPACK_THREADS, RepackSpec
 from hopper_gemm.plan.spec import SPLIT_PRODUCTS, WARP, Layout
@@ -53,11 +54,11 @@ def repack(
             at = (col + line * col_step, row)
             values = cute.make_rmem_tensor(side, dtype)
             values.fill(0)
-            _move(values, source, layout.transposed(), at, row_step, spec.vector_loads, True)
+            move(values, source, layout.transposed(), at, row_step, spec.vector_loads, True)
             patch[None, line].store(values.load())
         else:
             at = (row + line * row_step, col)
-            _move(patch[line, None], source, layout, at, col_step, spec.vector_loads, True)
+            move(patch[line, None], source, layout, at, col_step, spec.vector_loads, True)
 
     for line in cutlass.range_constexpr(side):
         at = (row + line * row_step, col)
@@ -65,9 +66,9 @@ def repack(
             terms = split_terms(patch[line, None], spec.split)
             for term in cutlass.range_constexpr(SPLIT_PRODUCTS):
                 plane = target + Int64(packed.cols) * (term * BFloat16.width // 8)
-                _move(terms[term], plane, packed, at, 1, True, False)
+                move(terms[term], plane, packed, at, 1, True, False)
         else:
-            _move(patch[line, None], target, packed, at, col_step, spec.vector_stores, False)
+            move(patch[line, None], target, packed, at, col_step, spec.vector_stores, False)
 
 
 def _take(index: Uint32, size: Uint32) -> tuple[Uint32, Uint32]:
@@ -85,36 +86,6 @@ def _thread_position(spec: RepackSpec) -> tuple[Uint32, Uint32]:
     if spec.transposes:
         return warp // 2 * 4 + lane % 4, warp % 2 * 8 + lane // 4
     return warp, lane
-
-
-@cute.jit
-def _move(
-    values: cute.Tensor,
-    address: Int64,
-    layout: Layout,
-    at: tuple[Uint32, Uint32],
-    step: Constexpr[int],
-    as_vector: Constexpr[bool],
-    is_load: Constexpr[bool],
-) -> None:
-    """Loads or stores the part of one line of a patch that lies inside the matrix."""
-    row, col = at
-    dtype, count = values.element_type, cute.size(values)
-    item_bytes = dtype.width // 8
-    address += (row * layout.row_stride + col * layout.col_stride) * item_bytes
-    if cutlass.const_expr(as_vector):
-        alignment = min(16, count * item_bytes)
-        pointer = cute.make_ptr(dtype, address, cute.AddressSpace.gmem, assumed_align=alignment)
-        memory = cute.make_tensor(pointer, count)
-        if (row < layout.rows) & (col < layout.cols):
-            cute.autovec_copy(*((memory, values) if is_load else (values, memory)))
-    else:
-        pointer = cute.make_ptr(dtype, address, cute.AddressSpace.gmem)
-        memory = cute.make_tensor(pointer, cute.make_layout(count, stride=step * layout.col_stride))
-        origin, destination = (memory, values) if is_load else (values, memory)
-        for index in cutlass.range_constexpr(count):
-            if (row < layout.rows) & (col + index * step < layout.cols):
-                destination[index] = origin[index]
 
 
 @cute.jit

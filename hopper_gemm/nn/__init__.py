@@ -1,6 +1,6 @@
 """Modules that run on our kernels, and `convert`, which puts them into a model."""
 
 from hopper_gemm.nn.conversion import conversion_report, convert
-from hopper_gemm.nn.modules import GatedMLP, Linear
+from hopper_gemm.nn.modules import Float8Linear, GatedMLP, Linear
 
-__all__ = ["GatedMLP", "Linear", "conversion_report", "convert"]
+__all__ = ["Float8Linear", "GatedMLP", "Linear", "conversion_report", "convert"]

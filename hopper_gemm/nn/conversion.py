@@ -2,13 +2,14 @@
 
 import logging
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
 from hopper_gemm.nn.fusing import activation_name
-from hopper_gemm.nn.modules import GATES, GatedMLP, Linear
+from hopper_gemm.nn.modules import GATES, Float8Linear, GatedMLP, Linear
 from hopper_gemm.ops.checks import DTYPE_NAMES
+from hopper_gemm.ops.float8 import DEFAULT_RECIPE, check_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -34,19 +35,26 @@ class Report:
         return "\n".join([counts, *(f"  {name}: {why}" for name, why in self.skipped.items())])
 
 
-def convert(model: Model) -> Model:
+def convert(model: Model, *, float8: bool | str = False) -> Model:
     """Swaps the linear layers for ours and fuses Llama's and GPT-2's MLPs, in place.
 
     Each module changes only its class, so parameters, ties, hooks and state-dict keys all stay, and
     an optimizer made earlier goes on working. What is skipped is logged, with the reason, and
     `conversion_report` returns it. Returns `model`.
+
+    `float8` is True, or one of `Float8Linear`'s recipes, to run the layers in FP8. A Hugging Face
+    model's output embeddings are left out of that: the loss is sensitive to them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    if not isinstance(float8, bool):
+        check_recipe("float8", float8)
     classes = _classes(model)
     for module in reversed(list(model.modules())):  # an MLP's layers come before it
         if type(module) in classes and _obstacle(module, classes) is None:
             module.__class__ = classes[type(module)]
+    if float8:
+        _use_float8(model, DEFAULT_RECIPE if float8 is True else float8, classes)
     report = conversion_report(model)
     _logger.log(logging.WARNING if report.skipped else logging.INFO, "hopper-gemm: %s", report)
     return model
@@ -63,9 +71,19 @@ def conversion_report(model: nn.Module) -> Report:
     return report
 
 
+def _use_float8(model: nn.Module, recipe: str, classes: Classes) -> None:
+    modules: list[Any] = list(model.modules())
+    heads = [x.get_output_embeddings() for x in modules if hasattr(x, "get_output_embeddings")]
+    for module in modules:
+        if type(module) in classes.values() and hasattr(module, "weight") and module not in heads:
+            module._float8 = recipe
+            if type(module) is Linear:
+                module.__class__ = Float8Linear
+
+
 def _classes(model: nn.Module) -> Classes:
     """Our class for each that we replace."""
-    classes: Classes = {nn.Linear: Linear, GatedMLP: GatedMLP}
+    classes: Classes = {nn.Linear: Linear, Float8Linear: Float8Linear, GatedMLP: GatedMLP}
     bases = {base for module in model.modules() for base in type(module).__mro__}
     if any(base.__module__.startswith("transformers.") for base in bases):
         from hopper_gemm.nn.hugging_face import GPT2MLP, Conv1D, LlamaMLP

@@ -26,10 +26,11 @@ def activation_name(module: object) -> str:
     return "silu" if kind is nn.SiLU else "relu" if kind is nn.ReLU else ""
 
 
-def can_bypass(kind: type, layers: Sequence[nn.Module], activation: nn.Module) -> bool:
+def can_bypass(kinds: tuple[type, ...], layers: Sequence[nn.Module], activation: nn.Module) -> bool:
     """False where skipping a call would skip something: a hook, an adapter, a sharded weight."""
     return not any(_is_watched(module) for module in (*layers, activation)) and all(
-        type(layer) is kind
+        type(layer) in kinds
+        and layer._float8 == layers[0]._float8
         and type(layer.weight) in (nn.Parameter, torch.Tensor)
         and getattr(layer, "weight_grad", None) is None
         for layer in layers

@@ -1,10 +1,11 @@
-"""`Linear` and `GatedMLP`."""
+"""`Linear`, `Float8Linear` and `GatedMLP`."""
 
 import torch
 from torch import nn
 
 from hopper_gemm.nn.fusing import activation_name, can_bypass
-from hopper_gemm.ops.linear import linear
+from hopper_gemm.ops.float8 import DEFAULT_RECIPE, check_recipe
+from hopper_gemm.ops.linear import linear_in
 from hopper_gemm.ops.mlp import mlp
 
 GATES = {"silu": "swiglu", "gelu": "geglu"}  # by the activation that the gate passes through
@@ -17,9 +18,36 @@ class Linear(nn.Linear):
     """
 
     weight_grad: torch.Tensor | None = None
+    _float8 = ""  # the recipe
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return linear(input, self.weight, self.bias, weight_grad=self.weight_grad)
+        return linear_in(self._float8, input, self.weight, self.bias, None, None, self.weight_grad)
+
+
+class Float8Linear(Linear):
+    """`Linear` whose three GEMMs run in FP8. Parameters, results and gradients keep their dtype.
+
+    Each operand is scaled from its own values as it is used: there is nothing to calibrate, and
+    the state dict is `torch.nn.Linear`'s. `recipe` says what shares a scale: a "tile" of 256x256, a
+    "block" of 1x128 (in the weight, 128x128), or a "row".
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str = DEFAULT_RECIPE,
+    ) -> None:
+        check_recipe("recipe", recipe)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._float8 = recipe
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self._float8}"
 
 
 class GatedMLP(nn.Module):
@@ -51,10 +79,11 @@ class GatedMLP(nn.Module):
         activation = activation_name(self.act_fn)
         if not (
             activation in GATES
-            and can_bypass(Linear, [gate, up, down], self.act_fn)
+            and can_bypass((Linear, Float8Linear), [gate, up, down], self.act_fn)
             and (gate.bias is None) == (up.bias is None)
         ):
             result: torch.Tensor = down(self.act_fn(gate(x)) * up(x))
             return result
         bias = None if gate.bias is None else torch.cat([gate.bias, up.bias])
-        return mlp(x, gate.weight, up.weight, bias, down.weight, down.bias, GATES[activation])
+        weights = gate.weight, up.weight, bias, down.weight, down.bias
+        return mlp(x, *weights, GATES[activation], down._float8)

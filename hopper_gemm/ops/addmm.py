@@ -9,11 +9,11 @@ from hopper_gemm.epilogues.base import key_of
 from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.epilogues.scale import Scale
 from hopper_gemm.ops.checks import check_addend, check_product, check_type, check_types
-from hopper_gemm.ops.dispatch import autocast, operator
+from hopper_gemm.ops.dispatch import autocast, is_plain, operator
+from hopper_gemm.ops.float8 import product_in
 from hopper_gemm.ops.fusion import Fusion
 from hopper_gemm.ops.matmul import matmul
 from hopper_gemm.ops.mm import operand_gradients, save_operands
-from hopper_gemm.ops.product import product
 
 _RESIDUAL, _SCALE = recipe_of(key_of(Residual)), recipe_of(key_of(Scale))
 
@@ -45,7 +45,15 @@ def addmm(
         return out
     if torch._C._is_any_autocast_enabled():
         input, a, b = autocast(input), autocast(a), autocast(b)
-    return add_product(input, a, b, out_dtype, float(beta), float(alpha))
+    return add_product(input, a, b, out_dtype, float(beta), float(alpha), "")
+
+
+def accumulate(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, float8: str) -> None:
+    """`total += a @ b`, for arguments that are known to fit and need no gradient."""
+    if is_plain(total, a, b):
+        product_in(float8, a, b, total, total.dtype, Fusion(_RESIDUAL, [total], [1.0, 1.0]))
+    else:
+        total.copy_(add_product(total, a, b, total.dtype, 1.0, 1.0, float8))
 
 
 def _check(
@@ -71,21 +79,22 @@ def _forward(
     out_dtype: torch.dtype | None,
     beta: float,
     alpha: float,
+    float8: str,
 ) -> torch.Tensor:
     _check(input, a, b, out_dtype)
     fusion = Fusion(_RESIDUAL, [input], [alpha, beta]) if beta else Fusion(_SCALE, [], [alpha])
-    return product(*_operands(a, b, alpha), None, out_dtype, None, fusion)[0]
+    return product_in(float8, *_operands(a, b, alpha), None, out_dtype, fusion)[0]
 
 
 def _fake(
-    input: torch.Tensor, a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, *_: float
+    input: torch.Tensor, a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, *_: Any
 ) -> torch.Tensor:
     shape, dtype = _check(input, a, b, out_dtype)
     return a.new_empty(shape, dtype=dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    input, a, b, _, ctx.beta, ctx.alpha = inputs
+    input, a, b, _, ctx.beta, ctx.alpha, _ = inputs
     ctx.input_shape = input.shape
     save_operands(ctx, a, b)
 
@@ -96,7 +105,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
 
     grad_input = grad.sum_to_size(ctx.input_shape) if ctx.needs_input_grad[0] else None
     grad_a, grad_b = (times(x, ctx.alpha) for x in operand_gradients(ctx, grad))
-    return times(grad_input, ctx.beta), grad_a, grad_b, None, None, None
+    return times(grad_input, ctx.beta), grad_a, grad_b, None, None, None, None
 
 
 add_product = operator("addmm", _forward, _fake, _save, _backward, tensors=3)

@@ -11,7 +11,7 @@ from hopper_gemm.ops.planning import Parts
 from hopper_gemm.plan import outputs
 from hopper_gemm.plan.plan import Plan
 from hopper_gemm.plan.problem import View
-from hopper_gemm.plan.program import FULL
+from hopper_gemm.plan.program import FULL, SCALES
 from hopper_gemm.runtime import gpu
 from hopper_gemm.runtime.launch import BoundGemm
 
@@ -66,6 +66,9 @@ class Call:
         for (kind, is_wide), shape in zip(self._slots, self._shapes, strict=True):
             if kind == FULL:
                 results.append(next(matrices))
+                continue
+            if kind == SCALES:
+                results.append(next(partials).T)
                 continue
             parts = list(itertools.islice(partials, 1 + is_wide))
             lines = torch.cat(parts) if is_wide and kind.startswith("row") else join(parts)

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.problem import product_shape
 
 DTYPE_NAMES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
+ALL_DTYPE_NAMES = DTYPE_NAMES | FLOAT8_NAMES
 _DTYPE_LIST = "torch.bfloat16, torch.float16 or torch.float32"
 
 
@@ -67,9 +69,10 @@ def check_values(name: str, tensor: torch.Tensor, device: torch.device | None = 
 
 
 def check_like(name: str, tensor: torch.Tensor, first_name: str, first: torch.Tensor) -> None:
-    check_values(first_name, first)
-    check_values(name, tensor)
-    if tensor.dtype != first.dtype:
+    """For two operands. Only the two kinds of FP8 may be mixed."""
+    for own_name, own in ((first_name, first), (name, tensor)):
+        (check_tensor if own.dtype in FLOAT8_NAMES else check_values)(own_name, own)
+    if tensor.dtype != first.dtype and not {tensor.dtype, first.dtype} <= set(FLOAT8_NAMES):
         raise RuntimeError(
             f"{first_name} is {first.dtype} and {name} is {tensor.dtype}. Convert one: "
             f"{name}.to({first_name}.dtype)."
@@ -103,9 +106,10 @@ def check_product(
     """Returns the shape and dtype of `a @ b`."""
     check_types(a, b, None, out_dtype, config)
     check_like("b", b, "a", a)
-    if out_dtype is not None and out_dtype not in DTYPE_NAMES:
-        raise NotImplementedError(f"out_dtype is {out_dtype}. Use {_DTYPE_LIST}.")
-    return product_shape(a.shape, b.shape), out_dtype or a.dtype
+    if out_dtype is not None and out_dtype not in ALL_DTYPE_NAMES:
+        raise NotImplementedError(f"out_dtype is {out_dtype}. Use FP8, {_DTYPE_LIST}.")
+    default = torch.bfloat16 if a.dtype in FLOAT8_NAMES else a.dtype
+    return product_shape(a.shape, b.shape), out_dtype or default
 
 
 def check_out(

@@ -72,7 +72,7 @@ def autocast(tensor: Any) -> Any:
     """What autocast would make of an argument of `torch.matmul`."""
     if not isinstance(tensor, torch.Tensor) or tensor.device.type not in ("cpu", "cuda"):
         return tensor
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    eligible = tensor.is_floating_point() and tensor.element_size() in (2, 4)
     if eligible and torch.is_autocast_enabled(tensor.device.type):
         return tensor.to(torch.get_autocast_dtype(tensor.device.type))
     return tensor

@@ -87,6 +87,9 @@ def _plan(
     signature(a, b, out_dtype, config, fusion)
     if a.numel() * b.numel() == 0:
         return None
-    return planning.plan_for(
-        planning.problem_of(a, b, out_dtype, fusion), config, planning.card_of(a)
-    )
+    card = planning.card_of(a)
+    plan = planning.fused_plan(planning.problem_of(a, b, out_dtype, fusion), config, card)
+    if plan is None and fusion is not None:  # the GEMM that runs before the quantize kernel
+        fusion = fusion._replace(recipe=fusion.recipe.unquantized())
+        return planning.plan_for(planning.problem_of(a, b, torch.float32, fusion), config, card)
+    return plan

@@ -10,8 +10,8 @@ import torch
 
 from hopper_gemm.epilogues.recipe import join, recipe_of
 from hopper_gemm.ops.dispatch import refuse_second_derivatives
-from hopper_gemm.ops.fusion import Fusion, signature
-from hopper_gemm.ops.mm import gradient_like, mm, parse_config
+from hopper_gemm.ops.fusion import Fusion, signature, stand_ins
+from hopper_gemm.ops.mm import gradient_like, mm, parse_config, refuse_float8_gradients
 from hopper_gemm.ops.product import product
 
 
@@ -21,13 +21,15 @@ def fused(
     b: torch.Tensor,
     up: torch.Tensor | None,
     tensors: list[torch.Tensor],
+    scales: list[torch.Tensor],
     out_dtype: torch.dtype | None,
     key: str,
     scalars: list[float],
     config: str,
+    fast_accum: bool,
 ) -> list[torch.Tensor]:
-    fusion = Fusion(recipe_of(key), tensors, scalars, up)
-    return product(a, b, None, out_dtype, parse_config(config), fusion)
+    fusion = Fusion(recipe_of(key), tensors, scalars, up, fast_accum=fast_accum)
+    return product(a, b, None, out_dtype, parse_config(config), fusion.with_scales(a, b, scales))
 
 
 @fused.register_fake
@@ -36,22 +38,29 @@ def _fake(
     b: torch.Tensor,
     up: torch.Tensor | None,
     tensors: list[torch.Tensor],
+    scales: list[torch.Tensor],
     out_dtype: torch.dtype | None,
     key: str,
     scalars: list[float],
     config: str,
+    fast_accum: bool,
 ) -> list[torch.Tensor]:
-    outputs = signature(a, b, out_dtype, None, Fusion(recipe_of(key), tensors, scalars, up))
-    return [a.new_empty(shape, dtype=dtype) for shape, dtype in outputs]
+    fusion = Fusion(recipe_of(key), tensors, scalars, up, scales=scales)
+    fusion.scaled(a, b)  # checks them
+    return stand_ins(a, fusion.recipe, signature(a, b, out_dtype, None, fusion))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
-    a, b, up, tensors, _, ctx.key, ctx.scalars, _ = inputs
+    a, b, up, tensors, _, _, ctx.key, ctx.scalars, *_ = inputs
     ctx.save_for_backward(a, b, up, *tensors)
 
 
 def _backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
     recipe = recipe_of(ctx.key)
+    a, b, up, *tensors = ctx.saved_tensors
+    refuse_float8_gradients(a.dtype)
+    if recipe.quantization:
+        raise NotImplementedError("Quantize has no gradient. To train in FP8, use nn.Float8Linear.")
     for piece in recipe.pieces:
         if not piece.differentiable:
             raise NotImplementedError(
@@ -59,9 +68,8 @@ def _backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
                 "`differentiable = True` in its class, or call it under torch.no_grad()."
             )
     refuse_second_derivatives("a product with an epilogue")
-    a, b, up, *tensors = ctx.saved_tensors
     weights = [b] if up is None else [b, up]
-    sums = join([mm(a, weight, torch.float32, "") for weight in weights])
+    sums = join([mm(a, weight, torch.float32, "", "") for weight in weights])
     leaves = [x.detach().requires_grad_() for x in (sums, *tensors)]
     with torch.enable_grad():
         outputs = recipe.reference(leaves[0], leaves[1:], ctx.scalars)
@@ -80,7 +88,17 @@ def _backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
             grad_weight = gradient_like(a.mT, part, b.shape[:-2], weights[index].stride(-2) == 1)
             grad_weights[index] = grad_weight.reshape(b.shape)
     # PyTorch takes an empty list for a list of tensors, and wants one back.
-    return grad_a, *grad_weights, grad_tensors, None, None, None if ctx.scalars else [], None
+    return (
+        grad_a,
+        *grad_weights,
+        grad_tensors,
+        [],
+        None,
+        None,
+        None if ctx.scalars else [],
+        None,
+        None,
+    )
 
 
 fused.register_autograd(_backward, setup_context=_save)

@@ -5,10 +5,15 @@ from typing import NamedTuple
 
 import torch
 
-from hopper_gemm.epilogues.recipe import Recipe
+from hopper_gemm.epilogues.base import KEY_SEPARATOR, key_of
+from hopper_gemm.epilogues.quantize import FLOAT8_NAMES, converted, new_scales
+from hopper_gemm.epilogues.recipe import Recipe, join, recipe_of
+from hopper_gemm.epilogues.scale import ColumnScale
 from hopper_gemm.ops.checks import check_broadcast, check_like, check_product, check_values
+from hopper_gemm.ops.scales import Scaled
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.program import FULL
+from hopper_gemm.plan.float8 import Quantization, scales_shape
+from hopper_gemm.plan.program import FULL, SCALES
 
 Signature = list[tuple[tuple[int, ...], torch.dtype]]  # the shape and dtype of each output
 
@@ -19,13 +24,33 @@ class Fusion(NamedTuple):
     scalars: Sequence[float] = ()
     up: torch.Tensor | None = None  # the second weight of a gated epilogue, where it has two
     outs: Sequence[torch.Tensor] = ()  # where the further matrices go; unchecked, so internal
+    scales: Sequence[torch.Tensor] = ()  # for the mainloop: of `a`, of `b` and of any `up`
+    fast_accum: bool = False
 
     def form(self) -> object:
         """What its plan depends on, apart from its tensors."""
-        return self.recipe, self.up is None
+        return self.recipe, self.up is None, len(self.scales), self.fast_accum
 
     def operands(self) -> Sequence[torch.Tensor]:
-        return self.tensors if self.up is None else (*self.tensors, self.up)
+        return (*self.tensors, *self.scales, *(() if self.up is None else (self.up,)))
+
+    def scaled(self, a: torch.Tensor, b: torch.Tensor) -> list[Scaled]:
+        operands = [a, b] if self.up is None else [a, b, self.up]
+        return list(map(Scaled.of, "abb", operands, self.scales))
+
+    def with_scales(
+        self, a: torch.Tensor, b: torch.Tensor, scales: Sequence[torch.Tensor]
+    ) -> "Fusion":
+        """Puts FP8 operands' scales at the head of the epilogue, or else into the mainloop."""
+        in_mainloop = self._replace(scales=scales)
+        scaled = in_mainloop.scaled(a, b)
+        if not scaled or not all(x.fits_an_epilogue() for x in scaled):
+            return in_mainloop
+        rows, cols = scaled[0].scales, scaled[1].scales.T
+        if self.up is not None:
+            cols = join([x.scales.T.expand(1, b.shape[1]) for x in scaled[1:]])
+        key = key_of(ColumnScale, ColumnScale) + KEY_SEPARATOR + self.recipe.key
+        return self._replace(recipe=recipe_of(key), tensors=[rows, cols, *self.tensors])
 
 
 def signature(
@@ -45,10 +70,10 @@ def signature(
     rows, cols = shape[:-1], shape[-1]
     if up is not None:
         check_like("up", up, "gate", b)
-        if not recipe.is_gated or up.shape != b.shape:
+        if not recipe.is_gated or up.shape != b.shape or up.dtype != b.dtype:
             raise RuntimeError(
-                f"a pair of weights, here {tuple(b.shape)} and {tuple(up.shape)}, needs one shape "
-                "and a gated epilogue. Otherwise pass a single weight."
+                f"a pair of weights, here {tuple(b.shape)} and {tuple(up.shape)}, needs one shape, "
+                "one dtype and a gated epilogue. Otherwise pass a single weight."
             )
     elif recipe.is_gated:
         if cols % 2:
@@ -65,25 +90,40 @@ def signature(
         width = cols * (1 + is_wide)
         if kind == FULL:
             outputs.append(((*rows, width), dtype))
-        else:
+        elif kind != SCALES:
             outputs.append((rows if kind.startswith("row") else (width,), torch.float32))
-    return outputs
+    return _quantized(outputs, recipe.quantization) if recipe.quantization else outputs
+
+
+def stand_ins(like: torch.Tensor, recipe: Recipe, outputs: Signature) -> list[torch.Tensor]:
+    """Tensors with the outputs' shapes and strides."""
+    return [
+        new_scales(like, shape) if slot.name == SCALES else like.new_empty(shape, dtype=dtype)
+        for slot, (shape, dtype) in zip(recipe.outputs, outputs, strict=True)
+    ]
+
+
+def _quantized(outputs: Signature, form: Quantization) -> Signature:
+    (shape, out_dtype), *others = outputs
+    if len(shape) != 2:
+        raise RuntimeError(f"Quantize needs a matrix, and the product is {shape}. Flatten a.")
+    if FLOAT8_NAMES.get(out_dtype, form.dtype) != form.dtype:
+        raise RuntimeError(f"out_dtype is {out_dtype}, unlike Quantize's. Pass that as its dtype.")
+    scales = scales_shape(shape, form.block), torch.float32
+    return [(shape, getattr(torch, form.dtype)), *others, scales]
 
 
 def reference(
     a: torch.Tensor, b: torch.Tensor, fusion: Fusion | None, outputs: Signature
 ) -> list[torch.Tensor]:
     """For the CPU; and on a GPU for empty operands, where nothing is multiplied."""
-    if fusion is not None and fusion.up is not None:
-        b = torch.cat([b, fusion.up], -1)
+    operands = [a, b] if fusion is None or fusion.up is None else [a, b, fusion.up]
+    if fusion is not None and fusion.scales:
+        left, *rights = (x.dequantized() for x in fusion.scaled(a, b))
+        operands = [left, *(right.T for right in rights)]
+    a, b = operands[0].float(), join([x.float() for x in operands[1:]])
     with torch.autocast("cpu", enabled=False):
-        if a.is_cuda:
-            results = [a.new_zeros(check_product(a, b, None)[0], dtype=torch.float32)]
-        else:
-            results = [a.float() @ b.float()]
+        results = [a.new_zeros(check_product(a, b, None)[0]) if a.is_cuda else a @ b]
         if fusion is not None:
             results = fusion.recipe.reference(results[0], fusion.tensors, fusion.scalars)
-    return [
-        a.new_empty(shape, dtype=dtype).copy_(result)
-        for result, (shape, dtype) in zip(results, outputs, strict=True)
-    ]
+    return [converted(result, dtype) for result, (_, dtype) in zip(results, outputs, strict=True)]

@@ -12,12 +12,13 @@ from hopper_gemm.epilogues.recipe import Recipe, join, recipe_of
 from hopper_gemm.epilogues.taps import Keep
 from hopper_gemm.ops import memo
 from hopper_gemm.ops.activations import ACTIVATIONS, GATED
-from hopper_gemm.ops.addmm import add_product, addmm
+from hopper_gemm.ops.addmm import accumulate, add_product
 from hopper_gemm.ops.checks import check_addend, check_like
 from hopper_gemm.ops.dispatch import operator, refuse_second_derivatives
+from hopper_gemm.ops.float8 import for_weight_gradient, product_in
 from hopper_gemm.ops.fusion import Fusion, Signature, signature
-from hopper_gemm.ops.mm import gradient_like, mm
-from hopper_gemm.ops.product import planned_call, product
+from hopper_gemm.ops.mm import gradient_like, mm, refuse_float8_gradients
+from hopper_gemm.ops.product import planned_call
 from hopper_gemm.runtime import gpu
 
 Tensor = torch.Tensor
@@ -28,12 +29,13 @@ def rows(tensor: Tensor) -> Tensor:
 
 
 def weight_gradient(
-    grad: Tensor, x: Tensor, is_column_major: bool, buffer: Tensor | None = None
+    grad: Tensor, x: Tensor, is_column_major: bool, float8: str, buffer: Tensor | None = None
 ) -> Tensor | None:
     """`grad.T @ x` over all rows; or None, once that has been added to `buffer`."""
+    float8 = for_weight_gradient(float8)
     if buffer is None:
-        return gradient_like(rows(grad).T, rows(x), (), is_column_major)
-    addmm(buffer, rows(grad).T.detach(), rows(x).detach(), out=buffer, out_dtype=buffer.dtype)
+        return gradient_like(rows(grad).T, rows(x), (), is_column_major, float8)
+    accumulate(buffer, rows(grad).T.detach(), rows(x).detach(), float8)
     return None
 
 
@@ -81,12 +83,13 @@ def run_linear(
     up: Tensor | None,
     bias: Tensor | None,
     out_dtype: torch.dtype | None,
+    float8: str,
     activation: str | None = None,
     keeps: bool = False,
 ) -> list[Tensor]:
     # Its own key spares a warm call the transposed view and the fusion.
     try:
-        key = memo.key((out_dtype, activation, keeps), x, weight, up, bias)
+        key = memo.key((out_dtype, float8, activation, keeps), x, weight, up, bias)
         call = memo.recall(key)
     except RuntimeError:  # a sparse tensor, say. The checks explain it better.
         _signature(x, weight, up, bias, out_dtype, activation, keeps)
@@ -94,9 +97,9 @@ def run_linear(
     if call is None:
         _signature(x, weight, up, bias, out_dtype, activation, keeps)
         fusion = _fusion(up, bias, activation, keeps)
-        call = planned_call(x, weight.T, out_dtype, fusion) if x.is_cuda else None
+        call = planned_call(x, weight.T, out_dtype, fusion) if x.is_cuda and not float8 else None
         if call is None:
-            return product(x, weight.T, None, out_dtype, None, fusion)
+            return product_in(float8, x, weight.T, None, out_dtype, fusion)
         memo.remember(key, call)
     operands = [] if bias is None else [bias]
     if up is not None:
@@ -112,10 +115,11 @@ def _save_layer(
     up: Tensor | None,
     bias: Tensor | None,
     buffer: Tensor | None,
+    float8: str,
     pre: Tensor | None = None,
 ) -> None:
     # The buffer is not saved for backward: other layers and steps add to it meanwhile.
-    ctx.layer = x.dtype, weight.stride(0) == 1, bias is not None and bias.shape, buffer
+    ctx.layer = x.dtype, weight.stride(0) == 1, bias is not None and bias.shape, buffer, float8
     keeps_x = weight.requires_grad or (up is not None and up.requires_grad)
     ctx.save_for_backward(x if keeps_x else None, pre, *((weight, up) if x.requires_grad else ()))
 
@@ -124,19 +128,20 @@ def _layer_gradients(
     ctx: Any, grad: Tensor, x: Tensor, weights: list[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """Of x, each weight and the bias, where `wanted`, from the gradient before the activation."""
-    dtype, is_column_major, bias_shape, buffer = ctx.layer
+    dtype, is_column_major, bias_shape, buffer, float8 = ctx.layer
+    refuse_float8_gradients(dtype)
     x_wanted, *weights_wanted, bias_wanted = wanted
     grad_bias = grad.sum_to_size(bias_shape) if bias_wanted else None
     parts, buffers = [grad.to(dtype)], [buffer]
     if len(weights_wanted) == 2:
         parts = list(parts[0].tensor_split(2, -1))
         buffers = [None, None] if buffer is None else buffer.tensor_split(2)
-    grad_x = mm(parts[0], weights[0], None, "") if x_wanted else None
+    grad_x = mm(parts[0], weights[0], None, "", float8) if x_wanted else None
     if grad_x is not None and len(parts) == 2:
-        total = add_product(rows(grad_x), rows(parts[1]), weights[1], None, 1.0, 1.0)
+        total = add_product(rows(grad_x), rows(parts[1]), weights[1], None, 1.0, 1.0, float8)
         grad_x = total.view_as(grad_x)
     grad_weights = [
-        weight_gradient(part, x, is_column_major, buffer) if is_wanted else None
+        weight_gradient(part, x, is_column_major, float8, buffer) if is_wanted else None
         for part, is_wanted, buffer in zip(parts, weights_wanted, buffers, strict=True)
     ]
     return [grad_x, *grad_weights, grad_bias]
@@ -148,23 +153,26 @@ def _plain_forward(
     bias: Tensor | None,
     weight_grad: Tensor | None,
     out_dtype: torch.dtype | None,
+    float8: str,
 ) -> Tensor:
-    return run_linear(x, weight, None, bias, out_dtype)[0]
+    return run_linear(x, weight, None, bias, out_dtype, float8)[0]
 
 
-def _plain_fake(x: Tensor, weight: Tensor, bias: Tensor | None, _: Any, out_dtype: Any) -> Tensor:
+def _plain_fake(
+    x: Tensor, weight: Tensor, bias: Tensor | None, _: Any, out_dtype: Any, float8: str
+) -> Tensor:
     [(shape, dtype)] = _signature(x, weight, None, bias, out_dtype)
     return x.new_empty(shape, dtype=dtype)
 
 
 def _plain_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, bias, buffer, _ = inputs
-    _save_layer(ctx, x, weight, None, bias, buffer)
+    x, weight, bias, buffer, _, float8 = inputs
+    _save_layer(ctx, x, weight, None, bias, buffer, float8)
 
 
 def _plain_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, _, *weights = ctx.saved_tensors
-    return *_layer_gradients(ctx, grad, x, weights, ctx.needs_input_grad[:3]), None, None
+    return *_layer_gradients(ctx, grad, x, weights, ctx.needs_input_grad[:3]), None, None, None
 
 
 def _activated_forward(
@@ -176,25 +184,26 @@ def _activated_forward(
     out_dtype: torch.dtype | None,
     activation: str,
     keeps: bool,
+    float8: str,
 ) -> tuple[Tensor, Tensor]:
     """The result and, with `keeps`, the values before the activation."""
-    results = run_linear(x, weight, up, bias, out_dtype, activation, keeps)
+    results = run_linear(x, weight, up, bias, out_dtype, float8, activation, keeps)
     return results[0], results[1] if keeps else x.new_empty(0)
 
 
 def _activated_fake(
     x: Tensor, weight: Tensor, up: Tensor | None, bias: Tensor | None, _: Any, *options: Any
 ) -> tuple[Tensor, Tensor]:
-    outputs = [*_signature(x, weight, up, bias, *options), ((0,), x.dtype)]
+    outputs = [*_signature(x, weight, up, bias, *options[:3]), ((0,), x.dtype)]
     result, pre = (x.new_empty(shape, dtype=dtype) for shape, dtype in outputs[:2])
     return result, pre
 
 
 def _activated_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, up, bias, buffer, _, ctx.activation, _ = inputs
+    x, weight, up, bias, buffer, _, ctx.activation, _, float8 = inputs
     ctx.set_materialize_grads(False)
     ctx.is_pair = up is not None
-    _save_layer(ctx, x, weight, up, bias, buffer, output[1])
+    _save_layer(ctx, x, weight, up, bias, buffer, float8, output[1])
 
 
 def _activated_backward(
@@ -209,10 +218,10 @@ def _activated_backward(
         through = join(parts) if ctx.activation in GATED else parts
         grad_pre = through if grad_pre is None else through + grad_pre
     if grad_pre is None:
-        return (None,) * 8
+        return (None,) * 9
     wanted = *ctx.needs_input_grad[: 2 + ctx.is_pair], ctx.needs_input_grad[3]
     grad_x, grad_weight, *grad_up, grad_bias = _layer_gradients(ctx, grad_pre, x, weights, wanted)
-    return grad_x, grad_weight, *(grad_up or [None]), grad_bias, None, None, None, None
+    return grad_x, grad_weight, *(grad_up or [None]), grad_bias, *[None] * 5
 
 
 plain_linear = operator(

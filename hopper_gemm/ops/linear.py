@@ -5,7 +5,7 @@ import torch
 from hopper_gemm.ops.activations import ACTIVATIONS
 from hopper_gemm.ops.checks import check_type, check_types, split_pair
 from hopper_gemm.ops.dispatch import autocast, needs_grad
-from hopper_gemm.ops.layer import activated_linear, plain_linear
+from hopper_gemm.ops.layer import activated_linear, plain_linear, rows
 
 Tensor = torch.Tensor
 
@@ -31,6 +31,19 @@ def linear(
         weight_grad: an fp32 tensor of the weight's shape. Backward adds the weight's gradient to
             it, unrounded, and leaves `weight.grad` alone.
     """
+    return linear_in("", x, weight, bias, activation, out_dtype, weight_grad)
+
+
+def linear_in(
+    float8: str,
+    x: Tensor,
+    weight: Tensor | tuple[Tensor, Tensor],
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    weight_grad: Tensor | None = None,
+) -> Tensor:
+    """`linear`, by an FP8 recipe; or, where that is "", in the tensors' own dtype."""
     up = None
     if activation is not None:
         if activation not in ACTIVATIONS:
@@ -43,15 +56,22 @@ def linear(
         _check_weight_grad(weight_grad, weight, up)
     if torch._C._is_any_autocast_enabled():
         x, weight, up, bias = autocast(x), autocast(weight), autocast(up), autocast(bias)
+    if float8 and x.dim() > 2:  # blocks are of a matrix
+        pair = weight if up is None else (weight, up)
+        result = linear_in(float8, rows(x), pair, bias, activation, out_dtype, weight_grad)
+        return torch.unflatten(result, 0, x.shape[:-1])
     if x.dim() == 1 or weight.dim() == 1:
-        return _of_vectors(x, weight, up, bias, activation, out_dtype, weight_grad)
+        return _of_vectors(float8, x, weight, up, bias, activation, out_dtype, weight_grad)
     if activation is None:
-        return plain_linear(x, weight, bias, weight_grad, out_dtype)
+        return plain_linear(x, weight, bias, weight_grad, out_dtype, float8)
     keeps = needs_grad(x, weight, up, bias)
-    return activated_linear(x, weight, up, bias, weight_grad, out_dtype, activation, keeps)[0]
+    return activated_linear(x, weight, up, bias, weight_grad, out_dtype, activation, keeps, float8)[
+        0
+    ]
 
 
 def _of_vectors(
+    float8: str,
     x: Tensor,
     weight: Tensor,
     up: Tensor | None,
@@ -61,7 +81,8 @@ def _of_vectors(
     weight_grad: Tensor | None,
 ) -> Tensor:
     lift = torch.atleast_2d
-    result = linear(
+    result = linear_in(
+        float8,
         lift(x),
         lift(weight) if up is None else (lift(weight), lift(up)),
         bias if bias is None or weight.dim() > 1 else bias.unsqueeze(-1),

@@ -24,13 +24,13 @@ def matmul(
     epilogue: Epilogue | Chain | None = None,
     config: Config | None = None,
 ) -> Any:
-    """`torch.matmul` for bf16, fp16 and fp32 tensors, accumulated in fp32.
+    """`torch.matmul` for bf16, fp16, fp32 and FP8 tensors, accumulated in fp32.
 
     Args:
         a, b: vectors, matrices or batches of them, with any strides. Batches broadcast. For a
             gated epilogue `b` has the gates' columns and then their partners', or is such a pair.
         out: where to write the result. It may have any strides, and may overlap an input.
-        out_dtype: the result's dtype, by default that of `a`.
+        out_dtype: the result's dtype, by default that of `a`, or bf16 for FP8. FP8 saturates.
         epilogue: what to do to the sums before they are rounded; see `hopper_gemm.epilogues`.
         config: how to run the GEMM. By default the planner chooses.
 
@@ -44,15 +44,14 @@ def matmul(
     if out is None and torch._C._is_any_autocast_enabled():
         a, b, up = autocast(a), autocast(b), autocast(up)
     if epilogue is not None:
-        results = _with_epilogue(a, b, up, out, out_dtype, epilogue, config)
-        return results[0] if len(results) == 1 else tuple(results)
+        return with_epilogue(a, b, up, out, out_dtype, epilogue, config, [], False)
     if not needs_grad(a, b, out) and is_plain(a, b, out):
         return product(a, b, out, out_dtype, config)[0]
     _check_differentiable(out, a, b)
-    return _into(mm(a, b, out_dtype, "" if config is None else str(config)), out)
+    return _into(mm(a, b, out_dtype, "" if config is None else str(config), ""), out)
 
 
-def _with_epilogue(
+def with_epilogue(
     a: torch.Tensor,
     b: torch.Tensor,
     up: torch.Tensor | None,
@@ -60,14 +59,23 @@ def _with_epilogue(
     out_dtype: torch.dtype | None,
     epilogue: Epilogue | Chain,
     config: Config | None,
-) -> list[torch.Tensor]:
+    scales: list[torch.Tensor],
+    fast_accum: bool,
+) -> Any:
     key, tensors, scalars = flatten(epilogue)
-    if not needs_grad(out, a, b, up, *tensors) and is_plain(out, a, b, up, *tensors):
-        return product(a, b, out, out_dtype, config, Fusion(recipe_of(key), tensors, scalars, up))
-    _check_differentiable(out, a, b, up, *tensors)
-    text = "" if config is None else str(config)
-    result, *others = fused(a, b, up, tensors, out_dtype, key, scalars, text)
-    return [_into(result, out), *others]
+    operands = a, b, up, *tensors, *scales
+    if not needs_grad(out, *operands) and is_plain(out, *operands):
+        fusion = Fusion(recipe_of(key), tensors, scalars, up, fast_accum=fast_accum)
+        fusion = fusion.with_scales(a, b, scales) if scales else fusion
+        result, *others = product(a, b, out, out_dtype, config, fusion)
+    else:
+        _check_differentiable(out, *operands)
+        text = "" if config is None else str(config)
+        result, *others = fused(
+            a, b, up, tensors, scales, out_dtype, key, scalars, text, fast_accum
+        )
+        result = _into(result, out)
+    return (result, *others) if others else result
 
 
 def _check_differentiable(out: torch.Tensor | None, *operands: torch.Tensor | None) -> None:

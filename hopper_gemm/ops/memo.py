@@ -22,7 +22,7 @@ forget = _calls.clear  # has every later call planned again, as after a change t
 
 
 def key(choices: object, *tensors: Any) -> Key:
-    """Any tensor but the first may be None. Raises RuntimeError for a tensor without strides or storage."""
+    """Any tensor but the first may be None. One without strides or storage raises."""
     rounds = tensors[0].dtype is torch.float32 and allows_tf32(torch.float32)
     parts: Key = choices, limits(), _is_deterministic(), rounds
     for x in tensors:

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
 from hopper_gemm.ops.checks import check_product
 from hopper_gemm.ops.dispatch import operator
+from hopper_gemm.ops.float8 import product_in
 from hopper_gemm.ops.product import product
 from hopper_gemm.plan.config import Config
 
@@ -19,7 +21,11 @@ def parse_config(text: str) -> Config | None:
 
 
 def gradient_like(
-    left: torch.Tensor, right: torch.Tensor, batch: Sequence[int], is_column_major: bool
+    left: torch.Tensor,
+    right: torch.Tensor,
+    batch: Sequence[int],
+    is_column_major: bool,
+    float8: str = "",
 ) -> torch.Tensor:
     """`left @ right`, summed over the batch axes that `batch` lacks, by making them part of K.
 
@@ -36,8 +42,15 @@ def gradient_like(
         )
         left = left.mT
     if is_column_major:
-        return mm(right.mT, left.mT, None, "").mT
-    return mm(left, right, None, "")
+        return mm(right.mT, left.mT, None, "", float8).mT
+    return mm(left, right, None, "", float8)
+
+
+def refuse_float8_gradients(dtype: torch.dtype) -> None:
+    if dtype in FLOAT8_NAMES:
+        raise NotImplementedError(
+            "a product of FP8 tensors has no gradient. To train in FP8, use nn.Float8Linear."
+        )
 
 
 def save_operands(ctx: Any, a: torch.Tensor, b: torch.Tensor) -> None:
@@ -50,6 +63,7 @@ def operand_gradients(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None
     """Of the operands that `save_operands` saw, from the gradient of their product."""
     a, b = ctx.saved_tensors
     (a_shape, a_by_columns), (b_shape, b_by_columns) = ctx.operands
+    refuse_float8_gradients(ctx.dtype)
     grad = grad.to(ctx.dtype)
     if len(b_shape) == 1:
         grad, b = grad.unsqueeze(-1), b if b is None else b.unsqueeze(-1)
@@ -64,14 +78,14 @@ def operand_gradients(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None
 
 
 def _forward(
-    a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, config: str
+    a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, config: str, float8: str
 ) -> torch.Tensor:
+    if float8:
+        return product_in(float8, a, b, None, out_dtype)[0]
     return product(a, b, None, out_dtype, parse_config(config))[0]
 
 
-def _fake(
-    a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, config: str
-) -> torch.Tensor:
+def _fake(a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, *_: str) -> torch.Tensor:
     shape, dtype = check_product(a, b, out_dtype)
     return a.new_empty(shape, dtype=dtype)
 
@@ -81,7 +95,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return *operand_gradients(ctx, grad), None, None
+    return *operand_gradients(ctx, grad), None, None, None
 
 
 mm: Callable[..., torch.Tensor] = operator("matmul", _forward, _fake, _save, _backward, tensors=2)

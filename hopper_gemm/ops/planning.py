@@ -4,17 +4,17 @@ import dataclasses
 
 import torch
 
-from hopper_gemm.epilogues.recipe import Slot, halves
-from hopper_gemm.ops.checks import DTYPE_NAMES
+from hopper_gemm.epilogues.recipe import halves, recipe_of
+from hopper_gemm.ops.checks import ALL_DTYPE_NAMES, DTYPE_NAMES
 from hopper_gemm.ops.fusion import Fusion, Signature, signature
 from hopper_gemm.ops.options import Limits, limits
 from hopper_gemm.plan import planner
 from hopper_gemm.plan.card import H100, Card
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.plan import Plan, make_plan
+from hopper_gemm.plan.plan import Plan, UnsupportedError, make_plan
 from hopper_gemm.plan.problem import Problem, View
-from hopper_gemm.plan.program import FULL, PLAIN
-from hopper_gemm.plan.spec import TMA_ALIGNMENT
+from hopper_gemm.plan.program import FULL
+from hopper_gemm.plan.spec import TMA_ALIGNMENT, ScaleGrid
 from hopper_gemm.runtime import gpu, tuning
 
 
@@ -37,44 +37,42 @@ class Parts:
         results: Signature,
         fusion: Fusion | None,
     ) -> None:
-        self.slots = fusion.recipe.outputs if fusion else [Slot(FULL, False)]
-        self.owners = 1
+        fusion = fusion or Fusion(recipe_of(""))
+        recipe, operands = fusion.recipe, fusion.operands()
+        self.slots = recipe.outputs
         # For each address after the first three: which of (b, operands, further outputs) it lies
-        # in, and how many bytes from the start.
+        # in, and how many bytes from the start. The order is `launch_gemm`'s.
         self.places: list[tuple[int, int]] = []
-        shape, out_dtype = results[0]
-        weights, outs = [view_of(b)], [View.contiguous(shape) if out is None else view_of(out)]
-        inputs: list[tuple[View, str]] = []
-        if fusion is not None:
-            recipe, operands = fusion.recipe, fusion.operands()
-            if fusion.up is not None:
-                weights += self._add(len(operands), fusion.up, False)
-            elif recipe.is_gated:
-                weights = self._add(0, b, True)
-                del self.places[0]
-            for owner, (slot, x) in enumerate(zip(recipe.inputs, operands, strict=False), start=1):
-                inputs += [
-                    (view, DTYPE_NAMES[x.dtype]) for view in self._add(owner, x, slot.is_wide)
-                ]
-            further = [
-                pair for pair in zip(recipe.outputs, results, strict=True) if pair[0].name == FULL
-            ][1:]
-            for index, (slot, (size, dtype)) in enumerate(further):
-                x = (
-                    fusion.outs[index]
-                    if fusion.outs
-                    else torch.empty(size, dtype=dtype, device="meta")
-                )
-                outs += self._add(1 + len(operands) + index, x, slot.is_wide)
-            self.owners += len(operands) + len(further)
+        weights = self._add(0, b, recipe.is_gated and fusion.up is None)
+        del self.places[0]
+        if fusion.up is not None:
+            weights += self._add(len(operands), fusion.up, False)
+        scales = self._add_scales(a, b, fusion)
+        inputs = [
+            (view, DTYPE_NAMES[x.dtype])
+            for owner, (slot, x) in enumerate(zip(recipe.inputs, fusion.tensors, strict=True), 1)
+            for view in self._add(owner, x, slot.is_wide)
+        ]
+        self.owners = 1 + len(operands)
+        (shape, out_dtype), *others = results
+        outs, given = [View.contiguous(shape) if out is None else view_of(out)], list(fusion.outs)
+        for slot, (size, dtype) in zip(recipe.outputs[1:], others, strict=True):
+            if slot.name == FULL:
+                x = given.pop(0) if given else torch.empty(size, dtype=dtype, device="meta")
+                outs += self._add(self.owners, x, slot.is_wide)
+                self.owners += 1
         self.problem = Problem.of(
-            "tfloat32" if allows_tf32(a.dtype) else DTYPE_NAMES[a.dtype],
-            DTYPE_NAMES[out_dtype],
+            "tfloat32" if allows_tf32(a.dtype) else ALL_DTYPE_NAMES[a.dtype],
+            ALL_DTYPE_NAMES[out_dtype],
             view_of(a),
             weights,
             outs,
             inputs,
-            fusion.recipe.program if fusion else PLAIN,
+            recipe.program,
+        )._replace(
+            b_dtype="" if b.dtype == a.dtype else ALL_DTYPE_NAMES[b.dtype],
+            fast_accum=fusion.fast_accum,
+            scales=scales,
         )
 
     def _add(self, owner: int, tensor: torch.Tensor, is_wide: bool) -> list[View]:
@@ -82,6 +80,18 @@ class Parts:
         offsets = (part.storage_offset() - tensor.storage_offset() for part in parts)
         self.places += [(owner, int(offset) * tensor.element_size()) for offset in offsets]
         return list(map(view_of, parts))
+
+    def _add_scales(
+        self, a: torch.Tensor, b: torch.Tensor, fusion: Fusion
+    ) -> tuple[ScaleGrid, ...]:
+        scaled = fusion.scaled(a, b)
+        grids = [x.grid() for x in scaled]
+        self.places += [(1 + len(fusion.tensors) + index, 0) for index in range(len(grids))]
+        if grids and fusion.recipe.is_gated and fusion.up is None:
+            # A block may straddle the two halves, so the second reads the same scales, further on.
+            grids.append(scaled[1].grid(first_line=b.shape[1] // 2))
+            self.places.append(self.places[-1])
+        return tuple(grids)
 
 
 def problem_of(
@@ -106,6 +116,16 @@ def plan_for(problem: Problem, config: Config | None, card: Card) -> Plan:
     if config.atomic and torch.are_deterministic_algorithms_enabled():
         config = dataclasses.replace(config, atomic=False)
     return make_plan(problem, config, card)
+
+
+def fused_plan(problem: Problem, config: Config | None, card: Card) -> Plan | None:
+    """`plan_for`; or None, where the result must be quantised after the GEMM instead of in it."""
+    try:
+        return plan_for(problem, config, card)
+    except UnsupportedError:
+        if problem.program.block:
+            return None
+        raise
 
 
 def allows_tf32(dtype: torch.dtype) -> bool:

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import torch
 
+from hopper_gemm.epilogues.quantize import converted
 from hopper_gemm.ops import memo, planning
 from hopper_gemm.ops.call import Call
 from hopper_gemm.ops.checks import check_out
 from hopper_gemm.ops.fusion import Fusion, Signature, reference, signature
+from hopper_gemm.ops.quantize import run_quantize
 from hopper_gemm.plan import outputs
 from hopper_gemm.plan.config import Config
 from hopper_gemm.runtime import gpu
@@ -29,7 +31,7 @@ def product(
 ) -> list[torch.Tensor]:
     """The result, then the epilogue's further outputs."""
     if not a.is_cuda:
-        return _without_a_kernel(a, b, out, out_dtype, config, fusion)
+        return _unfused(a, b, out, out_dtype, config, fusion)
     more: tuple[object, ...]
     try:
         if fusion is None:
@@ -93,9 +95,10 @@ def _prepare(
     if a.numel() * b.numel() == 0 or (out is not None and out.shape != results[0][0]):
         return _Prepared(None, [])
     parts = planning.Parts(a, b, out, results, fusion)
-    if not outputs.can_address(parts.problem):
+    plan = outputs.can_address(parts.problem) and planning.fused_plan(parts.problem, config, card)
+    if not plan:
         return _Prepared(None, [])
-    call = Call(planning.plan_for(parts.problem, config, card), results, parts, a.get_device())
+    call = Call(plan, results, parts, a.get_device())
     if out is None:
         return _Prepared(call, [])
     # An epilogue's input may be `out` itself: a warp reads each element before it writes it.
@@ -136,8 +139,8 @@ def _indirectly(
     config: Config | None,
     fusion: Fusion | None,
 ) -> list[torch.Tensor]:
-    if a.numel() * b.numel() == 0:
-        return _without_a_kernel(a, b, out, out_dtype, config, fusion)
+    if a.numel() * b.numel() == 0 or (fusion and fusion.recipe.quantization):
+        return _unfused(a, b, out, out_dtype, config, fusion)
     if out is not None:
         fresh = fusion and fusion._replace(outs=())
         return _delivered(product(a, b, None, out_dtype, config, fresh), out, fusion)
@@ -148,7 +151,7 @@ def _indirectly(
     return product(a, b, None, out_dtype, config, fusion._replace(tensors=dense))
 
 
-def _without_a_kernel(
+def _unfused(
     a: torch.Tensor,
     b: torch.Tensor,
     out: torch.Tensor | None,
@@ -156,7 +159,14 @@ def _without_a_kernel(
     config: Config | None,
     fusion: Fusion | None,
 ) -> list[torch.Tensor]:
+    """By the reference; or in fp32, with a kernel of its own to quantise that."""
     results = _checked(a, b, out, out_dtype, config, fusion)
+    if fusion and fusion.recipe.quantization:
+        unquantized = fusion._replace(recipe=fusion.recipe.unquantized())
+        wide, *others = product(a, b, None, torch.float32, config, unquantized)
+        data, scales = run_quantize(wide, fusion.recipe.quantization)
+        others = [converted(x, dtype) for x, (_, dtype) in zip(others, results[1:-1], strict=True)]
+        return _delivered([data, *others, scales], out, None)
     if a.numel() * b.numel() and (config is not None or a.is_meta):  # refuse what a GPU would
         problem = planning.Parts(a, b, None, results, fusion).problem
         planning.plan_for(problem, config, planning.card_of(a))

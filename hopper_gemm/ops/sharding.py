@@ -58,13 +58,13 @@ def _refuse_buffer(weight_grad: Any) -> None:
 
 @register_sharding(_operators.matmul.default)
 def _matmul(a: Any, b: Any, *_: Any) -> list[Rule]:
-    return [([result], [*operands, None, None]) for result, *operands in _products(a, b)]
+    return [([result], [*operands, None, None, None]) for result, *operands in _products(a, b)]
 
 
 @register_sharding(_operators.addmm.default)
 def _addmm(input: Any, a: Any, b: Any, *_: Any) -> list[Rule]:
     return [
-        ([result], [_following(input, result, 2), *operands, None, None, None])
+        ([result], [_following(input, result, 2), *operands, *[None] * 4])
         for result, *operands in _products(a, b)
     ]
 
@@ -73,14 +73,22 @@ def _addmm(input: Any, a: Any, b: Any, *_: Any) -> list[Rule]:
 def _linear(x: Any, weight: Any, bias: Any, weight_grad: Any, *_: Any) -> list[Rule]:
     _refuse_buffer(weight_grad)
     return [
-        ([result], [*operands, _following(bias, result, x.ndim), None, None])
+        ([result], [*operands, _following(bias, result, x.ndim), *[None] * 3])
         for result, *operands in _layers(x)
     ]
 
 
 @register_sharding(_operators.activated_linear.default)
 def _activated_linear(
-    x: Any, weight: Any, up: Any, bias: Any, weight_grad: Any, _: Any, activation: str, keeps: bool
+    x: Any,
+    weight: Any,
+    up: Any,
+    bias: Any,
+    weight_grad: Any,
+    _: Any,
+    activation: str,
+    keeps: bool,
+    float8: str,
 ) -> list[Rule]:
     _refuse_buffer(weight_grad)
     # An activation needs whole sums. A gate needs its partner, which is lost where a concatenated
@@ -89,7 +97,7 @@ def _activated_linear(
     return [
         (
             [result, result if keeps else Replicate()],
-            [of_x, of_weight, up and of_weight, _following(bias, result, x.ndim), *[None] * 4],
+            [of_x, of_weight, up and of_weight, _following(bias, result, x.ndim), *[None] * 5],
         )
         for result, of_x, of_weight in _layers(x)[: -2 if concatenates else -1]
     ]

@@ -16,6 +16,7 @@ from hopper_gemm.plan.spec import ITEM_BYTES, SMEM_BYTES, WGMMA_ROWS, GemmSpec
 from hopper_gemm.plan.staging import Operands
 
 _TENSOR_BYTES_PER_CLOCK = 4096  # multiply-adds of one SM, times the bytes of an item
+_WGMMA_LATENCY = 100  # clocks
 _SUPERTILE_ROWS = Config().supertile_m
 
 
@@ -87,10 +88,13 @@ class Model:
         if line < 256 and spec.a_k_major and spec.b_k_major:
             self._dram_bandwidth *= rates.short_reads
         loaded = (min(spec.tile_m, job.m) + min(spec.tile_n, job.n)) * line
-        smem = loaded + (WGMMA_ROWS + spec.tile_n) * line * spec.tile_m // WGMMA_ROWS
+        a_reads = spec.tile_n // spec.promoted_cols if spec.promotes_every_step else 1
+        smem = loaded + (a_reads * WGMMA_ROWS + spec.tile_n) * line * spec.tile_m // WGMMA_ROWS
         clocks = spec.tile_m * spec.tile_n * line / _TENSOR_BYTES_PER_CLOCK
         shares_sm = 2 * spec.smem_bytes < SMEM_BYTES
         busy = self._maximum(clocks / rates.clock, smem / rates.smem_bandwidth, 0)
+        if spec.promotes_every_step and spec.team == 1:  # no other consumer hides its additions
+            busy += (_WGMMA_LATENCY + spec.tile_n / 2) / rates.clock
         self._step = rates.step + self._maximum(
             busy * (rates.crowding if shares_sm else 1),
             loaded / rates.sm_bandwidth,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from hopper_gemm.plan.plan import Plan
 from hopper_gemm.plan.schedule import Seat, ceil_div
-from hopper_gemm.plan.spec import SHORT_NAMES
+from hopper_gemm.plan.spec import SHORT_NAMES, dtype_name
 
 _PICTURE_ROWS, _PICTURE_COLS = 32, 24
 _CUT_MARK = "*"
@@ -13,7 +13,8 @@ _CUT_MARK = "*"
 
 def describe(plan: Plan) -> str:
     problem, spec, schedule = plan.problem, plan.spec, plan.schedule
-    m, n = (problem.n, problem.m) if plan.config.swap_ab else (problem.m, problem.n)
+    given = problem.swapped() if plan.config.swap_ab else problem
+    dtypes = dtype_name(given.dtype, given.b_dtype or given.dtype)
     size = schedule.block_m * schedule.block_n
     ctas = schedule.workers.value * size
     blocks = schedule.whole_blocks + schedule.cut_blocks
@@ -25,8 +26,8 @@ def describe(plan: Plan) -> str:
     names = "ba" if plan.config.swap_ab else "abb"
     sections = {
         "problem": [
-            f"{batch}({m} x {problem.k}) @ ({problem.k} x {n}), "
-            f"{SHORT_NAMES[problem.dtype]} -> {SHORT_NAMES[problem.out_dtype]}"
+            f"{batch}({given.m} x {given.k}) @ ({given.k} x {given.n}), "
+            f"{dtypes} -> {SHORT_NAMES[problem.out_dtype]}"
             + (", computed transposed" if plan.config.swap_ab else "")
         ],
         "card": [f"{plan.card.name}, {plan.card.sms} SMs"],

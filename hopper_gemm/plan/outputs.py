@@ -1,6 +1,8 @@
 """How the epilogue's tensors look to the kernel."""
 
+from hopper_gemm.plan.float8 import scales_shape
 from hopper_gemm.plan.problem import Matrix, Problem
+from hopper_gemm.plan.program import SCALES
 from hopper_gemm.plan.schedule import ceil_div
 from hopper_gemm.plan.spec import (
     ITEM_BYTES,
@@ -49,6 +51,10 @@ def partial(problem: Problem, spec: GemmSpec, kind: str) -> tuple[tuple[int, int
 
     Each chunk writes its own, so the sum is the same each time. Columns are reduced over the batch.
     """
+    if kind == SCALES:  # which need no reducing, and are column-major
+        assert problem.program.block
+        rows, cols = scales_shape((problem.m, problem.n), problem.program.block)
+        return (cols, rows), Layout(rows, cols, 1, rows, (1, 1), (0, 0))
     keeps_rows = kind.startswith("row") != problem.is_swapped  # the kernel's rows
     length = problem.m if keeps_rows else problem.n
     parts = ceil_div(problem.n, spec.chunk_cols) if keeps_rows else ceil_div(problem.m, WARP_ROWS)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -47,6 +48,7 @@ class Plan(NamedTuple):
         return GemmArguments(
             self.operands.a.layout,
             [part.layout for part in self.operands.b],
+            self.problem.scales,
             inputs,
             matrices,
             partials,
@@ -67,19 +69,26 @@ def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
     schedule = _schedule(problem, operands.k, config, card)
     spec = spec_maker(problem, operands)(config)
     _check_kernel(spec, config)
+    if problem.program.block:
+        _check_blocks(problem, spec, schedule)
     launches = _launches(problem, spec, config, card, schedule.workers.value)
     workspace = _workspace_bytes(spec, schedule)
     return Plan(problem, config, card, spec, operands, schedule, launches, workspace)
 
 
 def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmSpec]:
+    runs = (
+        n for grid in problem.scales[1:] for n in (1 << min(grid.line_shift, 8), grid.first_line)
+    )
     return _spec_maker(
         dtype=operands.dtype,
+        b_dtype=problem.b_dtype or operands.dtype,
         out_dtype=problem.out_dtype,
         a_k_major=operands.a.k_major,
         b_k_major=operands.b[0].k_major,
         tma_store=outputs.stores_by_tma(problem),
-        promotes=problem.dtype == "float32",
+        promotes=problem.promotes,
+        scale_run=math.gcd(*runs),
         epilogue=outputs.epilogue_spec(problem),
     )
 
@@ -237,6 +246,16 @@ def _check_kernel(spec: GemmSpec, config: Config) -> None:
                 f"config: {sharers} CTAs cannot split the {operand.lines} lines of {name}'s tile "
                 "into multiples of 8. Use a smaller cluster or a larger tile."
             )
+
+
+def _check_blocks(problem: Problem, spec: GemmSpec, schedule: Schedule) -> None:
+    """The kernel quantises a block that one warp finishes, or one pair of CTAs."""
+    fits = problem.program.block == (1, 128) and spec.out_cols % 128 == 0
+    if problem.program.block == (256, 256):
+        is_half = (spec.tile_m, spec.out_cols, spec.team) == (128, 256, 2)
+        fits = is_half and schedule.block_m > 1 and not schedule.cut_blocks
+    if not fits or problem.is_swapped or len(problem.program.results) > 2:
+        raise UnsupportedError("config: no cluster finishes a whole block of the result.")
 
 
 def _workspace_bytes(spec: GemmSpec, schedule: Schedule) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from hopper_gemm.plan import cost
 from hopper_gemm.plan.card import CLUSTER_SIZES, Card
 from hopper_gemm.plan.config import Config
+from hopper_gemm.plan.float8 import FLOAT8_MAX
 from hopper_gemm.plan.plan import check_sizes, resident_workers, spec_maker
 from hopper_gemm.plan.problem import Problem
 from hopper_gemm.plan.schedule import ceil_div
@@ -40,6 +41,12 @@ def choose(
     problem: Problem, card: Card, max_sms: int | None = None, whole_k: bool = False
 ) -> Config:
     """The best config. `whole_k` rules Stream-K out."""
+    widest = _TILINGS[0]
+    if (
+        problem.program.block
+        and 2 * problem.m * problem.n > card.sms * widest.tile_m * widest.tile_n
+    ):
+        return _adapted(widest, False, problem.dtype, problem.promotes)  # it finishes whole blocks
     best_time, best = math.inf, None
     for model, tiling in sorted(_models(problem, card), key=lambda pair: pair[0].floor):
         if model.floor >= best_time:
@@ -94,17 +101,28 @@ def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]
         groups.append((problem.m < problem.n, [_NARROW_TILING]))
     for swaps, group in groups:
         oriented = problem.swapped() if swaps else problem
-        staged = Operands(operands.dtype, operands.b[0], (operands.a,)) if swaps else operands
+        staged = (
+            Operands(problem.b_dtype or operands.dtype, operands.b[0], (operands.a,))
+            if swaps
+            else operands
+        )
         job, spec_for = cost.Job.of(oriented, staged), spec_maker(oriented, staged)
         for tiling in group:
-            tiling = _adapted(tiling, swaps, problem.dtype)
+            tiling = _adapted(tiling, swaps, problem.dtype, problem.promotes)
             spec = spec_for(tiling)
             if spec.accumulator_registers <= spec.max_accumulator_registers and spec.stages > 1:
                 yield cost.Model(job, spec, card), tiling
 
 
 @functools.cache
-def _adapted(tiling: Config, swaps: bool, dtype: str) -> Config:
+def _adapted(tiling: Config, swaps: bool, dtype: str, promotes: bool) -> Config:
+    if dtype in FLOAT8_MAX:
+        # One consumer's additions hide behind the other's WGMMAs, which taking turns would spoil.
+        stages = tiling.stages and 2 * tiling.stages
+        pingpong = tiling.pingpong and not promotes
+        return dataclasses.replace(
+            tiling, swap_ab=swaps, tile_k=128, stages=stages, pingpong=pingpong
+        )
     # Split fp32 rounds once a K step. With one step size, its bits do not depend on the tiling.
     depths = {"float32": 64, "tfloat32": tiling.tile_k // 2}
     return dataclasses.replace(tiling, swap_ab=swaps, tile_k=depths.get(dtype, tiling.tile_k))

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hopper_gemm.plan.float8 import FLOAT8_MAX
 from hopper_gemm.plan.program import PLAIN, Program
-from hopper_gemm.plan.spec import TMA_ALIGNMENT, Layout
+from hopper_gemm.plan.spec import TMA_ALIGNMENT, Layout, ScaleGrid
 
 # TMA's coordinates are signed 32-bit integers, and edge tiles reach past the matrix.
 MAX_SIZE = 2**31 - 2**12
@@ -55,6 +56,9 @@ class Problem(NamedTuple):
     input_dtypes: tuple[str, ...] = ()
     program: Program = PLAIN
     is_swapped: bool = False
+    b_dtype: str = ""  # where it differs
+    fast_accum: bool = False  # FP8 stays in the tensor cores' short accumulator
+    scales: tuple[ScaleGrid, ...] = ()  # of the blocks of `a` and of each part of `b`
 
     @staticmethod
     def of(
@@ -108,6 +112,12 @@ class Problem(NamedTuple):
     def batch(self) -> int:
         return math.prod(self.out.layout.batches)
 
+    @property
+    def promotes(self) -> bool:
+        if self.dtype in FLOAT8_MAX:
+            return bool(self.scales) or not self.fast_accum
+        return self.dtype == "float32"
+
     def swapped(self) -> "Problem":
         """The same product, as `out.T = b @ a.T`. A gated one cannot be swapped."""
         [b] = self.b
@@ -117,6 +127,9 @@ class Problem(NamedTuple):
             outs=tuple(map(Matrix.transposed, self.outs)),
             inputs=tuple(map(Matrix.transposed, self.inputs)),
             is_swapped=not self.is_swapped,
+            dtype=self.b_dtype or self.dtype,
+            b_dtype=self.b_dtype and self.dtype,
+            scales=self.scales[::-1],
         )
 
     def _folded(self) -> "Problem":

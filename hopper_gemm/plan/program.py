@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 FULL = "full"
+SCALES = "scales"  # of the blocks of a quantised result
 REDUCTIONS = ("row_sum", "row_max", "column_sum", "column_max")
 LEAVES = ("product", "input", "scalar", "constant")
 
@@ -20,6 +21,7 @@ class Program(NamedTuple):
     results: tuple[tuple[int, str], ...]  # a node and a kind of output; the first is the result
     scalars: int
     is_gated: bool  # it reads two products, ("product", 0) and ("product", 1)
+    block: tuple[int, int] | None = None  # of the result's elements that share a scale
 
     @staticmethod
     def of(
@@ -40,6 +42,11 @@ class Program(NamedTuple):
 
         indexed = tuple((index(value), kind) for value, kind in results)
         return Program(name, tuple(nodes), indexed, scalars, is_gated)
+
+    def quantized(self, block: tuple[int, int]) -> "Program":
+        name = f"{self.name}_quantize{block[0]}x{block[1]}".lstrip("_")
+        results = (*self.results, (self.results[0][0], SCALES))
+        return self._replace(name=name, results=results, block=block)
 
     @property
     def matrices(self) -> list[int]:

@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from hopper_gemm.plan.float8 import FLOAT8_MAX
 from hopper_gemm.plan.program import PLAIN, Program
 from hopper_gemm.plan.schedule import Launch, Schedule, ceil_div
 
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "tfloat32": 4}
+ITEM_BYTES |= dict.fromkeys(FLOAT8_MAX, 1)
 SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "tfloat32": "tf32"}
+SHORT_NAMES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 WARP = 32
 WARPGROUP = 128
@@ -29,11 +32,17 @@ MAX_STAGES = 16
 MAX_TILE_WARPS = 12
 MAX_CUT_TILES = 256  # sizes a set of Stream-K counters
 SPLIT_PRODUCTS = 6  # of the nine products of two fp32 values, each split into three bf16 terms
+BLOCK_WARPS = 16  # that finish a 256x256 block of the output, and exchange their absmax
+EXCHANGE_BYTES = 2 * (BARRIER_BYTES + 4 * BLOCK_WARPS)
+
+
+def dtype_name(a: str, b: str) -> str:
+    return SHORT_NAMES[a] + (SHORT_NAMES[b] if b != a else "")
 
 
 def swizzle_span(row_bytes: int) -> int:
     """The widest swizzle that divides a row. The wider it is, the longer TMA's reads."""
-    return next(span for span in (128, 64, 32) if row_bytes % span == 0)
+    return next(span for span in (128, 64, 32, 16) if row_bytes % span == 0)
 
 
 @dataclass(frozen=True)
@@ -116,12 +125,18 @@ class EpilogueSpec(NamedTuple):
 
     @property
     def is_light(self) -> bool:
-        return self.matrix_inputs == 0 and len(self.program.results) == 1
+        return self.matrix_inputs == 0 and len(self.program.results) == 1 + bool(self.program.block)
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether a block of the result, which shares a scale, spans several warps."""
+        return self.program.block is not None and self.program.block[0] > 1
 
 
 @dataclass(frozen=True)
 class GemmSpec:
     dtype: str
+    b_dtype: str  # differs only where the two kinds of FP8 are mixed
     out_dtype: str
     a_k_major: bool
     b_k_major: bool
@@ -132,6 +147,7 @@ class GemmSpec:
     pingpong: bool  # each consumer takes every other tile, rather than a part of each
     tma_store: bool
     promotes: bool  # can add each K step to the accumulator itself, rounding where WGMMA truncates
+    scale_run: int  # with block scales, B's are the same along runs of this many rows; or else 0
     atomic: bool  # Stream-K adds its pieces as they come, rather than in order
     epilogue: EpilogueSpec
 
@@ -141,12 +157,13 @@ class GemmSpec:
         features = {
             "pingpong": self.pingpong,
             "promoted": self.promotes,
+            f"scaled{self.scale_cols}": self.scale_run,
             "threadstore": not self.tma_store,
             "atomic": self.atomic,
             self.epilogue.program.name: self.epilogue.program != PLAIN,
         }
         return "_".join(
-            ["gemm", SHORT_NAMES[self.dtype], SHORT_NAMES[self.out_dtype], layout]
+            ["gemm", dtype_name(self.dtype, self.b_dtype), SHORT_NAMES[self.out_dtype], layout]
             + [f"{self.tile_m}x{self.tile_n}x{self.tile_k}x{self.stages}"]
             + [feature for feature, present in features.items() if present]
         )
@@ -158,7 +175,7 @@ class GemmSpec:
     @cached_property
     def b(self) -> OperandTile:
         parts = 2 if self.epilogue.program.is_gated else 1
-        return OperandTile(self.tile_n, self.tile_k, self.dtype, self.b_k_major, parts)
+        return OperandTile(self.tile_n, self.tile_k, self.b_dtype, self.b_k_major, parts)
 
     @cached_property
     def out_cols(self) -> int:
@@ -193,6 +210,22 @@ class GemmSpec:
         return self.tile_n if fits else self.tile_n // 2
 
     @cached_property
+    def promotes_every_step(self) -> bool:
+        return self.promotes and self.dtype in FLOAT8_MAX
+
+    @cached_property
+    def scale_cols(self) -> int:
+        """Columns of a tile that share a block scale: a multiple of 8, for a whole warp, or one."""
+        cols = math.gcd(self.scale_run, self.out_cols)
+        return cols if cols % CORE_LINES == 0 else 1
+
+    @cached_property
+    def scale_bytes(self) -> int:
+        """Of one stage."""
+        count = self.tile_m + self.tile_n // self.scale_cols
+        return ceil_div(count, 2) * 8 if self.scale_run else 0
+
+    @cached_property
     def register_split(self) -> tuple[int, int] | None:
         """Registers for a producer thread and a consumer thread, where equal shares are too few."""
         if self.consumers == 1 or self.accumulator_registers <= 64:
@@ -209,9 +242,10 @@ class GemmSpec:
     @cached_property
     def chunk_span(self) -> int:
         """A warp stores its rows in chunks this many bytes wide."""
-        span = swizzle_span(self.out_cols * ITEM_BYTES[self.out_dtype])
+        item_bytes = ITEM_BYTES[self.out_dtype]
         # Further matrices take registers and buffers for each chunk.
-        return span if self.epilogue.is_light else min(span, 64)
+        widest = (64 if self.epilogue.is_light else 32) * min(item_bytes, 2)
+        return min(swizzle_span(self.out_cols * item_bytes), widest)
 
     @cached_property
     def chunk_cols(self) -> int:
@@ -228,7 +262,7 @@ class GemmSpec:
     @cached_property
     def chunk_buffers(self) -> int:
         """Chunks that a warp can have in flight: what the stages leave room for."""
-        room = (SMEM_BYTES - self.stages * self._stage_bytes) // self._buffer_bytes
+        room = (self._room - self.stages * self._stage_bytes) // self._buffer_bytes
         return min(room, self.chunks)
 
     @cached_property
@@ -238,15 +272,21 @@ class GemmSpec:
 
     @cached_property
     def stages(self) -> int:
-        return min(self.max_stages, (SMEM_BYTES - self._buffer_bytes) // self._stage_bytes)
+        return min(self.max_stages, (self._room - self._buffer_bytes) // self._stage_bytes)
 
     @cached_property
     def smem_bytes(self) -> int:
-        return self.stages * self._stage_bytes + self.chunk_buffers * self._buffer_bytes
+        used = self.stages * self._stage_bytes + self.chunk_buffers * self._buffer_bytes
+        return used + SMEM_BYTES - self._room
+
+    @cached_property
+    def _room(self) -> int:
+        """For stages and buffers."""
+        return SMEM_BYTES - EXCHANGE_BYTES * self.epilogue.exchanges
 
     @cached_property
     def _stage_bytes(self) -> int:
-        return self.a.bytes + self.b.bytes + 2 * BARRIER_BYTES
+        return self.a.bytes + self.b.bytes + self.scale_bytes + 2 * BARRIER_BYTES
 
     @cached_property
     def _buffer_bytes(self) -> int:
@@ -268,11 +308,21 @@ class Layout(NamedTuple):
         return Layout(self.cols, self.rows, self.col_stride, self.row_stride, *self[4:])
 
 
+class ScaleGrid(NamedTuple):
+    """An operand's block scales: that of (row, k) is at `(row >> line_shift, k >> depth_shift)`."""
+
+    layout: Layout
+    line_shift: int
+    depth_shift: int
+    first_line: int  # above 0 for the second half of a gated B
+
+
 class GemmArguments(NamedTuple):
     """All of a call that stays the same from call to call. Each layout has two batch sizes."""
 
     a: Layout  # M x K
     b: Sequence[Layout]  # N x K, for each part
+    scales: Sequence[ScaleGrid]  # of A and of each part of B, or none
     inputs: Sequence[Layout]  # the epilogue's
     matrices: Sequence[Layout]  # its outputs of M x N
     partials: Sequence[Layout]  # of its reductions

@@ -127,7 +127,7 @@ def _packed(matrix: Matrix, item_bytes: int, split: str | None) -> Operand:
     cols = _round_up(layout.cols, 8) if split else layout.cols
     k = cols * SPLIT_PRODUCTS if split else cols
     line = _LINE_BYTES // (2 if split else item_bytes)
-    target = dense(layout.rows, cols, _round_up(k, line if k > line else 8), batches)
+    target = dense(layout.rows, cols, _round_up(k, line if k > line else TMA_ALIGNMENT), batches)
     source = Matrix(layout._replace(batches=batches), matrix.aligned)
     strides = tuple(0 if once else s for s, once in zip(target.batch_strides, repeats, strict=True))
     packed = kernel_layout(target._replace(cols=k, batches=layout.batches, batch_strides=strides))

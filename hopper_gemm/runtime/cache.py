@@ -19,7 +19,9 @@ from hopper_gemm.runtime.compiler import Kernel
 _TRACED_SOURCES = (
     "device/*.py",
     "kernels/*.py",
+    "plan/float8.py",
     "plan/program.py",
+    "plan/quantize.py",
     "plan/repack.py",
     "plan/schedule.py",
     "plan/spec.py",

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from hopper_gemm.plan.quantize import QuantizeSpec
 from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.plan.spec import GemmSpec
 
@@ -16,7 +17,7 @@ _SYMBOL = "launch"
 _lock = threading.RLock()  # the DSL keeps global state while it traces
 
 
-Kernel = GemmSpec | RepackSpec
+Kernel = GemmSpec | RepackSpec | QuantizeSpec
 
 
 @functools.cache
@@ -44,10 +45,12 @@ def toolchain() -> str:
 def build(kernel: Kernel, keep_cubin_in: Path | None = None) -> Any:
     """Compiles, with or without a GPU."""
     cute = dsl().cute
-    from hopper_gemm.kernels import gemm_launch, repack
+    from hopper_gemm.kernels import gemm_launch, quantize, repack
 
     if isinstance(kernel, GemmSpec):
         entry, signature = gemm_launch.launch_gemm, gemm_launch.signature(kernel)
+    elif isinstance(kernel, QuantizeSpec):
+        entry, signature = quantize.launch_quantize, quantize.signature(kernel)
     else:
         entry, signature = repack.launch_repack, repack.signature(kernel)
     options = _OPTIONS + (f" --keep-cubin --dump-dir {keep_cubin_in}" if keep_cubin_in else "")

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from hopper_gemm.plan.plan import Plan
+from hopper_gemm.plan.quantize import QuantizeArguments, QuantizeSpec
 from hopper_gemm.plan.staging import Copy
 from hopper_gemm.runtime import cache, compiler, counters, gpu
 
@@ -25,6 +26,22 @@ class BoundCopy:
         return target
 
 
+class BoundQuantize:
+    def __init__(self, specs: list[QuantizeSpec], arguments: QuantizeArguments) -> None:
+        self._launches = list(map(cache.launcher, specs))
+        self._arguments = compiler.freeze(arguments)
+
+    def __call__(self, stream: int, source: int, results: list[torch.Tensor]) -> None:
+        """`results` has the data and then the scales of each target."""
+        data, scales = results[::2], results[1::2]
+        maxima = list(map(torch.zeros_like, scales)) if len(self._launches) > 1 else scales
+        addresses = [
+            [x.data_ptr() for x in each] for each in zip(data, scales, maxima, strict=True)
+        ]
+        for launch in self._launches:
+            launch(self._arguments, source, addresses, stream)
+
+
 class BoundGemm:
     def __init__(self, plan: Plan, device: int) -> None:
         self._launch = cache.launcher(plan.spec)
@@ -32,16 +49,19 @@ class BoundGemm:
         copies = [copy and BoundCopy(copy) for copy in plan.operands.copies]
         self._copy_a, self._copy_b, self._copy_up = (*copies, None)[:3]
         self._swaps = plan.config.swap_ab
+        self._is_scaled = bool(plan.problem.scales)
         self._workspace_bytes = plan.workspace_bytes
         self._is_atomic = plan.spec.atomic
         self._device = device
 
     def __call__(self, stream: int, a: int, b: int, out: int, more: Any) -> None:
-        """Takes addresses. `more` is `launch_gemm`'s, and starts with a gated B's second part."""
+        """Takes addresses. `more` is `launch_gemm`'s: any second B, any scales, and the rest."""
         # Freed on return. PyTorch hands the memory on only to later work on the same stream.
         scratch: list[torch.Tensor] = []
         if self._swaps:
             a, b = b, a
+            if self._is_scaled:
+                more[:2] = more[1::-1]
         if self._copy_a:
             a = self._copy_a.into_scratch(stream, a, scratch)
         if self._copy_b:

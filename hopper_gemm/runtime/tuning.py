@@ -38,6 +38,8 @@ def lookup(problem: Problem, card: Card) -> Config | None:
     # Plain products are what is tuned. A bias or an activation hardly changes the winner.
     if not config or problem.program.is_gated or not outputs.epilogue_spec(problem).is_light:
         return None
+    if problem.scales or problem.fast_accum:  # another mainloop, which may have another winner
+        return None
     try:
         make_plan(problem, config, card)
     except UnsupportedError:  # edited by hand, or tuned on a chip that fits other clusters

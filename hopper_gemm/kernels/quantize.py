@@ -1,0 +1,224 @@
+"""Quantisation to FP8, with a scale for each block, and the transposed copy from the same read.
+
+Each thread keeps a patch of 8 x 8 in registers, while its cluster agrees on each block's absmax in
+shared memory.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Constexpr, Float32, Int8, Int16, Int32, Int64, Uint32
+
+from hopper_gemm.device import float8, patch, ptx, tma
+from hopper_gemm.device.arguments import typed
+from hopper_gemm.device.chunk import floats_in
+from hopper_gemm.device.maxima import Maxima
+from hopper_gemm.plan.float8 import Block, shift_of
+from hopper_gemm.plan.quantize import SIDE, THREADS, QuantizeArguments, QuantizeSpec, Target
+from hopper_gemm.plan.spec import WARP, Layout
+
+_PUBLISH = "{ .reg .pred p; setp.ne.b32 p, $0, 0; @p red.global.max.u32 [$1], $2; }"
+
+_WORD_KINDS = {"bfloat16": "bf16x2", "float16": "f16x2", "float32": "f32"}
+
+# Each row's words. Left packed until they are stored, they leave registers for more CTAs.
+Patch = list[list[Uint32]]
+
+
+class Addresses(NamedTuple):
+    data: Int64
+    scales: Int64
+    maxima: Int64  # between two launches; zeros before the first
+
+
+class _Seat(NamedTuple):
+    """Where a thread's patch lies."""
+
+    row: Uint32  # in the matrix
+    col: Uint32
+    lanes_across: int
+
+
+@cute.kernel
+def quantize(
+    spec: Constexpr[QuantizeSpec], arguments: QuantizeArguments, source: Int64, addresses: Any
+) -> None:
+    blocks = list(dict.fromkeys([target.block for target in spec.targets]))
+    seat = _seat(spec, arguments)
+    maxima = Maxima.allocate(spec.is_clustered, arguments.cluster_rows * arguments.cluster_cols)
+    # Blocks that span a cluster have one shape, and take in whole warps.
+    maxima.start(offers=THREADS // WARP * len(_corners(blocks[0])))
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
+    words = _load(spec, source, arguments.source, seat)
+
+    if cutlass.const_expr(spec.measures):
+        maxima.wait_for_start()
+        for index in cutlass.range_constexpr(len(blocks)):
+            _offer(spec, words, blocks[index], seat, maxima, index)
+        maxima.wait_for_offers()
+
+    for index in cutlass.range_constexpr(len(spec.targets)):
+        target, scales, own = spec.targets[index], arguments.scales[index], addresses[index]
+        agreed = maxima.slots[None, blocks.index(target.block)]
+        factors = _scale(spec, target.block, seat, agreed, scales, own)
+        if cutlass.const_expr(spec.converts):
+            _store(spec, target, words, factors, own.data, arguments.data[index], seat)
+
+
+def _seat(spec: QuantizeSpec, arguments: QuantizeArguments) -> _Seat:
+    """In a square tile a warp is 4 x 8 patches, so that it writes whole sectors either way."""
+    tile_rows, tile_cols = spec.tile
+    lanes_across = 8 if tile_rows == tile_cols else WARP
+    warps_across = tile_cols // SIDE // lanes_across
+    thread = Uint32(cute.arch.thread_idx()[0])
+    warp, lane = thread // WARP, thread % WARP
+    cluster, rank = Uint32(cute.arch.block_idx()[0]), Uint32(0)
+    height, width = 1, 1
+    if spec.is_clustered:
+        cluster, rank = Uint32(cute.arch.cluster_idx()[0]), Uint32(cute.arch.block_idx_in_cluster())
+        height, width = arguments.cluster_rows, arguments.cluster_cols
+    top = cluster // arguments.clusters_across * height + rank // width
+    left = cluster % arguments.clusters_across * width + rank % width
+    down = warp // warps_across * (WARP // lanes_across) + lane // lanes_across
+    across = warp % warps_across * lanes_across + lane % lanes_across
+    return _Seat(top * tile_rows + down * SIDE, left * tile_cols + across * SIDE, lanes_across)
+
+
+def _load(spec: QuantizeSpec, source: Int64, layout: Layout, seat: _Seat) -> Patch:
+    lines = [cute.make_rmem_tensor(SIDE, tma.DTYPES[spec.source_dtype]) for _ in range(SIDE)]
+    for index, line in enumerate(lines):
+        line.fill(0)
+        patch.move(line, source, layout, (seat.row + index, seat.col), 1, spec.vector_loads, True)
+    rows = (cute.recast_tensor(line, Uint32) for line in lines)
+    return [[Uint32(row[index]) for index in range(cute.size(row))] for row in rows]
+
+
+def _absmax(spec: QuantizeSpec, words: Patch, block: Block) -> list[Float32]:
+    """Of the patch's part of each of its blocks."""
+
+    def larger(*pair: Uint32) -> Uint32:
+        return ptx.compute(
+            "max.xorsign.abs", *pair, result=Uint32, kind=_WORD_KINDS[spec.source_dtype]
+        )
+
+    lines = words if block[0] == 1 else zip(*words, strict=True)
+    groups = [floats_in(functools.reduce(larger, line), spec.source_dtype) for line in lines]
+    if block[0] > 1:
+        columns = [value for group in groups for value in group]
+        groups = [[value] for value in columns] if block[1] == 1 else [columns]
+    return list(map(float8.absmax, groups))
+
+
+def _corners(block: Block) -> list[tuple[int, int]]:
+    """Where, within a patch, it enters each of its blocks."""
+    rows, cols = (range(SIDE if side == 1 else 1) for side in block)
+    return [(row, col) for row in rows for col in cols]
+
+
+def _slot(spec: QuantizeSpec, block: Block, row: Uint32, col: Uint32) -> Int32:
+    """Of the block that holds this element, in shared memory."""
+    return Int32(row % spec.tile[0] if block[0] == 1 else col % spec.tile[1] * (block[1] == 1))
+
+
+def _offer(
+    spec: QuantizeSpec, words: Patch, block: Block, seat: _Seat, maxima: Maxima, column: int
+) -> None:
+    # The lanes that share a block differ in these bits.
+    distances = [d for d in (1, 2, 4, 8, 16) if block[d < seat.lanes_across] > 1]
+    rank = (Uint32(cute.arch.lane_idx()) & sum(distances)) // distances[0]
+    for (row, col), own in zip(_corners(block), _absmax(spec, words, block), strict=True):
+        slot = _slot(spec, block, seat.row + row, seat.col + col)
+        maxima.offer(column, slot, float8.largest_of_lanes(own, distances), rank)
+
+
+def _scale(
+    spec: QuantizeSpec,
+    block: Block,
+    seat: _Seat,
+    agreed: cute.Tensor,
+    layout: Layout,
+    addresses: Addresses,
+) -> list[Float32]:
+    """Writes the scale, or the absmax so far, of the patch's blocks. Returns `1 / scale`."""
+    factors = []
+    for down, across in _corners(block):
+        row, col = seat.row + down, seat.col + across
+        at = row >> shift_of(block[0]), col >> shift_of(block[1])
+        offset = (at[0] * layout.row_stride + at[1] * layout.col_stride) * 4
+        exists = (at[0] < layout.rows) & (at[1] < layout.cols)
+        if spec.measures:
+            largest = agreed[_slot(spec, block, row, col)]
+        else:
+            largest = ptx.load_if(0, Int32(exists), addresses.maxima + offset, 4)[0].bitcast(
+                Float32
+            )
+        if spec.converts:
+            scale, factor = float8.scale_for(largest, spec.dtype)
+            ptx.store_if(exists & _starts(row, col, block), addresses.scales + offset, scale)
+            factors.append(factor)
+        else:
+            is_first = exists & _starts(row, col, tuple(map(min, block, spec.tile)))
+            ptx.emit(_PUBLISH, Int32(is_first), addresses.maxima + offset, largest.bitcast(Uint32))
+    return factors
+
+
+def _starts(row: Uint32, col: Uint32, block: Sequence[int]) -> Boolean:
+    return (row & block[0] - 1 == 0) & (col & block[1] - 1 == 0)
+
+
+def _store(
+    spec: QuantizeSpec,
+    target: Target,
+    words: Patch,
+    factors: list[Float32],
+    address: Int64,
+    layout: Layout,
+    seat: _Seat,
+) -> None:
+    by_row, by_col = (side == 1 for side in target.block)
+    values = [[x for word in row for x in floats_in(word, spec.source_dtype)] for row in words]
+    scaled = [
+        [value * factors[row * by_row + col * by_col] for col, value in enumerate(line)]
+        for row, line in enumerate(values)
+    ]
+    top, left = (seat.col, seat.row) if target.transposes else (seat.row, seat.col)
+    for index, line in enumerate(zip(*scaled, strict=True) if target.transposes else scaled):
+        packed = cute.make_rmem_tensor(SIDE // 2, Int16)
+        for place, pair in enumerate(float8.pairs(line, spec.dtype)):
+            packed[place] = pair
+        at = (top + index, left)
+        patch.move(
+            cute.recast_tensor(packed, Int8), address, layout, at, 1, spec.vector_stores, False
+        )
+
+
+@cute.jit
+def launch_quantize(
+    spec: Constexpr[QuantizeSpec],
+    arguments: QuantizeArguments,
+    source: Int64,
+    addresses: Any,
+    stream: CUstream,
+) -> None:
+    """`addresses` has each target's `Addresses`."""
+    quantize.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
+    ctas = arguments.cluster_rows * arguments.cluster_cols
+    quantize(spec, arguments, source, addresses).launch(
+        grid=(arguments.clusters * ctas, 1, 1),
+        block=(THREADS, 1, 1),
+        cluster=(ctas, 1, 1) if cutlass.const_expr(spec.is_clustered) else None,
+        use_pdl=True,
+        stream=stream,
+    )
+
+
+def signature(spec: QuantizeSpec) -> tuple[Any, ...]:
+    """`launch_quantize`'s arguments up to the stream, as stand-ins that give their types."""
+    layout, count = typed(Layout, batch_rank=0), len(spec.targets)
+    arguments = QuantizeArguments(layout, (layout,) * count, (layout,) * count, *[typed(int)] * 4)
+    return spec, arguments, Int64(0), (Addresses(*[Int64(0)] * 3),) * count

@@ -1,0 +1,85 @@
+"""The bars of FP8."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+
+import hopper_gemm as hg
+from hopper_gemm.bench.meter import Contender, Method
+from hopper_gemm.bench.runner import BASELINE, Runner
+from hopper_gemm.bench.shapes import Shape
+from hopper_gemm.bench.workloads import Gemm
+from hopper_gemm.epilogues.quantize import quantization, reference
+from hopper_gemm.ops.float8 import DEFAULT_RECIPE
+from hopper_gemm.plan.float8 import WHOLE, Block
+from perf import convergence, steps
+from perf.bar import OURS, Bar, measure, ratio
+from perf.bars import mlp_step
+
+CUBE = Shape(8192, 8192, 8192)
+TENSOR, ROW, TILE = (WHOLE, WHOLE), (1, WHOLE), (256, 256)
+
+
+def float8(runner: Runner) -> Iterator[Bar]:
+    modes = {
+        "unscaled, fast": (TENSOR, TENSOR, 1.03),
+        "unscaled": (TENSOR, TENSOR, 1.0),
+        "row-wise": (ROW, ROW, 1.0),
+        "1x128 by 128x128": ((1, 128), (128, 128), 1.05),
+    }
+    for name, (of_a, of_b, least) in modes.items():
+        options = {"out_dtype": torch.bfloat16, "use_fast_accum": name.endswith("fast")}
+        ours = _unscaled if of_a == TENSOR else hg.scaled_mm
+        contenders: dict[str, Contender] = {
+            BASELINE: functools.partial(torch._scaled_mm, **options),  # type: ignore[arg-type]
+            OURS: functools.partial(ours, **options),  # type: ignore[arg-type]
+        }
+        case = measure(runner, name, CUBE, product(of_a, of_b), contenders, dtype="fp8")
+        yield Bar(f"FP8 {name}, over cuBLAS", ratio(case), least)
+
+    epilogue = hg.epilogues.Quantize(TILE)
+    contenders = {"unscaled": _unscaled, OURS: lambda *x: hg.scaled_mm(*x, epilogue=epilogue)[0]}
+    case = measure(runner, "tiles in and out", CUBE, product(TILE, TILE), contenders, dtype="fp8")
+    yield Bar("FP8 256x256 in and out, over our unscaled", ratio(case), 0.95)
+    yield from mlp_step(runner, DEFAULT_RECIPE, 1.45)
+
+
+def quantizing(runner: Runner) -> Iterator[Bar]:
+    """Bandwidth counts each element once for its read, and once for each copy that is written."""
+    blocks = {"1x128": (1, 128), "128x128": (128, 128), "256x256": TILE, "rows": (1, None)}
+    for name, block in blocks.items():
+        for transposed in (False, True)[: 1 if name == "rows" else 2]:
+            title = f"quantize {name}" + " with the transpose" * transposed
+            case = measure(runner, title, Shape(16384, 8192, 1), *_casts(block, transposed))
+            yield Bar(f"{title}, bandwidth over a copy's", ratio(case) * (3 + transposed) / 4, 0.85)
+
+
+def loss(runner: Runner) -> Iterator[Bar]:
+    figure = convergence.final_loss(DEFAULT_RECIPE) / convergence.final_loss(None)
+    yield Bar("loss after 300 steps in FP8, over bf16's", figure, 0.98, 1.02)
+
+
+def product(of_a: Block, of_b: Block) -> steps.Step:
+    tensors = [((CUBE.m, CUBE.k), 1), ((CUBE.n, CUBE.k), 1)]
+    return steps.Float8Step(lambda a, b, *_: a @ b, tensors, Gemm(CUBE).flops, blocks=(of_a, of_b))
+
+
+def _unscaled(a: torch.Tensor, b: torch.Tensor, *_: torch.Tensor, **options: object) -> object:
+    return hg.scaled_mm(a, b, **options)  # type: ignore[arg-type]
+
+
+def _casts(
+    block: tuple[int, int | None], transposed: bool
+) -> tuple[steps.Step, dict[str, Contender], Method]:
+    class Cast(steps.Step):
+        def check(self, out: torch.Tensor, expected: torch.Tensor) -> None:
+            if out.element_size() == 1:
+                expected = reference(expected, quantization(block, out.dtype))[0].float()
+            super().check(out, expected)
+
+    contenders: dict[str, Contender] = {
+        "copy": torch.clone,
+        OURS: lambda x: hg.quantize(x, block=block, transposed=transposed)[0],
+    }
+    return Cast(torch.clone, [((16384, 8192), 1)], 0), contenders, Method.of("burst", 0.05)
