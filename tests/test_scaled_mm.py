@@ -166,6 +166,12 @@ def test_a_bias_and_a_gate_follow_the_scales(device, kind, n):
         assert_rounded_once(hg.scaled_mm(a, b.chunk(2, 1), scale_a / 64, scales, **options), want)
 
 
+def test_scales_of_a_narrow_gated_product_under_the_planner(device):
+    (a, b, scale_a, scale_b), want = problem("1x128 by 1x128", 5, 272, 1040, device)
+    got = hg.scaled_mm(a, b, scale_a / 64, scale_b, epilogue=ep.SwiGLU())
+    assert_rounded_once(got, FORMULAS["swiglu"](want / 64))
+
+
 MISTAKES = {
     r"scale_a is \(7, 2\).*\(1, 1\) for the tensor, \(300, 1\) for each row, \(300, 4\) for "
     r"1x128 blocks, \(3, 4\) for 128x128 blocks, \(2, 2\) for 256x256": lambda a, b, s: {

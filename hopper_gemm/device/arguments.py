@@ -17,4 +17,4 @@ def typed(record: Any, batch_rank: int = BATCH_RANK) -> Any:
         return Layout(size, size, stride, stride, (size,) * batch_rank, (stride,) * batch_rank)
     if record is Divisor:
         return Divisor(size, Uint64(0), size)
-    return record(*map(typed, record.__annotations__.values()))
+    return record(*(typed(field, batch_rank) for field in record.__annotations__.values()))

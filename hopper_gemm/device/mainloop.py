@@ -1,6 +1,9 @@
 """A consumer's loop over K."""
 
+import itertools
+import operator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -64,36 +67,63 @@ def multiply(
         wgmma.wait_all(acc)
         pipeline.release(tick + steps - 1, steps > 0)
     if cutlass.const_expr(spec.promotes):
-        product = cute.make_rmem_tensor((spec.promoted_cols // 2, 1), Float32)
-        for step in cutlass.range(Uint32(steps), work.steps, unroll=1):
-            pipeline.wait_full(tick + step)
-            _add_promoted(pipeline, tick + step, acc, product, first_row)
-            pipeline.release(tick + step, Boolean(True))
+        _promote(pipeline, acc, first_row, tick + steps, tick + work.steps)
         turn.pass_on()
     if not is_zeroed and steps == 0:
         wgmma.clear(acc)
 
 
-def _add_promoted(
-    pipeline: Pipeline, tick: Uint32, acc: cute.Tensor, product: cute.Tensor, first_row: Int32
+class _Stage(NamedTuple):
+    """What a promoted step needs before it can start."""
+
+    a: Int32
+    b: Int32
+    scales: list[Float32]
+
+    @staticmethod
+    def at(pipeline: Pipeline, tick: Uint32, first_row: Int32) -> "_Stage":
+        a, b = pipeline.operands(tick)
+        return _Stage(a, b, scales.read(pipeline.spec, pipeline.scales(tick), first_row))
+
+
+@cute.jit
+def _promote(
+    pipeline: Pipeline, acc: cute.Tensor, first_row: Int32, begin: Uint32, end: Uint32
 ) -> None:
-    """Adds a stage, scaled, to `acc` by way of `product`. The other consumer fills the gaps."""
+    pipeline.wait_full(begin, begin < end)
+    stage = _Stage.at(pipeline, begin, first_row)
+    for tick in cutlass.range(begin, end, unroll=1):
+        stage = _add_stage(pipeline, acc, first_row, stage, tick, tick + 1 < end)
+        pipeline.release(tick, Boolean(True))
+
+
+def _add_stage(
+    pipeline: Pipeline,
+    acc: cute.Tensor,
+    first_row: Int32,
+    stage: _Stage,
+    tick: Uint32,
+    has_next: Boolean,
+) -> _Stage:
+    """Adds a stage's product, scaled, to `acc`. The other consumer's WGMMAs fill the gaps.
+
+    Returns any next stage, which it waits for while its own last WGMMAs run.
+    """
     spec, cols = pipeline.spec, pipeline.spec.promoted_cols
-    a, b = pipeline.operands(tick)
-    for slab in range(spec.slabs):
+    product = cute.make_rmem_tensor((cols // 2, 1), Float32)
+    parts = list(itertools.product(range(spec.slabs), range(0, spec.tile_n, cols)))
+    for slab, col in parts:
         row = first_row + slab * WGMMA_ROWS
-        for col in range(0, spec.tile_n, cols):
-            wgmma.multiply_stage(spec, product, a, b, row, col, accumulate=False)
-            # A few scales are read while the WGMMAs run. One for each column would not fit.
-            if spec.scale_cols == 1:
-                wgmma.wait_all(product)
-            factors = (
-                scales.factors(spec, pipeline.scales(tick), row, col) if spec.scale_run else None
-            )
-            if spec.scale_cols > 1:
-                wgmma.wait_all(product)
-            for index in range(cols // 2):
-                addend = product[index] * factors[index] if factors else product[index]
-                acc[col // 2 + index, slab] += addend
-    if spec.scale_run:
-        cute.arch.sync_warp()  # one lane will release the stage for all
+        wgmma.multiply_stage(spec, product, stage.a, stage.b, row, col, accumulate=False)
+        if (slab, col) == parts[-1]:
+            pipeline.wait_full(tick + 1, has_next)
+            following = _Stage.at(pipeline, tick + 1, first_row)
+        wgmma.wait_all(product)
+        addends = [product[index] for index in range(cols // 2)]
+        if spec.scale_runs:
+            factors = scales.factors(spec, pipeline.scales(tick), stage.scales, slab, col)
+            addends = list(map(operator.mul, addends, factors))
+        for index, addend in enumerate(addends, start=col // 2):
+            acc[index, slab] += addend
+    cute.arch.sync_warp()  # one lane will release the stage for all
+    return following

@@ -30,8 +30,7 @@ class Maxima:
     barrier: cute.Pointer
 
     @staticmethod
-    def allocate(is_clustered: bool, ctas: Uint32) -> "Maxima":
-        smem = cutlass.memory.SmemAllocator()
+    def allocate(smem: cutlass.memory.SmemAllocator, is_clustered: bool, ctas: Uint32) -> "Maxima":
         slots = smem.allocate_tensor(Float32, cute.make_layout((THREADS, 2)))
         return Maxima(is_clustered, ctas, slots, smem.allocate_array(Int64, 1))
 

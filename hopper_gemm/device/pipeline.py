@@ -5,16 +5,15 @@ A stage has two barriers. `full` completes when all its bytes have landed, which
 A *tick* counts the K steps that a CTA has been through, and so names a stage and its phase.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint32
 
-from hopper_gemm.device import ptx, tma
+from hopper_gemm.device import scales, tma
 from hopper_gemm.device.cluster import Sharers
-from hopper_gemm.device.scales import Scales, gather
+from hopper_gemm.device.scales import Scales
 from hopper_gemm.plan.schedule import Tile
 from hopper_gemm.plan.spec import WARP, WARPGROUP, GemmSpec, OperandTile
 
@@ -37,7 +36,7 @@ class Pipeline:
         a_stages = smem.allocate(spec.stages * spec.a.bytes, SWIZZLE_PERIOD)
         b_stages = smem.allocate(spec.stages * spec.b.bytes, SWIZZLE_PERIOD)
         # Any scales lie after the barriers.
-        barriers = smem.allocate_array(Int64, spec.stages * (2 + spec.scale_bytes // 8))
+        barriers = smem.allocate_array(Int64, spec.stages * (2 + sum(spec.scale_counts) // 2))
         return Pipeline(
             spec, Int32(a_stages.toint()), Int32(b_stages.toint()), barriers, a_sharers, b_sharers
         )
@@ -49,7 +48,7 @@ class Pipeline:
         readers = self.spec.team * WARPGROUP // self._reader_threads()
         if cute.arch.thread_idx()[0] == 0:
             for stage in cutlass.range_constexpr(self.spec.stages):
-                cute.arch.mbarrier_init(self._full(stage), 1 + WARP * bool(self.spec.scale_run))
+                cute.arch.mbarrier_init(self._full(stage), 1)
                 cute.arch.mbarrier_init(self._empty(stage), receivers * readers)
         cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
@@ -57,7 +56,9 @@ class Pipeline:
         cute.arch.cluster_wait()
 
     @cute.jit
-    def fill(self, tick: Uint32, maps: tma.Maps, tile: Tile, k_step: Uint32) -> None:
+    def fill(
+        self, tick: Uint32, maps: tma.Maps, packed: Scales, tile: Tile, k_step: Uint32
+    ) -> None:
         """Producer: waits for a free stage, and starts this CTA's loads into it."""
         spec = self.spec
         self._wait_empty(tick)
@@ -65,22 +66,16 @@ class Pipeline:
         full = self._full(tick % spec.stages)
         arriving = _tile_bytes(spec.a, self.a_sharers) + _tile_bytes(spec.b, self.b_sharers)
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(full, arriving)
+            cute.arch.mbarrier_arrive_and_expect_tx(full, arriving + 4 * sum(spec.scale_counts))
             _load_slice(spec.a, maps.a, self.a_sharers, tile, tile.row, k_step, a, full)
             for part in cutlass.range_constexpr(spec.b.parts):
                 stage = b + part * spec.b.part_bytes
                 _load_slice(
                     spec.b, maps.b[part], self.b_sharers, tile, tile.col, k_step, stage, full
                 )
-
-    def fill_scales(
-        self, tick: Uint32, sources: Sequence[Scales], tile: Tile, k_step: Uint32
-    ) -> None:
-        """The scales' warp: likewise. Each lane arrives at `full` once its copies have landed."""
-        self._wait_empty(tick)
-        gather(self.spec, sources, tile, k_step * self.spec.tile_k, self.scales(tick))
-        full = Int32(self._full(tick % self.spec.stages).toint())
-        ptx.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
+            scales.load(
+                spec, packed, tile, k_step * spec.tile_k, self.scales(tick), Int32(full.toint())
+            )
 
     @cute.jit
     def finish(self, tick: Uint32) -> None:
@@ -94,11 +89,13 @@ class Pipeline:
 
     def scales(self, tick: Uint32) -> Int32:
         first = Int32((self.barriers + 2 * self.spec.stages).toint())
-        return first + Int32(tick % self.spec.stages) * self.spec.scale_bytes
+        return first + Int32(tick % self.spec.stages) * 4 * sum(self.spec.scale_counts)
 
-    def wait_full(self, tick: Uint32) -> None:
+    @cute.jit
+    def wait_full(self, tick: Uint32, condition: Boolean = True) -> None:
         stages = self.spec.stages
-        cute.arch.mbarrier_wait(self._full(tick % stages), tick // stages % 2)
+        if condition:
+            cute.arch.mbarrier_wait(self._full(tick % stages), tick // stages % 2)
 
     @cute.jit
     def release(self, tick: Uint32, condition: Boolean) -> None:
@@ -109,8 +106,8 @@ class Pipeline:
             cute.arch.mbarrier_arrive(self._empty(tick % self.spec.stages), rank)
 
     def _reader_threads(self) -> int:
-        """A WGMMA reads for its whole warpgroup, but each warp reads its own scales."""
-        return WARP if self.spec.scale_run else WARPGROUP
+        """A WGMMA reads for a whole warpgroup, but after it each warp reads any columns' scales."""
+        return WARP if self.spec.scale_lines[1:] == (1,) else WARPGROUP
 
     def _wait_empty(self, tick: Uint32) -> None:
         # A new barrier counts as having completed phase 1, so the first lap does not wait.

@@ -1,66 +1,64 @@
-"""The block scales of a K step, on their way through shared memory.
-
-They may have any strides, which TMA cannot address, so a warp of their own gathers them. A stage
-has one for each row of the tile, then one for each run of columns.
-"""
+"""The block scales of a K step: into a stage of shared memory, and from there to the consumers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import Float32, Int32, Int64, Uint32
 
 from hopper_gemm.device import ptx
 from hopper_gemm.plan.schedule import Tile
-from hopper_gemm.plan.spec import WARP, WARP_ROWS, WARPGROUP, GemmSpec, ScaleGrid
+from hopper_gemm.plan.spec import WARP, WARP_ROWS, WARPGROUP, WGMMA_ROWS, GemmSpec, PackedScales
+
+_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
 
 
 class Scales(NamedTuple):
     address: Int64
-    grid: ScaleGrid
+    operands: Sequence[PackedScales]  # empty where there are none
 
 
-def gather(spec: GemmSpec, sources: Sequence[Scales], tile: Tile, k: Uint32, stage: Int32) -> None:
-    """Starts the copies: of A's scales, then of those of each part of B."""
-    _copy(sources[0], tile.row * spec.tile_m, spec.tile_m, 1, k, stage)
-    count = spec.out_cols // spec.scale_cols
-    for part, source in enumerate(sources[1:]):
-        target = stage + 4 * (spec.tile_m + part * count)
-        _copy(source, tile.col * spec.out_cols, count, spec.scale_cols, k, target)
+def load(spec: GemmSpec, scales: Scales, tile: Tile, k: Uint32, stage: Int32, full: Int32) -> None:
+    """Starts the copies of the tile's two records."""
+    for packed, index, count in zip(scales.operands, tile, spec.scale_counts, strict=False):
+        first = packed.first + index * count + (k >> packed.depth_shift) * packed.pitch
+        ptx.emit(_COPY, stage, scales.address + Int64(first) * 4, Int32(4 * count), full)
+        stage += 4 * count
 
 
-def factors(spec: GemmSpec, stage: Int32, first_row: Int32, first_col: int) -> list[Float32]:
-    """For each value that this thread holds of a promoted product, the product of its scales."""
-    thread = Int32(Uint32(cute.arch.thread_idx()[0]) % WARPGROUP)
-    warp, lane = thread >> 5, thread & 31
-    rows = _floats(stage + 4 * (first_row + warp * WARP_ROWS + (lane >> 2)), 9)
-    own_col = (lane & 3) * 2 if spec.scale_cols == 1 else 0
-    cols = _floats(stage + 4 * (spec.tile_m + own_col), spec.tile_n // spec.scale_cols, 8)
+def read(spec: GemmSpec, stage: Int32, first_row: Int32) -> list[Float32]:
+    """A consumer thread's scales: of its two rows in each slab, then of each run of columns."""
+    if not spec.scale_runs:
+        return []
+    rows, cols = spec.scale_lines
+    thread = Uint32(cute.arch.thread_idx()[0]) % WARPGROUP
+    first = Uint32(first_row) + thread // WARP * WARP_ROWS + thread % WARP // 4
+    of_rows, of_cols = _floats(stage, spec.scale_counts[0]), _of_columns(spec, stage)
+    downs = [
+        slab * WGMMA_ROWS + down * (rows == 1) for slab in range(spec.slabs) for down in (0, 8)
+    ]
+    runs = range(
+        spec.tile_n // cols if cols > 1 else 0
+    )  # single columns would not fit in registers
+    return [of_rows[(first + down) // rows] for down in downs] + [of_cols[run] for run in runs]
+
+
+def factors(
+    spec: GemmSpec, stage: Int32, own: list[Float32], slab: int, first_col: int
+) -> list[Float32]:
+    """What to multiply each value of a promoted product by. `own` is from `read`."""
+    cols = spec.scale_lines[1]
+    of_cols = own[2 * spec.slabs :] or _of_columns(spec, stage + (cute.arch.lane_idx() & 3) * 8)
     return [
-        rows[8 * (i // 2 % 2)] * cols[(first_col + 8 * (i // 4) + i % 2) // spec.scale_cols]
+        own[2 * slab + i // 2 % 2] * of_cols[(first_col + 8 * (i // 4) + i % 2) // cols]
         for i in range(spec.promoted_cols // 2)
     ]
 
 
-@cute.jit
-def _copy(
-    source: Scales,
-    first: Uint32,
-    count: Constexpr[int],
-    step: Constexpr[int],
-    k: Uint32,
-    target: Int32,
-) -> None:
-    grid, layout = source.grid, source.grid.layout
-    column = source.address + (k >> grid.depth_shift) * layout.col_stride * 4
-    for index in cutlass.range(cute.arch.lane_idx(), count, WARP, unroll=1):
-        line = grid.first_line + first + Uint32(index) * step
-        row = min(line >> grid.line_shift, layout.rows - 1)  # past the edge, any scale will do
-        address = column + row * layout.row_stride * 4
-        ptx.emit("cp.async.ca.shared.global [$0], [$1], 4;", target + 4 * index, address)
+def _of_columns(spec: GemmSpec, stage: Int32) -> cute.Tensor:
+    return _floats(stage + 4 * spec.scale_counts[0], spec.scale_counts[1])
 
 
-def _floats(address: Int32, count: int, alignment: int = 4) -> cute.Tensor:
-    pointer = cute.make_ptr(Float32, address, cute.AddressSpace.smem, assumed_align=alignment)
+def _floats(address: Int32, count: int) -> cute.Tensor:
+    pointer = cute.make_ptr(Float32, address, cute.AddressSpace.smem, assumed_align=8)
     return cute.make_tensor(pointer, count)

@@ -1,11 +1,7 @@
 """The GEMM kernel: `out = epilogue(A @ B.T)`, persistent and warp-specialised.
 
-Warpgroup 0 is the producer, of which one warp loads operands and another any block scales.
-The others are consumers.
+Warpgroup 0 is the producer, of which one warp works. The others are consumers.
 """
-
-from collections.abc import Callable
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -14,6 +10,7 @@ from cutlass import Boolean, Constexpr, GridConstant, Int32, Uint32
 from hopper_gemm.device import cluster, mainloop, reduction, tma, wgmma
 from hopper_gemm.device.absmax import Exchange
 from hopper_gemm.device.pipeline import SWIZZLE_PERIOD, Pipeline
+from hopper_gemm.device.scales import Scales
 from hopper_gemm.device.store import EpilogueArguments, Output
 from hopper_gemm.plan.schedule import Launch, Schedule, Seat, Share
 from hopper_gemm.plan.spec import (
@@ -31,7 +28,7 @@ _GROUP_WARPS = WARPGROUP // WARP
 def gemm(
     spec: Constexpr[GemmSpec],
     maps: GridConstant[tma.Maps],
-    scales: Any,  # a list of `Scales`
+    scales: Scales,
     epilogue: EpilogueArguments,
     workspace: reduction.Workspace,
     schedule: Schedule,
@@ -59,13 +56,9 @@ def gemm(
         if cutlass.const_expr(spec.register_split):
             cute.arch.setmaxregister_decrease(spec.register_split[0])
         if warp == 0:
-            ticks = _produce(Pipeline.fill, pipeline, maps, schedule, seat, share)
-            pipeline.finish(ticks)
+            _produce(pipeline, maps, scales, schedule, seat, share)
             # Later work waits only for the second launch, which must therefore outlast the first.
             cute.arch.griddepcontrol_wait()
-        if cutlass.const_expr(spec.scale_run):  # noqa: SIM102 (the first test is at compile time)
-            if warp == 1:
-                _produce(Pipeline.fill_scales, pipeline, scales, schedule, seat, share)
     else:
         if cutlass.const_expr(spec.register_split):
             cute.arch.setmaxregister_increase(spec.register_split[1])
@@ -78,21 +71,21 @@ def gemm(
 
 @cute.jit
 def _produce(
-    fill: Constexpr[Callable[..., None]],
     pipeline: Pipeline,
-    sources: Any,
+    maps: tma.Maps,
+    scales: Scales,
     schedule: Schedule,
     seat: Seat,
     share: Share,
-) -> Uint32:
+) -> None:
     tick = Uint32(0)
     for item in cutlass.range(share.items, unroll=1):
         work = schedule.work(share, item)
         tile = schedule.tile(work.block, seat)
         for step in cutlass.range(work.steps, unroll=1):
-            fill(pipeline, tick + step, sources, tile, work.k_step(step))
+            pipeline.fill(tick + step, maps, scales, tile, work.k_step(step))
         tick += work.steps
-    return tick
+    pipeline.finish(tick)
 
 
 @cute.jit

@@ -16,7 +16,14 @@ from hopper_gemm.device.scales import Scales
 from hopper_gemm.device.store import EpilogueArguments
 from hopper_gemm.kernels.gemm import gemm
 from hopper_gemm.plan.schedule import Launch, Schedule, select
-from hopper_gemm.plan.spec import WARP_ROWS, GemmArguments, GemmSpec, Layout, OperandTile, ScaleGrid
+from hopper_gemm.plan.spec import (
+    WARP_ROWS,
+    GemmArguments,
+    GemmSpec,
+    Layout,
+    OperandTile,
+    PackedScales,
+)
 
 
 @cute.jit
@@ -59,15 +66,15 @@ def signature(spec: GemmSpec) -> tuple[Any, ...]:
     program, layout, address = spec.epilogue.program, typed(Layout), Int64(0)
     counts = spec.b.parts, len(spec.epilogue.inputs), len(program.matrices), len(program.reductions)
     groups = [(layout,) * count for count in counts]
-    groups.insert(1, (typed(ScaleGrid),) * (1 + spec.b.parts) if spec.scale_run else ())
+    groups.insert(1, (typed(PackedScales),) * len(spec.scale_runs))
     arguments = GemmArguments._make([layout, *groups, *map(typed, (Schedule, int, Launch, Launch))])
-    more = (address,) * (sum(map(len, groups)) - 2) + (Float32(0),) * program.scalars
+    more = (address,) * (sum(counts) - 2 + bool(spec.scale_runs)) + (Float32(0),) * program.scalars
     return spec, arguments, *[address] * 3, more or None, address, address
 
 
 def _unpack(
     arguments: GemmArguments, b: Int64, out: Int64, more: Sequence[Any] | None
-) -> tuple[list[Strided], list[Scales], EpilogueArguments]:
+) -> tuple[list[Strided], Scales, EpilogueArguments]:
     rest = iter(more or ())
 
     def take(layouts: Sequence[Layout], *first: Int64) -> list[Strided]:
@@ -75,7 +82,7 @@ def _unpack(
         return list(map(Strided, addresses, layouts))
 
     b_parts = take(arguments.b, b)
-    scales = [Scales(next(rest), grid) for grid in arguments.scales]
+    scales = Scales(next(rest) if arguments.scales else Int64(0), arguments.scales)
     inputs = take(arguments.inputs)
     matrices, partials = take(arguments.matrices, out), take(arguments.partials)
     return b_parts, scales, EpilogueArguments(inputs, list(rest), matrices, partials)

@@ -15,13 +15,11 @@ from cutlass import Boolean, Constexpr, Float32, Int8, Int16, Int32, Int64, Uint
 
 from hopper_gemm.device import float8, patch, ptx, tma
 from hopper_gemm.device.arguments import typed
-from hopper_gemm.device.chunk import floats_in
+from hopper_gemm.device.chunk import Strided, floats_in
 from hopper_gemm.device.maxima import Maxima
 from hopper_gemm.plan.float8 import Block, shift_of
 from hopper_gemm.plan.quantize import SIDE, THREADS, QuantizeArguments, QuantizeSpec, Target
 from hopper_gemm.plan.spec import WARP, Layout
-
-_PUBLISH = "{ .reg .pred p; setp.ne.b32 p, $0, 0; @p red.global.max.u32 [$1], $2; }"
 
 _WORD_KINDS = {"bfloat16": "bf16x2", "float16": "f16x2", "float32": "f32"}
 
@@ -49,7 +47,11 @@ def quantize(
 ) -> None:
     blocks = list(dict.fromkeys([target.block for target in spec.targets]))
     seat = _seat(spec, arguments)
-    maxima = Maxima.allocate(spec.is_clustered, arguments.cluster_rows * arguments.cluster_cols)
+    smem = cutlass.memory.SmemAllocator()
+    factors = smem.allocate_tensor(Float32, cute.make_layout((THREADS, 2)), 16)
+    maxima = Maxima.allocate(
+        smem, spec.is_clustered, arguments.cluster_rows * arguments.cluster_cols
+    )
     # Blocks that span a cluster have one shape, and take in whole warps.
     maxima.start(offers=THREADS // WARP * len(_corners(blocks[0])))
     cute.arch.griddepcontrol_wait()
@@ -63,11 +65,15 @@ def quantize(
         maxima.wait_for_offers()
 
     for index in cutlass.range_constexpr(len(spec.targets)):
-        target, scales, own = spec.targets[index], arguments.scales[index], addresses[index]
-        agreed = maxima.slots[None, blocks.index(target.block)]
-        factors = _scale(spec, target.block, seat, agreed, scales, own)
-        if cutlass.const_expr(spec.converts):
-            _store(spec, target, words, factors, own.data, arguments.data[index], seat)
+        block, own = spec.targets[index].block, addresses[index]
+        agreed = maxima.slots[None, blocks.index(block)]
+        _scale(spec, block, seat, agreed, factors[None, index], arguments.scales[index], own)
+
+    if cutlass.const_expr(spec.converts):
+        cute.arch.sync_threads()
+        for index in cutlass.range_constexpr(len(spec.targets)):
+            data = Strided(addresses[index].data, arguments.data[index])
+            _store(spec, spec.targets[index], words, factors[None, index], data, seat)
 
 
 def _seat(spec: QuantizeSpec, arguments: QuantizeArguments) -> _Seat:
@@ -136,65 +142,75 @@ def _offer(
         maxima.offer(column, slot, float8.largest_of_lanes(own, distances), rank)
 
 
+@cute.jit
 def _scale(
-    spec: QuantizeSpec,
-    block: Block,
+    spec: Constexpr[QuantizeSpec],
+    block: Constexpr[Block],
     seat: _Seat,
     agreed: cute.Tensor,
+    factors: cute.Tensor,
     layout: Layout,
     addresses: Addresses,
-) -> list[Float32]:
-    """Writes the scale, or the absmax so far, of the patch's blocks. Returns `1 / scale`."""
-    factors = []
-    for down, across in _corners(block):
-        row, col = seat.row + down, seat.col + across
-        at = row >> shift_of(block[0]), col >> shift_of(block[1])
-        offset = (at[0] * layout.row_stride + at[1] * layout.col_stride) * 4
-        exists = (at[0] < layout.rows) & (at[1] < layout.cols)
-        if spec.measures:
-            largest = agreed[_slot(spec, block, row, col)]
-        else:
-            largest = ptx.load_if(0, Int32(exists), addresses.maxima + offset, 4)[0].bitcast(
-                Float32
-            )
-        if spec.converts:
+) -> None:
+    """A thread for each of the tile's blocks writes its scale, or else its absmax so far."""
+    (tile_rows, tile_cols), (by_row, by_col) = spec.tile, (block[0] == 1, block[1] == 1)
+    slot = Uint32(cute.arch.thread_idx()[0])
+    row = seat.row // tile_rows * tile_rows + slot * int(by_row)
+    col = seat.col // tile_cols * tile_cols + slot * int(by_col)
+    down, across = row >> shift_of(block[0]), col >> shift_of(block[1])
+    offset = (down * layout.row_stride + across * layout.col_stride) * 4
+    count = tile_rows * by_row + tile_cols * by_col or 1
+    if (slot < count) & (down < layout.rows) & (across < layout.cols):
+        so_far = cute.make_ptr(Float32, addresses.maxima + offset, cute.AddressSpace.gmem)
+        largest = (
+            agreed[slot] if cutlass.const_expr(spec.measures) else cute.make_tensor(so_far, 1)[0]
+        )
+        if cutlass.const_expr(spec.converts):
             scale, factor = float8.scale_for(largest, spec.dtype)
-            ptx.store_if(exists & _starts(row, col, block), addresses.scales + offset, scale)
-            factors.append(factor)
+            factors[slot] = factor
+            ptx.store_if(_starts(row, col, block), addresses.scales + offset, scale)
         else:
-            is_first = exists & _starts(row, col, tuple(map(min, block, spec.tile)))
-            ptx.emit(_PUBLISH, Int32(is_first), addresses.maxima + offset, largest.bitcast(Uint32))
-    return factors
+            ptx.emit("red.global.max.u32 [$0], $1;", Int64(so_far.toint()), largest.bitcast(Uint32))
 
 
 def _starts(row: Uint32, col: Uint32, block: Sequence[int]) -> Boolean:
     return (row & block[0] - 1 == 0) & (col & block[1] - 1 == 0)
 
 
+def _transposed(words: Patch) -> Patch:
+    if len(words[0]) == SIDE:
+        return [list(column) for column in zip(*words, strict=True)]
+    return [
+        [
+            ptx.compute("prmt", upper, lower, Uint32(halves), result=Uint32, kind="b32")
+            for upper, lower in zip(column[::2], column[1::2], strict=True)
+        ]
+        for column in zip(*words, strict=True)
+        for halves in (0x5410, 0x7632)  # both low halves, then both high ones
+    ]
+
+
 def _store(
     spec: QuantizeSpec,
     target: Target,
     words: Patch,
-    factors: list[Float32],
-    address: Int64,
-    layout: Layout,
+    factors: cute.Tensor,
+    data: Strided,
     seat: _Seat,
 ) -> None:
-    by_row, by_col = (side == 1 for side in target.block)
-    values = [[x for word in row for x in floats_in(word, spec.source_dtype)] for row in words]
-    scaled = [
-        [value * factors[row * by_row + col * by_col] for col, value in enumerate(line)]
-        for row, line in enumerate(values)
-    ]
-    top, left = (seat.col, seat.row) if target.transposes else (seat.row, seat.col)
-    for index, line in enumerate(zip(*scaled, strict=True) if target.transposes else scaled):
+    first = _slot(spec, target.block, seat.row, seat.col)
+    top, left, (by_line, along_line) = seat.row, seat.col, (side == 1 for side in target.block)
+    if target.transposes:
+        words, top, left, by_line, along_line = _transposed(words), left, top, along_line, by_line
+    own = [factors[first + index] for index in range(len(_corners(target.block)))]
+    for index, row in enumerate(words):
+        values = (x for word in row for x in floats_in(word, spec.source_dtype))
+        line = [x * own[index * by_line + at * along_line] for at, x in enumerate(values)]
         packed = cute.make_rmem_tensor(SIDE // 2, Int16)
         for place, pair in enumerate(float8.pairs(line, spec.dtype)):
             packed[place] = pair
         at = (top + index, left)
-        patch.move(
-            cute.recast_tensor(packed, Int8), address, layout, at, 1, spec.vector_stores, False
-        )
+        patch.move(cute.recast_tensor(packed, Int8), *data, at, 1, spec.vector_stores, False)
 
 
 @cute.jit
@@ -212,6 +228,8 @@ def launch_quantize(
         grid=(arguments.clusters * ctas, 1, 1),
         block=(THREADS, 1, 1),
         cluster=(ctas, 1, 1) if cutlass.const_expr(spec.is_clustered) else None,
+        # This bounds the registers. `min_blocks_per_mp` would too, but needs a GPU to compile.
+        max_number_threads=(THREADS * spec.resident_ctas, 1, 1),
         use_pdl=True,
         stream=stream,
     )

@@ -53,5 +53,5 @@ class Scaled(NamedTuple):
 
     def grid(self, first_line: int = 0) -> ScaleGrid:
         (rows, cols), (row_stride, col_stride) = self.scales.shape, self.scales.stride()
-        layout = Layout(rows, cols, row_stride, col_stride, (1, 1), (0, 0))
+        layout = Layout(rows, cols, row_stride, col_stride)
         return ScaleGrid(layout, shift_of(self.block[0]), shift_of(self.block[1]), first_line)

@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from hopper_gemm.plan import outputs
+from hopper_gemm.plan import outputs, scales
 from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.config import Config, cluster_of
 from hopper_gemm.plan.problem import MAX_SIZE, Problem
@@ -39,16 +38,17 @@ class Plan(NamedTuple):
     schedule: Schedule
     launches: tuple[Launch, ...]
     workspace_bytes: int
+    packing: scales.Packing | None
 
-    def kernels(self) -> list[GemmSpec | RepackSpec]:
-        return [self.spec, *(copy.spec for copy in self.operands.copies if copy)]
+    def kernels(self) -> list[GemmSpec | RepackSpec | scales.PackSpec]:
+        return [self.spec, *(x.spec for x in (*self.operands.copies, self.packing) if x)]
 
     def arguments(self) -> GemmArguments:
         inputs, matrices, partials = outputs.layouts(self.problem, self.spec)
         return GemmArguments(
             self.operands.a.layout,
             [part.layout for part in self.operands.b],
-            self.problem.scales,
+            [source.target for source in self.packing.sources[:2]] if self.packing else [],
             inputs,
             matrices,
             partials,
@@ -73,13 +73,13 @@ def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
         _check_blocks(problem, spec, schedule)
     launches = _launches(problem, spec, config, card, schedule.workers.value)
     workspace = _workspace_bytes(spec, schedule)
-    return Plan(problem, config, card, spec, operands, schedule, launches, workspace)
+    packing = scales.plan_packing(problem, spec, schedule)
+    if packing and packing.bytes // 4 > MAX_SIZE:
+        raise UnsupportedError("a and b have too many block scales. Multiply them in parts.")
+    return Plan(problem, config, card, spec, operands, schedule, launches, workspace, packing)
 
 
 def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmSpec]:
-    runs = (
-        n for grid in problem.scales[1:] for n in (1 << min(grid.line_shift, 8), grid.first_line)
-    )
     return _spec_maker(
         dtype=operands.dtype,
         b_dtype=problem.b_dtype or operands.dtype,
@@ -88,7 +88,7 @@ def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmS
         b_k_major=operands.b[0].k_major,
         tma_store=outputs.stores_by_tma(problem),
         promotes=problem.promotes,
-        scale_run=math.gcd(*runs),
+        scale_runs=scales.runs(problem),
         epilogue=outputs.epilogue_spec(problem),
     )
 

@@ -38,6 +38,13 @@ class QuantizeSpec:
     vector_stores: bool
 
     @property
+    def resident_ctas(self) -> int:
+        """On an SM, at least: while some wait for their absmax, the others keep DRAM busy."""
+        if self.source_dtype == "float32" or not self.vector_loads:
+            return 2
+        return 5 - len(self.targets)
+
+    @property
     def name(self) -> str:
         words = ["quantize" if self.converts else "absmax"]
         words += [SHORT_NAMES[self.source_dtype], SHORT_NAMES[self.dtype]]

@@ -5,6 +5,7 @@ and both halves of a hybrid launch.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -147,7 +148,7 @@ class GemmSpec:
     pingpong: bool  # each consumer takes every other tile, rather than a part of each
     tma_store: bool
     promotes: bool  # can add each K step to the accumulator itself, rounding where WGMMA truncates
-    scale_run: int  # with block scales, B's are the same along runs of this many rows; or else 0
+    scale_runs: tuple[int, ...]  # with block scales: how many rows of A, and of B, share one
     atomic: bool  # Stream-K adds its pieces as they come, rather than in order
     epilogue: EpilogueSpec
 
@@ -157,7 +158,7 @@ class GemmSpec:
         features = {
             "pingpong": self.pingpong,
             "promoted": self.promotes,
-            f"scaled{self.scale_cols}": self.scale_run,
+            "scaled" + "x".join(map(str, self.scale_lines)): self.scale_runs,
             "threadstore": not self.tma_store,
             "atomic": self.atomic,
             self.epilogue.program.name: self.epilogue.program != PLAIN,
@@ -214,16 +215,16 @@ class GemmSpec:
         return self.promotes and self.dtype in FLOAT8_MAX
 
     @cached_property
-    def scale_cols(self) -> int:
-        """Columns of a tile that share a block scale: a multiple of 8, for a whole warp, or one."""
-        cols = math.gcd(self.scale_run, self.out_cols)
-        return cols if cols % CORE_LINES == 0 else 1
+    def scale_lines(self) -> tuple[int, ...]:
+        """Rows and columns of a tile that share a block scale: those of whole warps, or one."""
+        runs = map(math.gcd, self.scale_runs, (self.tile_m, self.out_cols))
+        return tuple(run if run % WARP_ROWS == 0 else 1 for run in runs)
 
     @cached_property
-    def scale_bytes(self) -> int:
-        """Of one stage."""
-        count = self.tile_m + self.tile_n // self.scale_cols
-        return ceil_div(count, 2) * 8 if self.scale_run else 0
+    def scale_counts(self) -> tuple[int, ...]:
+        """In one stage, for A and for B. A bulk copy moves multiples of 16 bytes."""
+        counts = map(operator.floordiv, (self.tile_m, self.tile_n), self.scale_lines)
+        return tuple(ceil_div(count, 4) * 4 for count in counts)
 
     @cached_property
     def register_split(self) -> tuple[int, int] | None:
@@ -286,7 +287,7 @@ class GemmSpec:
 
     @cached_property
     def _stage_bytes(self) -> int:
-        return self.a.bytes + self.b.bytes + self.scale_bytes + 2 * BARRIER_BYTES
+        return self.a.bytes + self.b.bytes + 4 * sum(self.scale_counts) + 2 * BARRIER_BYTES
 
     @cached_property
     def _buffer_bytes(self) -> int:
@@ -317,12 +318,20 @@ class ScaleGrid(NamedTuple):
     first_line: int  # above 0 for the second half of a gated B
 
 
+class PackedScales(NamedTuple):
+    """Where an operand's records lie, counted in scales."""
+
+    first: int
+    pitch: int  # from one block of K to the next
+    depth_shift: int
+
+
 class GemmArguments(NamedTuple):
     """All of a call that stays the same from call to call. Each layout has two batch sizes."""
 
     a: Layout  # M x K
     b: Sequence[Layout]  # N x K, for each part
-    scales: Sequence[ScaleGrid]  # of A and of each part of B, or none
+    scales: Sequence[PackedScales]  # of A and of B, or none
     inputs: Sequence[Layout]  # the epilogue's
     matrices: Sequence[Layout]  # its outputs of M x N
     partials: Sequence[Layout]  # of its reductions

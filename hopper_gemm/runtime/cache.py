@@ -23,6 +23,7 @@ _TRACED_SOURCES = (
     "plan/program.py",
     "plan/quantize.py",
     "plan/repack.py",
+    "plan/scales.py",
     "plan/schedule.py",
     "plan/spec.py",
     "runtime/compiler.py",

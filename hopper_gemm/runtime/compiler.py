@@ -10,6 +10,7 @@ from typing import Any
 
 from hopper_gemm.plan.quantize import QuantizeSpec
 from hopper_gemm.plan.repack import RepackSpec
+from hopper_gemm.plan.scales import PackSpec
 from hopper_gemm.plan.spec import GemmSpec
 
 _OPTIONS = "--enable-tvm-ffi --gpu-arch sm_90a"
@@ -17,7 +18,7 @@ _SYMBOL = "launch"
 _lock = threading.RLock()  # the DSL keeps global state while it traces
 
 
-Kernel = GemmSpec | RepackSpec | QuantizeSpec
+Kernel = GemmSpec | RepackSpec | QuantizeSpec | PackSpec
 
 
 @functools.cache
@@ -45,14 +46,16 @@ def toolchain() -> str:
 def build(kernel: Kernel, keep_cubin_in: Path | None = None) -> Any:
     """Compiles, with or without a GPU."""
     cute = dsl().cute
-    from hopper_gemm.kernels import gemm_launch, quantize, repack
+    from hopper_gemm.kernels import gemm_launch, pack_scales, quantize, repack
 
-    if isinstance(kernel, GemmSpec):
-        entry, signature = gemm_launch.launch_gemm, gemm_launch.signature(kernel)
-    elif isinstance(kernel, QuantizeSpec):
-        entry, signature = quantize.launch_quantize, quantize.signature(kernel)
-    else:
-        entry, signature = repack.launch_repack, repack.signature(kernel)
+    entries: dict[type, tuple[Any, Callable[[Any], tuple[Any, ...]]]] = {
+        GemmSpec: (gemm_launch.launch_gemm, gemm_launch.signature),
+        RepackSpec: (repack.launch_repack, repack.signature),
+        QuantizeSpec: (quantize.launch_quantize, quantize.signature),
+        PackSpec: (pack_scales.launch_pack_scales, pack_scales.signature),
+    }
+    entry, stand_ins = entries[type(kernel)]
+    signature = stand_ins(kernel)
     options = _OPTIONS + (f" --keep-cubin --dump-dir {keep_cubin_in}" if keep_cubin_in else "")
     with _lock:
         # The compiler parses sys.argv, and would answer the program's own `-h` or `-d`.

@@ -6,6 +6,7 @@ import torch
 
 from hopper_gemm.plan.plan import Plan
 from hopper_gemm.plan.quantize import QuantizeArguments, QuantizeSpec
+from hopper_gemm.plan.scales import Packing
 from hopper_gemm.plan.staging import Copy
 from hopper_gemm.runtime import cache, compiler, counters, gpu
 
@@ -42,6 +43,22 @@ class BoundQuantize:
             launch(self._arguments, source, addresses, stream)
 
 
+class BoundPacking:
+    def __init__(self, packing: Packing, swaps: bool) -> None:
+        self._launch = cache.launcher(packing.spec)
+        self._arguments = (compiler.freeze(tuple(packing.sources)), packing.ctas)
+        self._bytes, self._order = packing.bytes, -1 if swaps else 1
+        first = len(packing.sources) - 2  # after any second B
+        self._places = slice(first, first + len(packing.sources))
+
+    def into_scratch(self, stream: int, more: list[Any], scratch: list[torch.Tensor]) -> None:
+        """Replaces the scales' addresses, in `more`, by that of their packed copy."""
+        scratch.append(_new_bytes(self._bytes))
+        target = scratch[-1].data_ptr()
+        self._launch(*self._arguments, more[self._places][:: self._order], target, stream)
+        more[self._places] = [target]
+
+
 class BoundGemm:
     def __init__(self, plan: Plan, device: int) -> None:
         self._launch = cache.launcher(plan.spec)
@@ -49,7 +66,7 @@ class BoundGemm:
         copies = [copy and BoundCopy(copy) for copy in plan.operands.copies]
         self._copy_a, self._copy_b, self._copy_up = (*copies, None)[:3]
         self._swaps = plan.config.swap_ab
-        self._is_scaled = bool(plan.problem.scales)
+        self._packing = plan.packing and BoundPacking(plan.packing, plan.config.swap_ab)
         self._workspace_bytes = plan.workspace_bytes
         self._is_atomic = plan.spec.atomic
         self._device = device
@@ -60,14 +77,14 @@ class BoundGemm:
         scratch: list[torch.Tensor] = []
         if self._swaps:
             a, b = b, a
-            if self._is_scaled:
-                more[:2] = more[1::-1]
         if self._copy_a:
             a = self._copy_a.into_scratch(stream, a, scratch)
         if self._copy_b:
             b = self._copy_b.into_scratch(stream, b, scratch)
         if self._copy_up:
             more[0] = self._copy_up.into_scratch(stream, more[0], scratch)
+        if self._packing:
+            self._packing.into_scratch(stream, more, scratch)
         partials = arrivals = 0
         if self._workspace_bytes:
             workspace = _new_bytes(self._workspace_bytes)
