@@ -56,7 +56,7 @@ def layers(runner: Runner) -> Iterator[Bar]:
 
 def mlp_step(runner: Runner, float8: str, least: float) -> Iterator[Bar]:
     """Llama 3 8B's MLP, converted, against the stock one in bf16 under torch.compile."""
-    shape, name = Shape(8192, 14336, 4096), "LlamaMLP in FP8" if float8 else "LlamaMLP"
+    shape, name = Shape(8192, 14336, 4096), f"LlamaMLP in FP8 ({float8})" if float8 else "LlamaMLP"
     stock, ours = (steps.llama_mlp(shape.k, shape.n) for _ in range(2))
     hg.nn.convert(ours, float8=float8 or False)
     x, up = steps.layer(shape)

@@ -11,7 +11,7 @@ from hopper_gemm.bench.runner import BASELINE, Runner
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.epilogues.quantize import quantization, reference
-from hopper_gemm.ops.float8 import DEFAULT_RECIPE
+from hopper_gemm.ops.float8 import DEFAULT_RECIPE, RECIPES
 from hopper_gemm.plan.float8 import WHOLE, Block
 from perf import convergence, steps
 from perf.bar import OURS, Bar, measure, ratio
@@ -55,14 +55,35 @@ def quantizing(runner: Runner) -> Iterator[Bar]:
             yield Bar(f"{title}, bandwidth over a copy's", ratio(case) * (3 + transposed) / 4, 0.85)
 
 
-def loss(runner: Runner) -> Iterator[Bar]:
-    figure = convergence.final_loss(DEFAULT_RECIPE) / convergence.final_loss(None)
-    yield Bar("loss after 300 steps in FP8, over bf16's", figure, 0.98, 1.02)
+def accuracy(runner: Runner) -> Iterator[Bar]:
+    a, b, *_ = product(TENSOR, TENSOR).new_tensors()
+    exact = a.double() @ b.double()
+    for name, fast, most in [("promoted", False, 0.5), ("fast", True, 5)]:
+        error = hg.scaled_mm(a, b, out_dtype=torch.float32, use_fast_accum=fast) - exact
+        yield Bar(
+            f"FP8 {name}, error in 1/1000", 1e3 * float(error.norm() / exact.norm()), most=most
+        )
+    yield from _losses([DEFAULT_RECIPE])
+
+
+def recipes(runner: Runner) -> Iterator[Bar]:
+    """The ones that are not the default, which should be the fastest."""
+    others = [recipe for recipe in RECIPES if recipe != DEFAULT_RECIPE]
+    yield from _losses(others)
+    for recipe in others:
+        yield next(mlp_step(runner, recipe, 1.0))
 
 
 def product(of_a: Block, of_b: Block) -> steps.Step:
     tensors = [((CUBE.m, CUBE.k), 1), ((CUBE.n, CUBE.k), 1)]
     return steps.Float8Step(lambda a, b, *_: a @ b, tensors, Gemm(CUBE).flops, blocks=(of_a, of_b))
+
+
+def _losses(recipes: list[str]) -> Iterator[Bar]:
+    stock = convergence.final_loss(None)
+    for recipe in recipes:
+        figure = convergence.final_loss(recipe) / stock
+        yield Bar(f"loss after 300 steps in FP8 ({recipe}), over bf16's", figure, 0.98, 1.02)
 
 
 def _unscaled(a: torch.Tensor, b: torch.Tensor, *_: torch.Tensor, **options: object) -> object:

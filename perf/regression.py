@@ -1,4 +1,4 @@
-"""The regression suite: every figure that the docs quote, against its bar, in under four minutes.
+"""The regression suite: each figure against its bar, in under four minutes on a warm cache.
 
 python -m perf.regression [GROUP ...] [--json FILE]
 """
@@ -14,9 +14,10 @@ from perf import bars, float8_bars
 from perf.bar import Bar
 
 # `suites` imports the peers, so it comes last.
-_IN_ORDER = [bars.overheads, float8_bars.loss, float8_bars.quantizing, bars.others]
-_IN_ORDER += [bars.squares, bars.layers, float8_bars.float8, bars.suites]
+_IN_ORDER = [bars.overheads, float8_bars.accuracy, float8_bars.quantizing, bars.others]
+_IN_ORDER += [bars.squares, bars.layers, float8_bars.float8, float8_bars.recipes, bars.suites]
 GROUPS = {group.__name__: group for group in _IN_ORDER}
+_DEFAULT = [name for name in GROUPS if name != "recipes"]
 
 
 def main() -> int:
@@ -31,7 +32,7 @@ def main() -> int:
     measured: list[Bar] = []
     with open_runner() as runner:
         for name, group in GROUPS.items():
-            if name in (arguments.groups or GROUPS):
+            if name in (arguments.groups or _DEFAULT):
                 measured += group(runner)
                 runner.results.save(arguments.json)
     table.print_results(runner.results)
