@@ -16,6 +16,8 @@ SAVED = {
     "a title": f"sep=,\nMy shapes, for a model,,,\n\n{PLAIN}".encode(),
     "decimals": PLAIN.replace("4096", "4096.00").encode(),
     "thousands": PLAIN.replace("14336", '"14,336"').replace("8192", "8 192").encode(),
+    "exponents": PLAIN.replace("8192", "8.192E+03").replace("16,", "1.60E+01,").encode(),
+    "a total": f"{PLAIN}Total,8208,10240,18432,\n".encode(),
     "trailing cells": PLAIN.replace("\n", ",,\n").encode(),
 }
 
@@ -34,6 +36,7 @@ def test_a_file_as_a_spreadsheet_saves_it(tmp_path, form):
         ("m,n,k\n0,2,3\n", "line 2: m is '0'"),
         ("m,n,k\n1.5,2,3\n", "line 2: m is '1.5'"),
         ("m,n,k\n8.000,2,3\n", "line 2: m is '8.000'"),
+        ("m,n,k\n5.03E+04,2,3\n", "line 2: m is '5.03E"),
         ("m,n,k\n8,192,2,3\n", "line 2: it has more cells"),
         ("m,n,k,\n8,192,2,3\n", "line 2: it has more cells"),
         ("m,n,k,layout\n1,2,3,row\n", "line 2: layout is 'row'"),

@@ -1,6 +1,7 @@
 """The `hopper-gemm` command's arguments."""
 
 import argparse
+import io
 import math
 import sys
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ _COMPILE_SHAPES = ("4096", "16x4096x4096")
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a shape's name may be in any script
+        sys.stdout.reconfigure(errors="replace")
     try:
         return int(_run(arguments))
     except (ValueError, OSError, RuntimeError) as error:

@@ -15,6 +15,7 @@ MAX_FILE_BYTES = 1 << 20
 _SUITES_FILE = Path(__file__).with_name("suites.csv")
 _DELIMITERS = ",;\t|"
 _SIZES = ("m", "n", "k")
+_TOTALS = frozenset({"total", "totals", "grand total"})  # a row that is no shape
 _COLUMNS = (*_SIZES, "layout", "batch", "name", "suite")
 
 
@@ -66,7 +67,8 @@ def read_csv(path: Path, layout: str = "nt") -> list[Shape]:
     width = max(index for index, name in enumerate(header) if name) + 1
     shapes = []
     for line, cells in rows:
-        if [cell.lower() for cell in cells] == header or cells[0].startswith("#"):
+        words = [cell.lower() for cell in cells]
+        if words == header or words[0].startswith("#") or not _TOTALS.isdisjoint(words):
             continue
         try:
             if any(cells[width:]):
@@ -135,6 +137,12 @@ def _size(text: str, name: str) -> int:
     size = 0
     if match := re.fullmatch(r"\+?([0-9]{1,12})(?:[.,]0{1,2})?", text):
         size = int(match[1])
+    elif match := re.fullmatch(r"([1-9])[.,]([0-9]{1,12})[eE]\+?([0-9]{1,2})", text):
+        # "5.03E+04" has lost digits, and is refused.
+        digits, places = match[1] + match[2], int(match[3]) + 1
+        size = (
+            int(digits[:places]) if len(digits) >= places and not digits[places:].strip("0") else 0
+        )
     elif not re.fullmatch(r"[0-9]+[.,]000", text) and (
         match := re.fullmatch(
             r"([1-9][0-9]{0,2}([,._'\s])[0-9]{3}(?:\2[0-9]{3})*)(?:[.,]0{1,2})?", text

@@ -15,6 +15,23 @@ from hopper_gemm.plan.config import Config
 from hopper_gemm.runtime import gpu
 
 
+class _Request(NamedTuple):
+    """`product`'s arguments, off the warm path."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    out: torch.Tensor | None
+    out_dtype: torch.dtype | None
+    config: Config | None
+    fusion: Fusion | None
+
+    def checked(self) -> Signature:
+        results = signature(self.a, self.b, self.out_dtype, self.config, self.fusion)
+        if self.out is not None:
+            check_out(self.out, *results[0], self.a.device)
+        return results
+
+
 class _Prepared(NamedTuple):
     call: Call | None  # None where the kernel cannot write these outputs, or need not
     # For each operand, the values of `out`'s address minus its own at which the two would clash.
@@ -31,7 +48,7 @@ def product(
 ) -> list[torch.Tensor]:
     """The result, then the epilogue's further outputs."""
     if not a.is_cuda:
-        return _unfused(a, b, out, out_dtype, config, fusion)
+        return _unfused(_Request(a, b, out, out_dtype, config, fusion))
     more: tuple[object, ...]
     try:
         if fusion is None:
@@ -42,13 +59,14 @@ def product(
             more = operands, fusion.scalars, outs
         prepared = memo.recall(key)
     except (RuntimeError, TypeError):  # a sparse tensor, say. The checks explain it better.
-        _checked(a, b, out, out_dtype, config, fusion)
+        _Request(a, b, out, out_dtype, config, fusion).checked()
         raise
     if prepared is None:
-        memo.remember(key, prepared := _prepare(a, b, out, out_dtype, config, fusion))
+        prepared = _prepare(_Request(a, b, out, out_dtype, config, fusion))
+        memo.remember(key, prepared)
     call = prepared.call
     if call is None or (out is not None and _clashes(prepared, a, b, out, fusion)):
-        return _indirectly(a, b, out, out_dtype, config, fusion)
+        return _indirectly(_Request(a, b, out, out_dtype, config, fusion))
     if out is not None:
         torch.autograd.graph.increment_version(out)
     results: list[torch.Tensor] = gpu.run_on(a.get_device(), call, a, b, out, *more)
@@ -59,7 +77,7 @@ def planned_call(
     a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, fusion: Fusion | None
 ) -> Call | None:
     """For a caller with a quicker way to look it up. None where only `product` will do."""
-    return _prepare(a, b, None, out_dtype, None, fusion).call
+    return _prepare(_Request(a, b, None, out_dtype, None, fusion)).call
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
@@ -68,30 +86,9 @@ def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     return out.copy_(result)
 
 
-def _checked(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    out: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    config: Config | None,
-    fusion: Fusion | None,
-) -> Signature:
-    results = signature(a, b, out_dtype, config, fusion)
-    if out is not None:
-        check_out(out, *results[0], a.device)
-    return results
-
-
-def _prepare(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    out: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    config: Config | None,
-    fusion: Fusion | None,
-) -> _Prepared:
-    results = _checked(a, b, out, out_dtype, config, fusion)
-    card = planning.card_of(a)
+def _prepare(request: _Request) -> _Prepared:
+    a, b, out, _, config, fusion = request
+    results, card = request.checked(), planning.card_of(a)
     if a.numel() * b.numel() == 0 or (out is not None and out.shape != results[0][0]):
         return _Prepared(None, [])
     parts = planning.Parts(a, b, out, results, fusion)
@@ -131,36 +128,24 @@ def _clashes(
     return False
 
 
-def _indirectly(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    out: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    config: Config | None,
-    fusion: Fusion | None,
-) -> list[torch.Tensor]:
+def _indirectly(request: _Request) -> list[torch.Tensor]:
+    a, b, out, out_dtype, config, fusion = request
     if a.numel() * b.numel() == 0 or (fusion and fusion.recipe.quantization):
-        return _unfused(a, b, out, out_dtype, config, fusion)
+        return _unfused(request)
     if out is not None:
         fresh = fusion and fusion._replace(outs=())
         return _delivered(product(a, b, None, out_dtype, config, fresh), out, fusion)
     # Only an epilogue's input is left to blame: its batch axes are too scattered.
     assert fusion is not None
-    batch = signature(a, b, out_dtype, config, fusion)[0][0][:-2]
+    batch = request.checked()[0][0][:-2]
     dense = [x.expand(*batch, -1, -1).contiguous() if x.dim() > 2 else x for x in fusion.tensors]
     return product(a, b, None, out_dtype, config, fusion._replace(tensors=dense))
 
 
-def _unfused(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    out: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    config: Config | None,
-    fusion: Fusion | None,
-) -> list[torch.Tensor]:
+def _unfused(request: _Request) -> list[torch.Tensor]:
     """By the reference; or in fp32, with a kernel of its own to quantise that."""
-    results = _checked(a, b, out, out_dtype, config, fusion)
+    a, b, out, _, config, fusion = request
+    results = request.checked()
     if fusion and fusion.recipe.quantization:
         unquantized = fusion._replace(recipe=fusion.recipe.unquantized())
         wide, *others = product(a, b, None, torch.float32, config, unquantized)
