@@ -41,6 +41,7 @@ def fused_plans():
         (a, b, ep.Residual(a) >> ep.ColumnSum(), []),
         (a8, b8, ep.Quantize(), scales((4096, 1), (1, 4096))),
         (a8, b8, ep.Relu(), scales((4096, 32), (32, 4096))),
+        (a8, b8, ep.SwiGLU(), scales((4096, 32), (32, 32))),
         (a8, b8, ep.Quantize((256, 256)), scales((16, 16), (16, 16))),
     ]
     for left, right, epilogue, given in calls:
@@ -74,6 +75,8 @@ def shipped_kernels():
         ((WHOLE, 1), False),
     ]:
         kernels += plan_quantize(source, "bfloat16", "float8_e4m3fn", block, transposed)[0]
+    odd = Matrix(Layout(4097, 4097, 4097, 1), True)
+    kernels += plan_quantize(odd, "float32", "float8_e5m2", (128, 128), False)[0]
     return list(dict.fromkeys(kernels))
 
 

@@ -186,6 +186,11 @@ MISTAKES = {
     "a is torch.bfloat16.*FP8 matrix": lambda a, b, s: {"a": a.bfloat16()},
     r"bias is \(5,\)": lambda a, b, s: {"bias": s.expand(5)},
     "scale_b is not": lambda a, b, s: {"b": (b, b), "epilogue": ep.SwiGLU()},
+    "a pair of two kinds": lambda a, b, s: {
+        "b": (b, b),
+        "scale_b": (s.expand(2, 2), s.expand(4, 3)),
+        "epilogue": ep.SwiGLU(),
+    },
     "Put Quantize last": lambda a, b, s: {"epilogue": ep.Quantize() >> ep.Relu()},
     "unlike Quantize's": lambda a, b, s: {"epilogue": ep.Quantize(), "out_dtype": E5M2},
 }

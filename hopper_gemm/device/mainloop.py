@@ -107,7 +107,8 @@ def _add_stage(
 ) -> _Stage:
     """Adds a stage's product, scaled, to `acc`. The other consumer's WGMMAs fill the gaps.
 
-    Returns any next stage, which it waits for while its own last WGMMAs run.
+    Returns the next stage, which it waits for while its own last WGMMAs run. Without a next, what
+    it returns is never used.
     """
     spec, cols = pipeline.spec, pipeline.spec.promoted_cols
     product = cute.make_rmem_tensor((cols // 2, 1), Float32)

@@ -106,7 +106,10 @@ class Pipeline:
             cute.arch.mbarrier_arrive(self._empty(tick % self.spec.stages), rank)
 
     def _reader_threads(self) -> int:
-        """A WGMMA reads for a whole warpgroup, but after it each warp reads any columns' scales."""
+        """A warpgroup's WGMMAs end together, and each warp has read its scales before them.
+
+        Scales of single columns are read afterwards, so each warp must then release for itself.
+        """
         return WARP if self.spec.scale_lines[1:] == (1,) else WARPGROUP
 
     def _wait_empty(self, tick: Uint32) -> None:

@@ -37,10 +37,10 @@ def read(spec: GemmSpec, stage: Int32, first_row: Int32) -> list[Float32]:
     downs = [
         slab * WGMMA_ROWS + down * (rows == 1) for slab in range(spec.slabs) for down in (0, 8)
     ]
-    runs = range(
-        spec.tile_n // cols if cols > 1 else 0
-    )  # single columns would not fit in registers
-    return [of_rows[(first + down) // rows] for down in downs] + [of_cols[run] for run in runs]
+    # Single columns would not fit in registers, so `factors` reads theirs.
+    runs = spec.tile_n // cols if cols > 1 else 0
+    own = [of_rows[(first + down) // rows] for down in downs]
+    return own + [of_cols[run] for run in range(runs)]
 
 
 def factors(
@@ -48,7 +48,9 @@ def factors(
 ) -> list[Float32]:
     """What to multiply each value of a promoted product by. `own` is from `read`."""
     cols = spec.scale_lines[1]
-    of_cols = own[2 * spec.slabs :] or _of_columns(spec, stage + (cute.arch.lane_idx() & 3) * 8)
+    of_cols = own[2 * spec.slabs :]
+    if cols == 1:  # from this lane's first column on
+        of_cols = _of_columns(spec, stage + (cute.arch.lane_idx() & 3) * 8)
     return [
         own[2 * slab + i // 2 % 2] * of_cols[(first_col + 8 * (i // 4) + i % 2) // cols]
         for i in range(spec.promoted_cols // 2)

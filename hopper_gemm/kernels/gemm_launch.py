@@ -38,7 +38,9 @@ def launch_gemm(
     counters: Int64,
     stream: CUstream,
 ) -> None:
-    """`more` is None, or else the addresses for `arguments`' other layouts and then the scalars."""
+    """`more` is None, or has the addresses of any second B, of any packed scales, and of the other
+    layouts in `arguments`; and then the epilogue's scalars.
+    """
     gemm.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
     schedule, workspace = arguments.schedule, Workspace(partials, counters)
     b_parts, scales, epilogue = _unpack(arguments, b, out, more)

@@ -21,7 +21,7 @@ def pack_scales(sources: Any, addresses: Any, target: Int64) -> None:
         grid, layout = source.grid, source.grid.layout
         block, entry = index // source.per_block, index % source.per_block
         # Past the edge, any scale will do.
-        row = min(grid.first_line + entry * source.run >> grid.line_shift, layout.rows - 1)
+        row = min((grid.first_line + entry * source.run) >> grid.line_shift, layout.rows - 1)
         place = entry // source.per_tile * source.record + entry % source.per_tile
         if block < layout.cols:
             scale = _at(addresses[which], row * layout.row_stride + block * layout.col_stride)[0]

@@ -174,7 +174,7 @@ def _scale(
 
 
 def _starts(row: Uint32, col: Uint32, block: Sequence[int]) -> Boolean:
-    return (row & block[0] - 1 == 0) & (col & block[1] - 1 == 0)
+    return ((row & (block[0] - 1)) | (col & (block[1] - 1))) == 0
 
 
 def _transposed(words: Patch) -> Patch:
@@ -199,9 +199,12 @@ def _store(
     seat: _Seat,
 ) -> None:
     first = _slot(spec, target.block, seat.row, seat.col)
-    top, left, (by_line, along_line) = seat.row, seat.col, (side == 1 for side in target.block)
+    top, left = seat.row, seat.col
+    by_line, along_line = (side == 1 for side in target.block)
     if target.transposes:
-        words, top, left, by_line, along_line = _transposed(words), left, top, along_line, by_line
+        words = _transposed(words)
+        top, left = left, top
+        by_line, along_line = along_line, by_line
     own = [factors[first + index] for index in range(len(_corners(target.block)))]
     for index, row in enumerate(words):
         values = (x for word in row for x in floats_in(word, spec.source_dtype))

@@ -36,7 +36,10 @@ class Fusion(NamedTuple):
 
     def scaled(self, a: torch.Tensor, b: torch.Tensor) -> list[Scaled]:
         operands = [a, b] if self.up is None else [a, b, self.up]
-        return list(map(Scaled.of, "abb", operands, self.scales))
+        scaled = list(map(Scaled.of, "abb", operands, self.scales))
+        if scaled and scaled[1].block[1] != scaled[-1].block[1]:
+            raise RuntimeError("scale_b is a pair of two kinds. Quantise both weights alike.")
+        return scaled
 
     def with_scales(
         self, a: torch.Tensor, b: torch.Tensor, scales: Sequence[torch.Tensor]

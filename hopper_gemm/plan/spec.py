@@ -216,9 +216,12 @@ class GemmSpec:
 
     @cached_property
     def scale_lines(self) -> tuple[int, ...]:
-        """Rows and columns of a tile that share a block scale: those of whole warps, or one."""
-        runs = map(math.gcd, self.scale_runs, (self.tile_m, self.out_cols))
-        return tuple(run if run % WARP_ROWS == 0 else 1 for run in runs)
+        """Rows and columns of a tile that share a block scale: a long run of them, or one."""
+        if not self.scale_runs:
+            return ()
+        rows, cols = map(math.gcd, self.scale_runs, (self.tile_m, self.out_cols))
+        # A thread keeps the scales of all runs of columns in registers.
+        return rows, cols if cols % CORE_LINES == 0 and self.tile_n <= 8 * cols else 1
 
     @cached_property
     def scale_counts(self) -> tuple[int, ...]:

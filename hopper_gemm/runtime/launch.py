@@ -72,7 +72,7 @@ class BoundGemm:
         self._device = device
 
     def __call__(self, stream: int, a: int, b: int, out: int, more: Any) -> None:
-        """Takes addresses. `more` is `launch_gemm`'s: any second B, any scales, and the rest."""
+        """Takes addresses. `more` is `launch_gemm`'s, but with each operand's own scales."""
         # Freed on return. PyTorch hands the memory on only to later work on the same stream.
         scratch: list[torch.Tensor] = []
         if self._swaps:
