@@ -8,14 +8,15 @@ from typing import Any, ClassVar, dataclass_transform
 
 import torch
 
-from hopper_gemm.plan.program import FULL, REDUCTIONS
+from hopper_gemm.epilogues.interpret import interpret
+from hopper_gemm.plan.program import FULL, REDUCTIONS, Program, Value
 
 PIECES: dict[str, type["Epilogue"]] = {}  # by key: an operator's schema cannot carry a class
 KEY_SEPARATOR = ">>"
 
 
 def _new_key(cls: type) -> str:
-    # torch.compile caches backward graphs by their operators' arguments, so an edit must show here.
+    # torch.compile caches graphs by their operators' arguments, so new `outputs` must show here.
     source = ""
     with contextlib.suppress(OSError, TypeError):
         source = inspect.getsource(cls)
@@ -61,7 +62,18 @@ class Epilogue:
 
     def reference(self, x: torch.Tensor, /) -> Any:
         """The same on PyTorch tensors, for the CPU and for autograd. By default it is `apply`."""
-        return self.apply(x)
+        return self._interpreted(x)
+
+    def _interpreted(self, *products: torch.Tensor) -> Any:
+        names = self._tensor_fields + self._scalar_fields
+        symbolic = object.__new__(type(self))
+        vars(symbolic).update({name: Value("input", index) for index, name in enumerate(names)})
+        traced = symbolic.apply(*(Value("product", index) for index in range(len(products))))
+        values = traced if isinstance(traced, tuple | list) else [traced]
+        program = Program.of("", [(Value.of(value), FULL) for value in values], 0, False)
+        leaves = {"product": products, "input": [getattr(self, name) for name in names]}
+        results = interpret(program, leaves)
+        return tuple(results) if values is traced else results[0]
 
     def __rshift__(self, other: "Epilogue | Chain") -> "Chain":
         return Chain((self,)) >> other
@@ -74,7 +86,7 @@ class Gated(Epilogue):
         raise NotImplementedError(f"{type(self).__name__} must define apply.")
 
     def reference(self, gate: torch.Tensor, up: torch.Tensor, /) -> Any:  # type: ignore[override]
-        return self.apply(gate, up)
+        return self._interpreted(gate, up)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,7 +120,9 @@ def flatten(epilogue: Epilogue | Chain) -> tuple[str, list[torch.Tensor], list[f
     tensors, scalars = [], []
     for piece in pieces:
         for name in piece._tensor_fields:
-            tensors.append(_field(piece, name, torch.Tensor, "a torch.Tensor"))
+            tensors.append(
+                _field(piece, name, torch.Tensor, "a torch.Tensor, or annotate a number as float")
+            )
         for name in piece._scalar_fields:
             scalars.append(float(_field(piece, name, (int, float), "a Python number")))
     return key_of(*pieces), tensors, scalars

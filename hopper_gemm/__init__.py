@@ -7,6 +7,7 @@ Everything else may change.
 import torch as _torch
 
 from hopper_gemm import epilogues, nn
+from hopper_gemm.ops import flops as _flops  # noqa: F401
 from hopper_gemm.ops.addmm import addmm
 from hopper_gemm.ops.explain import explain, supports
 from hopper_gemm.ops.linear import linear

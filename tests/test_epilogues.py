@@ -165,6 +165,32 @@ def test_every_operation_means_what_a_tensors_does(device):
     assert_rounded_once(got, EveryOperation(y.double(), 0.25).apply(a.double() @ b.double()))
 
 
+def test_comparisons_and_scalar_fields_are_values_like_any_other(device):
+    class Steps(ep.Epilogue):
+        k: float
+        differentiable = True
+
+        def apply(self, x):
+            return x * ((x > 0) + (x > 1)) * self.k.exp().where(self.k > 0, 1.0)
+
+    a = torch.full((1, 1), 3.0, device=device, requires_grad=True)
+    result = hg.matmul(a, torch.ones_like(a), epilogue=Steps(-1.0))
+    assert (result.item(), torch.autograd.grad(result, a)[0].item()) == (6, 2)
+
+
+def test_a_compiled_gradient_follows_an_edit_outside_the_class():
+    class Mine(ep.Epilogue):
+        differentiable = True
+
+        def apply(self, x):
+            return x * factor
+
+    function = torch.compile(lambda a: hg.matmul(a, a, epilogue=Mine()), backend="aot_eager")
+    for factor in (2.0, 3.0):
+        a = torch.ones(1, 1, requires_grad=True)
+        assert torch.autograd.grad(function(a), a)[0].item() == 2 * factor
+
+
 def test_an_empty_k_leaves_the_epilogues_terms(device):
     bias = integers(8, device=device)
     got, sums = hg.matmul(*operands(5, 8, 0, device=device), epilogue=ep.Bias(bias) >> ep.RowSum())

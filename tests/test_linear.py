@@ -125,6 +125,22 @@ def test_a_gradient_that_nobody_needs_is_not_computed(monkeypatch, frozen):
     assert len(shapes) == 1 and wanted.grad.shape == wanted.shape
 
 
+def test_a_backward_pass_that_does_not_ask_for_the_weight_leaves_its_buffer():
+    x, w = (torch.ones(8, 8, requires_grad=True) for _ in range(2))
+    buffer = torch.zeros(8, 8)
+    torch.autograd.grad(hg.linear(x, w, weight_grad=buffer).sum(), x)
+    hg.linear(x, w, weight_grad=buffer).sum().backward(inputs=[x])
+    assert not buffer.any() and x.grad.all()
+
+
+def test_an_fp8_result_passes_a_gradient_through_its_activation():
+    x = torch.ones(8, 8, requires_grad=True)
+    hg.linear(
+        x, x.detach(), activation="relu", out_dtype=torch.float8_e4m3fn
+    ).float().sum().backward()
+    assert_same(x.grad, torch.full((8, 8), 8.0))
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_weight_gradient_accumulates_in_an_fp32_buffer(device, compiled):
     x, w = integers(2, 600, 40, device=device) + 4, integers(48, 40, device=device)
@@ -165,9 +181,10 @@ def test_second_derivatives(device, ours, theirs):
     [
         lambda x: hg.linear(x, x, activation="gelu"),
         lambda x: hg.matmul(x, x, epilogue=hg.epilogues.Gelu()),
+        lambda x: hg.linear(x, x, weight_grad=torch.zeros(8, 8)),
         hg.nn.GatedMLP(8, 8),
     ],
-    ids=["activation", "epilogue", "mlp"],
+    ids=["activation", "epilogue", "weight_grad", "mlp"],
 )
 def test_other_second_derivatives_are_refused(function):
     x = torch.randn(8, 8, requires_grad=True)

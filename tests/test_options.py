@@ -32,6 +32,17 @@ def test_a_bad_option_changes_nothing(bad):
     assert limits() == Limits()
 
 
+def test_a_block_inside_a_compiled_function_holds(monkeypatch):
+    def function(a):
+        with hg.options(max_sms=8):
+            return hg.matmul(a, a, config=hg.Config())
+
+    caps, make_plan = [], planning.make_plan
+    monkeypatch.setattr(planning, "make_plan", lambda *x: caps.append(x[1].sms) or make_plan(*x))
+    torch.compile(function, backend="aot_eager")(torch.ones(8, 8))
+    assert caps == [8] and limits() == Limits()
+
+
 def test_options_override_an_explicit_config():
     with hg.options(max_sms=50, batch_invariant=True):
         config = hg.explain(*meta(512, 512, 8192), config=hg.Config(stream_k=True)).config

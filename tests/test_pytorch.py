@@ -3,10 +3,12 @@
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import hopper_gemm as hg
 from hopper_gemm import epilogues as ep
 from hopper_gemm.epilogues.base import key_of
+from hopper_gemm.ops import product
 from hopper_gemm.ops.mlp import mlp
 from tests.helpers import BF16, FP32, assert_same, exact, integers, operands, with_gradients
 from tests.test_matmul import BATCHES
@@ -80,6 +82,40 @@ def test_backward_twice(device, call):
     loss = call(*leaves).sum()
     first = torch.autograd.grad(loss, leaves, retain_graph=True)
     assert_all_same(torch.autograd.grad(loss, leaves), first)
+
+
+@every_call
+def test_a_gradient_of_zeros_without_memory(device, monkeypatch, call):
+    """Autograd makes those for `sgn`, and a kernel must not be handed their null address."""
+    leaves = [x.requires_grad_() for x in arguments(device)]
+    loss, run = call(*leaves).sgn().sum(), product._Request.checked
+
+    def checked(request):
+        assert request.a.data_ptr() and request.b.data_ptr()
+        return run(request)
+
+    monkeypatch.setattr(product._Request, "checked", checked)
+    assert not any(grad.any() for grad in torch.autograd.grad(loss, leaves))
+
+
+@every_call
+def test_what_a_saved_tensor_hook_keeps_is_not_overwritten(call):
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: kept.append((x, x.clone())) or x, lambda x: x
+    ):
+        loss = call(*(x.requires_grad_() for x in arguments("cpu"))).sum()
+    loss.backward()
+    assert kept and all(torch.equal(*pair) for pair in kept)
+
+
+@pytest.mark.parametrize(
+    ("name", "products"), (dict.fromkeys(CALLS, 3) | {"epilogue": 4, "mlp": 6}).items()
+)
+def test_flops_are_counted(name, products):
+    with FlopCounterMode(display=False) as counter:
+        with_gradients(CALLS[name], arguments("cpu"))
+    assert counter.get_total_flops() == products * 2 * 24 * 32 * 40
 
 
 @every_call

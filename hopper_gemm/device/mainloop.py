@@ -92,7 +92,8 @@ def _promote(
 ) -> None:
     pipeline.wait_full(begin, begin < end)
     stage = _Stage.at(pipeline, begin, first_row)
-    for tick in cutlass.range(begin, end, unroll=1):
+    for step in cutlass.range(end - begin, unroll=1):
+        tick = begin + step
         stage = _add_stage(pipeline, acc, first_row, stage, tick, tick + 1 < end)
         pipeline.release(tick, Boolean(True))
 

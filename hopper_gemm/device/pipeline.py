@@ -11,7 +11,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint32
 
-from hopper_gemm.device import scales, tma
+from hopper_gemm.device import ptx, scales, tma
 from hopper_gemm.device.cluster import Sharers
 from hopper_gemm.device.scales import Scales
 from hopper_gemm.plan.schedule import Tile
@@ -91,11 +91,12 @@ class Pipeline:
         first = Int32((self.barriers + 2 * self.spec.stages).toint())
         return first + Int32(tick % self.spec.stages) * 4 * sum(self.spec.scale_counts)
 
-    @cute.jit
-    def wait_full(self, tick: Uint32, condition: Boolean = True) -> None:
-        stages = self.spec.stages
-        if condition:
-            cute.arch.mbarrier_wait(self._full(tick % stages), tick // stages % 2)
+    def wait_full(self, tick: Uint32, condition: Boolean | None = None) -> None:
+        full, phase = self._full(tick % self.spec.stages), tick // self.spec.stages % 2
+        if condition is None:
+            cute.arch.mbarrier_wait(full, phase)
+        else:
+            ptx.wait_if(condition, Int32(full.toint()), phase)
 
     @cute.jit
     def release(self, tick: Uint32, condition: Boolean) -> None:

@@ -71,3 +71,15 @@ def load_if(index: int, limit: Int32, address: Int64, size: int) -> list[Uint32]
 def store_if(condition: Boolean, address: Int64, value: Float32) -> None:
     code = "{ .reg .pred p; setp.ne.b32 p, $0, 0; @p st.global.f32 [$1], $2; }"
     emit(code, Int32(condition), address, value)
+
+
+def wait_if(condition: Boolean, barrier: Int32, phase: Uint32) -> None:
+    """The branch is inside, or the compiler would move earlier work past it, and spill."""
+    code = """{
+        .reg .pred done;
+        setp.eq.b32 done, $0, 0;
+    again:
+        @!done mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
+        @!done bra again;
+    }"""
+    emit(code, Int32(condition), barrier, phase)

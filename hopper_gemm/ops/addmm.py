@@ -9,7 +9,7 @@ from hopper_gemm.epilogues.base import key_of
 from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.epilogues.scale import Scale
 from hopper_gemm.ops.checks import check_addend, check_product, check_type, check_types
-from hopper_gemm.ops.dispatch import autocast, is_plain, operator
+from hopper_gemm.ops.dispatch import autocast, is_plain, operator, wanted
 from hopper_gemm.ops.float8 import product_in
 from hopper_gemm.ops.fusion import Fusion
 from hopper_gemm.ops.matmul import matmul
@@ -103,8 +103,9 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     def times(x: torch.Tensor | None, factor: float) -> torch.Tensor | None:
         return x if x is None or factor == 1 else x * factor
 
-    grad_input = grad.sum_to_size(ctx.input_shape) if ctx.needs_input_grad[0] else None
-    grad_a, grad_b = (times(x, ctx.alpha) for x in operand_gradients(ctx, grad))
+    input_wanted, *operands_wanted = wanted(ctx)
+    grad_input = grad.sum_to_size(ctx.input_shape) if input_wanted else None
+    grad_a, grad_b = (times(x, ctx.alpha) for x in operand_gradients(ctx, grad, operands_wanted))
     return times(grad_input, ctx.beta), grad_a, grad_b, None, None, None, None
 
 

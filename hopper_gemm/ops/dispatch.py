@@ -19,7 +19,9 @@ def is_plain(*tensors: torch.Tensor | None) -> bool:
     if _is_compiling() or _dispatch_modes() or _has_transforms() or _is_tracing():
         return False
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):
+        if tensor is not None and (
+            type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor()
+        ):
             return False
     return True
 
@@ -31,6 +33,19 @@ def needs_grad(*tensors: torch.Tensor | None) -> bool:
                 return True
     # Under forward-mode AD, a `Function` raises rather than lose a tangent.
     return forward_ad._current_level >= 0
+
+
+def wanted(ctx: Any) -> list[bool]:
+    """`ctx.needs_input_grad`, less the gradients that this backward pass does not ask for."""
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return [needed and _will_run(next(nodes)) for needed in ctx.needs_input_grad]
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # it is a leaf whose gradient `torch.autograd.grad` will return
+        return True
 
 
 def operator(

@@ -4,6 +4,8 @@ Its backward pass is general rather than fast: it computes the product again, an
 differentiate the pieces' references. `linear` and the MLPs have passes of their own.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -50,6 +52,40 @@ def _fake(
     return stand_ins(a, fusion.recipe, signature(a, b, out_dtype, None, fusion))
 
 
+# An operator, so that no cached backward graph holds on to an epilogue that has since been edited.
+@torch.library.custom_op("hopper_gemm::epilogue_gradient", mutates_args=())
+def _through_epilogue(
+    sums: torch.Tensor,
+    tensors: list[torch.Tensor],
+    grads: list[torch.Tensor],
+    key: str,
+    scalars: list[float],
+) -> list[torch.Tensor]:
+    """The gradients of `sums` and of each tensor."""
+    leaves = [x.detach().requires_grad_() for x in (sums, *tensors)]
+    with _autograd_inside_an_operator():
+        outputs = recipe_of(key).reference(leaves[0], leaves[1:], scalars)
+        used = [
+            (x, grad.float()) for x, grad in zip(outputs, grads, strict=True) if x.requires_grad
+        ]
+        found = torch.autograd.grad(
+            [x for x, _ in used], leaves, [grad for _, grad in used], materialize_grads=True
+        )
+    return [x.clone(memory_format=torch.contiguous_format) for x in found]
+
+
+@_through_epilogue.register_fake
+def _(sums: torch.Tensor, tensors: list[torch.Tensor], *_: Any) -> list[torch.Tensor]:
+    return [x.new_empty(x.shape) for x in (sums, *tensors)]
+
+
+@contextlib.contextmanager
+def _autograd_inside_an_operator() -> Iterator[None]:
+    key = torch._C.DispatchKey.AutogradFunctionality
+    with torch._C._SetExcludeDispatchKeyGuard(key, False), torch.enable_grad():
+        yield
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
     a, b, up, tensors, _, _, ctx.key, ctx.scalars, *_ = inputs
     ctx.save_for_backward(a, b, up, *tensors)
@@ -70,13 +106,7 @@ def _backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
     refuse_second_derivatives("a product with an epilogue")
     weights = [b] if up is None else [b, up]
     sums = join([mm(a, weight, torch.float32, "", "") for weight in weights])
-    leaves = [x.detach().requires_grad_() for x in (sums, *tensors)]
-    with torch.enable_grad():
-        outputs = recipe.reference(leaves[0], leaves[1:], ctx.scalars)
-    used = [(x, grad.float()) for x, grad in zip(outputs, grads, strict=True) if x.requires_grad]
-    grad_sums, *grad_tensors = torch.autograd.grad(
-        [x for x, _ in used], leaves, [grad for _, grad in used], materialize_grads=True
-    )
+    grad_sums, *grad_tensors = _through_epilogue(sums, tensors, grads, ctx.key, ctx.scalars)
     grad_sums = grad_sums.to(a.dtype)
     a_wanted, *weights_wanted = ctx.needs_input_grad[:3]
     grad_a = None

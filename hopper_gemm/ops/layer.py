@@ -8,13 +8,14 @@ import torch
 
 from hopper_gemm.epilogues.add import Bias
 from hopper_gemm.epilogues.base import Epilogue, key_of
+from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
 from hopper_gemm.epilogues.recipe import Recipe, join, recipe_of
 from hopper_gemm.epilogues.taps import Keep
 from hopper_gemm.ops import memo
 from hopper_gemm.ops.activations import ACTIVATIONS, GATED
 from hopper_gemm.ops.addmm import accumulate, add_product
 from hopper_gemm.ops.checks import check_addend, check_like
-from hopper_gemm.ops.dispatch import operator, refuse_second_derivatives
+from hopper_gemm.ops.dispatch import operator, refuse_second_derivatives, wanted
 from hopper_gemm.ops.float8 import for_weight_gradient, product_in
 from hopper_gemm.ops.fusion import Fusion, Signature, signature
 from hopper_gemm.ops.mm import gradient_like, mm, refuse_float8_gradients
@@ -125,12 +126,14 @@ def _save_layer(
 
 
 def _layer_gradients(
-    ctx: Any, grad: Tensor, x: Tensor, weights: list[Tensor], wanted: Sequence[bool]
+    ctx: Any, grad: Tensor, x: Tensor, weights: list[Tensor], needed: Sequence[bool]
 ) -> list[Tensor | None]:
-    """Of x, each weight and the bias, where `wanted`, from the gradient before the activation."""
+    """Of x, each weight and the bias, where `needed`, from the gradient before the activation."""
     dtype, is_column_major, bias_shape, buffer, float8 = ctx.layer
     refuse_float8_gradients(dtype)
-    x_wanted, *weights_wanted, bias_wanted = wanted
+    if buffer is not None:
+        refuse_second_derivatives("linear with weight_grad")
+    x_wanted, *weights_wanted, bias_wanted = needed
     grad_bias = grad.sum_to_size(bias_shape) if bias_wanted else None
     parts, buffers = [grad.to(dtype)], [buffer]
     if len(weights_wanted) == 2:
@@ -172,7 +175,7 @@ def _plain_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _plain_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, _, *weights = ctx.saved_tensors
-    return *_layer_gradients(ctx, grad, x, weights, ctx.needs_input_grad[:3]), None, None, None
+    return *_layer_gradients(ctx, grad, x, weights, wanted(ctx)[:3]), None, None, None
 
 
 def _activated_forward(
@@ -213,14 +216,18 @@ def _activated_backward(
     x, pre, *weights = ctx.saved_tensors
     # In an MLP the next layer has taken the derivative already, and only `grad_pre` arrives.
     if grad is not None:
+        if grad.dtype in FLOAT8_NAMES:  # PyTorch's derivatives do not take it
+            grad, pre = grad.float(), pre.float()
         activation = ACTIVATIONS[ctx.activation]
         parts = activation.derivative(*activation.inputs(pre)).reference(grad)
         through = join(parts) if ctx.activation in GATED else parts
         grad_pre = through if grad_pre is None else through + grad_pre
     if grad_pre is None:
         return (None,) * 9
-    wanted = *ctx.needs_input_grad[: 2 + ctx.is_pair], ctx.needs_input_grad[3]
-    grad_x, grad_weight, *grad_up, grad_bias = _layer_gradients(ctx, grad_pre, x, weights, wanted)
+    needed = wanted(ctx)[:4]
+    if not ctx.is_pair:
+        del needed[2]
+    grad_x, grad_weight, *grad_up, grad_bias = _layer_gradients(ctx, grad_pre, x, weights, needed)
     return grad_x, grad_weight, *(grad_up or [None]), grad_bias, *[None] * 5
 
 

@@ -18,6 +18,7 @@ from hopper_gemm.ops.dispatch import (
     needs_grad,
     operator,
     refuse_second_derivatives,
+    wanted,
 )
 from hopper_gemm.ops.float8 import product_in
 from hopper_gemm.ops.fusion import Fusion
@@ -110,6 +111,8 @@ def _fake(hidden: Tensor, pre: Tensor, weight: Tensor, *_: Any) -> Tensor:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     hidden, pre, weight, _, _, ctx.activation, ctx.float8 = inputs
+    # A saved-tensor hook may keep what it is given.
+    ctx.owns_pre = torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     ctx.save_for_backward(hidden if weight.requires_grad else None, pre, weight)
 
 
@@ -117,11 +120,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     refuse_second_derivatives("a fused MLP")
     hidden, pre, weight = ctx.saved_tensors
     float8 = ctx.float8
-    weight_wanted, bias_wanted, sums = ctx.needs_input_grad[2:5]
+    weight_wanted, bias_wanted, sums = wanted(ctx)[2:5]
     grad_weight = (
         weight_gradient(grad, hidden, weight.stride(0) == 1, float8) if weight_wanted else None
     )
-    if is_plain(grad, weight, pre) and not torch._C._autograd._get_current_graph_task_keep_graph():
+    runs_again = torch._C._autograd._get_current_graph_task_keep_graph()
+    if ctx.owns_pre and not runs_again and is_plain(grad, weight, pre):
         # Nobody will read `pre` again, so its gradient takes its memory. `.data` hides the write
         # from the first layer, which saved `pre` too.
         grad_pre = pre.data

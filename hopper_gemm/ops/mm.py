@@ -8,7 +8,7 @@ import torch
 
 from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
 from hopper_gemm.ops.checks import check_product
-from hopper_gemm.ops.dispatch import operator
+from hopper_gemm.ops.dispatch import operator, wanted
 from hopper_gemm.ops.float8 import product_in
 from hopper_gemm.ops.product import product
 from hopper_gemm.plan.config import Config
@@ -55,11 +55,13 @@ def refuse_float8_gradients(dtype: torch.dtype) -> None:
 
 def save_operands(ctx: Any, a: torch.Tensor, b: torch.Tensor) -> None:
     ctx.operands = [(x.shape, x.dim() > 1 and x.stride(-2) == 1 != x.stride(-1)) for x in (a, b)]
-    ctx.wanted, ctx.dtype = (a.requires_grad, b.requires_grad), a.dtype
+    ctx.dtype = a.dtype
     ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
 
 
-def operand_gradients(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+def operand_gradients(
+    ctx: Any, grad: torch.Tensor, needed: Sequence[bool]
+) -> tuple[torch.Tensor | None, ...]:
     """Of the operands that `save_operands` saw, from the gradient of their product."""
     a, b = ctx.saved_tensors
     (a_shape, a_by_columns), (b_shape, b_by_columns) = ctx.operands
@@ -70,9 +72,9 @@ def operand_gradients(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None
     if len(a_shape) == 1:
         grad, a = grad.unsqueeze(-2), a if a is None else a.unsqueeze(0)
     grad_a = grad_b = None
-    if ctx.wanted[0]:
+    if needed[0]:
         grad_a = gradient_like(grad, b.mT, a_shape[:-2], a_by_columns).reshape(a_shape)
-    if ctx.wanted[1]:
+    if needed[1]:
         grad_b = gradient_like(a.mT, grad, b_shape[:-2], b_by_columns).reshape(b_shape)
     return grad_a, grad_b
 
@@ -95,7 +97,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return *operand_gradients(ctx, grad), None, None, None
+    return *operand_gradients(ctx, grad, wanted(ctx)), None, None, None
 
 
 mm: Callable[..., torch.Tensor] = operator("matmul", _forward, _fake, _save, _backward, tensors=2)

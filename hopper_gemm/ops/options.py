@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from hopper_gemm.plan.config import is_count
 
 
@@ -51,6 +53,7 @@ class options:  # noqa: N801
         _change(self._previous)
 
 
+@torch.compiler.disable  # traced, a change and its undoing would cancel before any GEMM saw them
 def _change(changes: dict[str, Any]) -> None:
     global _limits
     _limits = _limits._replace(**changes)

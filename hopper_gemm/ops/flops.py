@@ -1,0 +1,44 @@
+"""What each operator counts for in `torch.utils.flop_counter`. The formulas are given shapes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import register_flop_formula
+
+from hopper_gemm.ops import fused, mlp  # noqa: F401 (between them they register every product)
+from hopper_gemm.plan.problem import product_shape
+
+Shape = Sequence[int]
+_operators = torch.ops.hopper_gemm
+
+
+@register_flop_formula([_operators.matmul, _operators.mlp_gradient])
+def _product(a: Shape, b: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(product_shape(a, b)) * a[-1]
+
+
+@register_flop_formula(_operators.addmm)
+def _addmm(input: Shape, a: Shape, b: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(a) * b[1]
+
+
+@register_flop_formula(_operators.fused)
+def _fused(a: Shape, b: Shape, up: Shape | None, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(product_shape(a, b)) * a[-1] * (1 if up is None else 2)
+
+
+@register_flop_formula(_operators.linear)
+def _linear(x: Shape, weight: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * weight[0]
+
+
+@register_flop_formula(_operators.activated_linear)
+def _activated_linear(x: Shape, weight: Shape, up: Shape | None, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * weight[0] * (1 if up is None else 2)
+
+
+@register_flop_formula(_operators.mlp_second_layer)
+def _second_layer(hidden: Shape, pre: Shape, weight: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(hidden) * weight[0]
