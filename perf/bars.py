@@ -128,7 +128,7 @@ def suites(runner: Runner) -> Iterator[Bar]:
 
 def _burst(gemm: Gemm) -> Method:
     """A heavy product moves the clock, and needs windows long enough for that to even out."""
-    return Method("burst", 0.32, 4) if gemm.flops > 3e10 else Method("burst", 0.06, 4)
+    return Method("burst", 0.3, 4) if gemm.flops > 3e10 else Method("burst", 0.06, 4)
 
 
 def _cube(size: int, layout: str = "nt", dtype: str = "bf16") -> Gemm:

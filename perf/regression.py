@@ -33,7 +33,9 @@ def main() -> int:
     with open_runner() as runner:
         for name, group in GROUPS.items():
             if name in (arguments.groups or _DEFAULT):
-                measured += group(runner)
+                for bar in group(runner):
+                    measured.append(bar)
+                    print(f"{bar.name}: {bar.figure:.3f}", file=sys.stderr)
                 runner.results.save(arguments.json)
     table.print_results(runner.results)
     print()

@@ -11,7 +11,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint32
 
-from hopper_gemm.device import float8, ptx
+from hopper_gemm.device import ptx
 from hopper_gemm.plan.spec import BARRIER_BYTES, BLOCK_WARPS, EXCHANGE_BYTES, WARP, WARPGROUP
 
 _SET_BYTES = EXCHANGE_BYTES // 2  # a barrier, then a slot for each warp
@@ -37,7 +37,7 @@ class Exchange:
     @cute.jit
     def agree(self, own: Float32, item: Uint32) -> Float32:
         """The largest of every lane's `own`. `item` counts this CTA's tiles."""
-        own = float8.largest_of_lanes(own, (1, 2, 4, 8, 16))
+        own = _largest_of_warp(own)
         thread = Uint32(cute.arch.thread_idx()[0]) - WARPGROUP
         lane, rank = thread % WARP, Uint32(cute.arch.block_idx_in_cluster())
         barrier = self._barrier(item % 2)
@@ -50,7 +50,7 @@ class Exchange:
         cute.arch.mbarrier_wait(barrier, item // 2 % 2)
         pointer = cute.make_ptr(Float32, slots, cute.AddressSpace.smem)
         received = cute.make_tensor(pointer, BLOCK_WARPS)[Int32(lane % BLOCK_WARPS)]
-        return float8.largest_of_lanes(received, (1, 2, 4, 8))
+        return _largest_of_warp(received)
 
     @cute.jit
     def _start(self) -> None:
@@ -61,3 +61,8 @@ class Exchange:
     def _barrier(self, turn: Uint32) -> cute.Pointer:
         address = self.address + Int32(turn * _SET_BYTES)
         return cute.make_ptr(Int64, address, cute.AddressSpace.smem, assumed_align=BARRIER_BYTES)
+
+
+def _largest_of_warp(value: Float32) -> Float32:
+    """An absmax is never negative, so its bits compare as integers do."""
+    return Int32(cute.arch.warp_redux_sync(value.bitcast(Int32), "max")).bitcast(Float32)

@@ -6,11 +6,11 @@ A lane holds two rows, 8 apart, and in each a pair of columns out of every 8.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float16, Float32, Int32, Int64, Uint16, Uint32
+from cutlass import Boolean, Constexpr, Float16, Float32, Int32, Int64, Uint16, Uint32
 
 from hopper_gemm.device import float8, ptx
 from hopper_gemm.device.elementwise import OPERATIONS
@@ -95,12 +95,13 @@ class Chunk:
 
     def row_absmax(self, values: list[Float32]) -> list[Float32]:
         """Of what this lane holds inside the matrix, for each of its two rows."""
-        inside: dict[int, list[Float32]] = {0: [], 8: []}
-        for place, value in zip(self.places, values, strict=True):
-            inside[place[0]].append(
-                Float32(cutlass.select_(self._is_inside(place), value, Float32(0)))
-            )
-        return list(map(float8.absmax, inside.values()))
+        cols_left = Int32(self._bounds.cols - self._col)
+        is_ragged = self.left + self._cols > self._bounds.cols
+        maxima = _row_absmax(values, tuple(self.places), cols_left, is_ragged)
+        return [
+            Float32(cutlass.select_(self._row + down < self._bounds.rows, largest, Float32(0)))
+            for down, largest in zip((0, 8), maxima, strict=True)
+        ]
 
     def write_scales(self, scales: Sequence[Float32], block: Block, target: Strided) -> None:
         """Of the blocks that start in this chunk: one for each of a lane's rows, or one in all."""
@@ -113,6 +114,26 @@ class Chunk:
     def _is_inside(self, place: Place) -> Boolean:
         row, col = self._row + place[0], self._col + place[1]
         return (row < self._bounds.rows) & (col < self._bounds.cols)
+
+
+@cute.jit
+def _row_absmax(
+    values: Any, places: Constexpr[Sequence[Place]], cols_left: Int32, is_ragged: Boolean
+) -> tuple[Float32, Float32]:
+    """Masking each column doubles the work, so only a chunk at the edge does."""
+    upper, lower = _by_row(values, places)
+    if is_ragged:
+        masked = [
+            Float32(cutlass.select_(cols_left > place[1], value, Float32(0)))
+            for place, value in zip(places, values, strict=True)
+        ]
+        upper, lower = _by_row(masked, places)
+    return upper, lower
+
+
+def _by_row(values: list[Float32], places: Sequence[Place]) -> list[Float32]:
+    pairs = list(zip(places, values, strict=True))
+    return [float8.absmax(x for (row, _), x in pairs if row == down) for down in (0, 8)]
 
 
 def unpack(form: Input, words: Words, place: Place) -> Float32:
