@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, Uint32
+from cutlass import AddressSpace, Float32, Int32, Int64, Uint32
 
 from hopper_gemm.device import ptx
 from hopper_gemm.plan.spec import BARRIER_BYTES, BLOCK_WARPS, EXCHANGE_BYTES, WARP, WARPGROUP
@@ -48,7 +48,7 @@ class Exchange:
             slot = slots + Int32(rank % 2 * (BLOCK_WARPS // 2) + thread // WARP) * 4
             ptx.emit(_SEND, slot, Int32(barrier.toint()), rank ^ lane, own)
         cute.arch.mbarrier_wait(barrier, item // 2 % 2)
-        pointer = cute.make_ptr(Float32, slots, cute.AddressSpace.smem)
+        pointer = cute.make_ptr(Float32, slots, AddressSpace.smem)
         received = cute.make_tensor(pointer, BLOCK_WARPS)[Int32(lane % BLOCK_WARPS)]
         return _largest_of_warp(received)
 
@@ -60,7 +60,7 @@ class Exchange:
 
     def _barrier(self, turn: Uint32) -> cute.Pointer:
         address = self.address + Int32(turn * _SET_BYTES)
-        return cute.make_ptr(Int64, address, cute.AddressSpace.smem, assumed_align=BARRIER_BYTES)
+        return cute.make_ptr(Int64, address, AddressSpace.smem, assumed_align=BARRIER_BYTES)
 
 
 def _largest_of_warp(value: Float32) -> Float32:

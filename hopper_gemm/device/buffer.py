@@ -2,7 +2,7 @@
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Uint32
+from cutlass import AddressSpace, Constexpr, Float32, Int32, Uint32
 
 from hopper_gemm.device import float8, ptx, tma
 from hopper_gemm.device.chunk import Strided
@@ -60,9 +60,9 @@ def store_by_thread(
         index = sweep * WARP + lane
         row = select(downwards, index % WARP_ROWS, index // cols)
         col = select(downwards, index // WARP_ROWS, index % cols)
-        source = cute.make_ptr(dtype, buffer + _swizzled(spec, row, col), cute.AddressSpace.smem)
+        source = cute.make_ptr(dtype, buffer + _swizzled(spec, row, col), AddressSpace.smem)
         value = cute.make_tensor(source, 1)[0]
         address = first + (row * layout.row_stride + col * layout.col_stride) * item_bytes
-        target = cute.make_ptr(dtype, address, cute.AddressSpace.gmem)
+        target = cute.make_ptr(dtype, address, AddressSpace.gmem)
         if (top + row < layout.rows) & (left + col < layout.cols):
             cute.make_tensor(target, 1)[0] = value

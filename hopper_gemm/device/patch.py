@@ -2,7 +2,7 @@
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int64, Uint32
+from cutlass import AddressSpace, Constexpr, Int64, Uint32
 
 from hopper_gemm.plan.spec import Layout
 
@@ -24,12 +24,12 @@ def move(
     address += (row * layout.row_stride + col * layout.col_stride) * item_bytes
     if cutlass.const_expr(as_vector):
         alignment = min(16, count * item_bytes)
-        pointer = cute.make_ptr(dtype, address, cute.AddressSpace.gmem, assumed_align=alignment)
+        pointer = cute.make_ptr(dtype, address, AddressSpace.gmem, assumed_align=alignment)
         memory = cute.make_tensor(pointer, count)
         if (row < layout.rows) & (col < layout.cols):
             cute.autovec_copy(*((memory, values) if is_load else (values, memory)))
     else:
-        pointer = cute.make_ptr(dtype, address, cute.AddressSpace.gmem)
+        pointer = cute.make_ptr(dtype, address, AddressSpace.gmem)
         memory = cute.make_tensor(pointer, cute.make_layout(count, stride=step * layout.col_stride))
         origin, destination = (memory, values) if is_load else (values, memory)
         for index in cutlass.range_constexpr(count):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import AddressSpace, Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
 from hopper_gemm.device import ptx
 from hopper_gemm.plan.schedule import Meeting
@@ -59,7 +59,7 @@ def _slot(
     first = slot * (spec.tile_m * spec.tile_n) + warp * WARP * cute.size(quads)
     address = workspace.partials + Int64(first + cute.arch.lane_idx() * _QUAD) * 4
     return cute.make_tensor(
-        cute.make_ptr(Float32, address, cute.AddressSpace.gmem, assumed_align=16),
+        cute.make_ptr(Float32, address, AddressSpace.gmem, assumed_align=16),
         cute.make_layout(quads.shape, stride=(1, WARP * _QUAD)),
     )
 
@@ -67,7 +67,7 @@ def _slot(
 @cute.jit
 def _arrive(workspace: Workspace, meeting: Meeting, warp: Int32) -> Boolean:
     address = workspace.counters + Int64(meeting.counter * MAX_TILE_WARPS + warp) * 4
-    counter = cute.make_ptr(Uint32, address, cute.AddressSpace.gmem, assumed_align=4)
+    counter = cute.make_ptr(Uint32, address, AddressSpace.gmem, assumed_align=4)
     # The warp's barriers extend lane 0's release and acquire to the other lanes.
     cute.arch.sync_warp()
     is_last = Boolean(False)

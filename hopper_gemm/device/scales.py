@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, Uint32
+from cutlass import AddressSpace, Float32, Int32, Int64, Uint32
 
 from hopper_gemm.device import ptx
 from hopper_gemm.plan.schedule import Tile
@@ -62,5 +62,5 @@ def _of_columns(spec: GemmSpec, stage: Int32) -> cute.Tensor:
 
 
 def _floats(address: Int32, count: int) -> cute.Tensor:
-    pointer = cute.make_ptr(Float32, address, cute.AddressSpace.smem, assumed_align=8)
+    pointer = cute.make_ptr(Float32, address, AddressSpace.smem, assumed_align=8)
     return cute.make_tensor(pointer, count)

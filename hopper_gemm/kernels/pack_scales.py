@@ -5,7 +5,7 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int64, Uint32
+from cutlass import AddressSpace, Constexpr, Float32, Int64, Uint32
 
 from hopper_gemm.device.arguments import typed
 from hopper_gemm.plan.scales import THREADS, PackSpec, Source
@@ -30,7 +30,7 @@ def pack_scales(sources: Any, addresses: Any, target: Int64) -> None:
 
 
 def _at(address: Int64, index: Int64) -> cute.Tensor:
-    pointer = cute.make_ptr(Float32, address + Int64(index) * 4, cute.AddressSpace.gmem)
+    pointer = cute.make_ptr(Float32, address + Int64(index) * 4, AddressSpace.gmem)
     return cute.make_tensor(pointer, 1)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Constexpr, Float32, Int8, Int16, Int32, Int64, Uint32
+from cutlass import AddressSpace, Boolean, Constexpr, Float32, Int8, Int16, Int32, Int64, Uint32
 
 from hopper_gemm.device import float8, patch, ptx, tma
 from hopper_gemm.device.arguments import typed
@@ -161,7 +161,7 @@ def _scale(
     offset = (down * layout.row_stride + across * layout.col_stride) * 4
     count = tile_rows * by_row + tile_cols * by_col or 1
     if (slot < count) & (down < layout.rows) & (across < layout.cols):
-        so_far = cute.make_ptr(Float32, addresses.maxima + offset, cute.AddressSpace.gmem)
+        so_far = cute.make_ptr(Float32, addresses.maxima + offset, AddressSpace.gmem)
         largest = (
             agreed[slot] if cutlass.const_expr(spec.measures) else cute.make_tensor(so_far, 1)[0]
         )
