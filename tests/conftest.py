@@ -9,6 +9,7 @@ import torch
 
 from hopper_gemm.bench.machine import has_hopper
 from hopper_gemm.ops import memo
+from tests.helpers import ROOT
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -17,11 +18,11 @@ NO_GPU = "needs a Hopper GPU"
 
 
 def pytest_configure(config):
-    # One cold cache for the run, which its workers inherit, and never the user's tuning file.
+    # The workers inherit these. Kernels are kept from run to run, but apart from the user's own.
     if not hasattr(config, "workerinput"):
         folder = tempfile.mkdtemp(prefix="hopper-gemm-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
-        os.environ.setdefault("HOPPER_GEMM_CACHE_DIR", f"{folder}/cache")
+        os.environ.setdefault("HOPPER_GEMM_CACHE_DIR", str(ROOT / ".pytest_cache/kernels"))
         os.environ["HOPPER_GEMM_TUNING_FILE"] = f"{folder}/tuning.json"
     torch.set_num_threads(1)
 

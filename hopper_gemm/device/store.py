@@ -1,6 +1,6 @@
 """From a warp's accumulators, through the epilogue and shared memory, to the outputs.
 
-Each warp stages and stores its own 16 rows, so warps never wait for one another here.
+Each warp stages and stores its own 16 rows, so warps wait for one another only for an absmax.
 """
 
 from collections.abc import Iterator, Sequence
