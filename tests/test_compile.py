@@ -81,8 +81,9 @@ def shipped_kernels():
 
 
 @pytest.mark.parametrize("spec", shipped_kernels(), ids=lambda spec: spec.name)
-def test_it_compiles_to_tensor_core_code_without_spills(spec):
+def test_it_compiles_quietly_to_tensor_core_code_without_spills(spec, capfd):
     sass = precompile.disassemble(spec, sass=True)
+    assert capfd.readouterr() == ("", "")
     used = precompile.resources(sass)
     assert used.spilled_bytes == 0 and not re.search(r"\b(LDL|STL)\b", sass)
     if isinstance(spec, GemmSpec):

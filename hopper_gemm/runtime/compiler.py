@@ -13,7 +13,6 @@ from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.plan.scales import PackSpec
 from hopper_gemm.plan.spec import GemmSpec
 
-_OPTIONS = "--enable-tvm-ffi --gpu-arch sm_90a"
 _SYMBOL = "launch"
 _lock = threading.RLock()  # the DSL keeps global state while it traces
 
@@ -29,8 +28,7 @@ def dsl() -> Any:
         import tvm_ffi  # noqa: F401
     except ImportError as error:
         raise RuntimeError(f"GPU kernels need the CuTe DSL ({error}). Run: {cure}") from error
-    release = tuple(int(part) for part in cutlass.__version__.split(".")[:3] if part.isdigit())
-    if not (4, 8, 1) <= release < (4, 10):
+    if not (4, 8, 1) <= _release(cutlass) < (4, 10):
         raise RuntimeError(f"CuTe DSL {cutlass.__version__} is not supported. Run: {cure}")
     return cutlass
 
@@ -40,7 +38,7 @@ def toolchain() -> str:
     cutlass = dsl()
     settings = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
     ffi = sys.modules["tvm_ffi"].__version__
-    return f"{cutlass.__version__} {cutlass.CUDA_VERSION} {ffi} {_OPTIONS} {settings}"
+    return f"{cutlass.__version__} {cutlass.CUDA_VERSION} {ffi} {_options()} {settings}"
 
 
 def build(kernel: Kernel, keep_cubin_in: Path | None = None) -> Any:
@@ -56,7 +54,7 @@ def build(kernel: Kernel, keep_cubin_in: Path | None = None) -> Any:
     }
     entry, stand_ins = entries[type(kernel)]
     signature = stand_ins(kernel)
-    options = _OPTIONS + (f" --keep-cubin --dump-dir {keep_cubin_in}" if keep_cubin_in else "")
+    options = _options() + (f" --keep-cubin --dump-dir {keep_cubin_in}" if keep_cubin_in else "")
     with _lock:
         # The compiler parses sys.argv, and would answer the program's own `-h` or `-d`.
         argv, sys.argv = sys.argv, sys.argv[:1]
@@ -82,3 +80,13 @@ def freeze(arguments: tuple[Any, ...]) -> Any:
     """Converts a nested tuple once, rather than in every call."""
     dsl()
     return sys.modules["tvm_ffi"].convert(arguments)
+
+
+def _options() -> str:
+    # DSL 4.9 warns of each signed // and % until it is told which way they round. Take 4.8's way.
+    rounding = " --divmod-semantics=legacy" if _release(dsl()) >= (4, 9) else ""
+    return "--enable-tvm-ffi --gpu-arch sm_90a" + rounding
+
+
+def _release(cutlass: Any) -> tuple[int, ...]:
+    return tuple(int(part) for part in cutlass.__version__.split(".")[:3] if part.isdigit())
