@@ -1,6 +1,7 @@
 """DDP, FSDP2 and tensor parallelism: two gloo processes on the CPU, a world of one on the GPU."""
 
 import copy
+import os
 import sys
 
 import torch
@@ -75,7 +76,10 @@ def main():
         check_training(wrap, mesh)
     check_placements(mesh)
     distributed.destroy_process_group()
-    print("checked")
+    print("checked", flush=True)
+    # Gloo's threads outlive a group that DTensor has used, and one that frees a tensor while Python
+    # shuts down aborts the process.
+    os._exit(0)
 
 
 def test_ddp_fsdp2_and_tensor_parallelism(device, tmp_path):
