@@ -16,7 +16,7 @@ from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.runtime.precompile import fill_cache
 from perf import host, peers, steps
 from perf.bar import COMPILED, LONG, OURS, SHORT, Bar, measure, ratio
-from perf.fit_planner import random_shapes
+from perf.fit_planner import HEAVY_FLOPS, random_shapes
 
 PLANNED = {OURS: None}
 
@@ -121,14 +121,14 @@ def suites(runner: Runner) -> Iterator[Bar]:
     fill_cache(kernel for plan in plans for kernel in plan.kernels())
     for name, (mean, worst) in floors.items():
         ratios = [ratio(runner.gemm(x, PLANNED, _burst(x), peers.installed())) for x in gemms[name]]
-        overall = math.exp(statistics.fmean(map(math.log, ratios)))
+        overall = statistics.geometric_mean(ratios)
         yield Bar(f"{name} suite, mean over cuBLAS", overall, mean)
         yield Bar(f"{name} suite, worst", overall if math.isnan(overall) else min(ratios), worst)
 
 
 def _burst(gemm: Gemm) -> Method:
     """A heavy product moves the clock, and needs windows long enough for that to even out."""
-    return Method("burst", 0.3, 4) if gemm.flops > 3e10 else Method("burst", 0.06, 4)
+    return Method("burst", 0.3, 4) if gemm.flops > HEAVY_FLOPS else Method("burst", 0.06, 4)
 
 
 def _cube(size: int, layout: str = "nt", dtype: str = "bf16") -> Gemm:

@@ -62,9 +62,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.command == "tune":
         method = Method.of(arguments.mode or "burst", arguments.seconds)
         return commands.tune(gemms, arguments.candidates, method)
-    for config in configs.values() or [None]:
-        commands.explain(gemms, config, out_dtype, arguments.picture)
-    return 0
+    return commands.explain(gemms, configs or {"ours": None}, out_dtype, arguments.picture)
 
 
 def _parser() -> argparse.ArgumentParser:

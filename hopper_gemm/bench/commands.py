@@ -1,5 +1,6 @@
 """What the subcommands of `hopper-gemm` do. Each returns the exit status."""
 
+import itertools
 import os
 from pathlib import Path
 
@@ -40,9 +41,9 @@ def bench(gemms: list[Gemm], configs: Configs, method: Method, output: Path) -> 
 
 
 def explain(
-    gemms: list[Gemm], config: Config | None, out_dtype: torch.dtype | None, picture: bool
+    gemms: list[Gemm], configs: Configs, out_dtype: torch.dtype | None, picture: bool
 ) -> int:
-    for index, gemm in enumerate(gemms):
+    for config, (index, gemm) in itertools.product(configs.values(), enumerate(gemms)):
         plan = plan_of(gemm, config, out_dtype)
         print("\n" * (index > 0) + explanation.describe(plan))
         if picture:

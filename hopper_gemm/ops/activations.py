@@ -26,4 +26,4 @@ ACTIVATIONS = {
     "swiglu": Activation(epilogues.SwiGLU, epilogues.SwiGLUGrad),
     "geglu": Activation(epilogues.GeGLU, epilogues.GeGLUGrad),
 }
-GATED = ("swiglu", "geglu")
+GATED = tuple(name for name, (piece, _) in ACTIVATIONS.items() if issubclass(piece, Gated))

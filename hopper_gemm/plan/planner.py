@@ -32,6 +32,7 @@ _STREAM_K_WAVES = 6  # past that, idle SMs in the last wave save as much energy 
 _LONG_WAVES = 16  # past that, the largest cluster wins: it needs the least energy
 _STREAM_K_MARGIN = 1.01  # it takes a workspace, so it has to win clearly
 _SHORTLIST = 3  # spreads of each tiling that the full model is asked about
+_VARIETY = 0.02  # `ranked` marks each further spread of one tiling down by this much
 
 
 Spread = tuple[tuple[int, int], int, int, int]  # the arguments of `cost.Model.time`
@@ -58,13 +59,13 @@ def choose(
     return _config(*best)
 
 
-def ranked(problem: Problem, card: Card, count: int, variety: float = 0.02) -> list[Config]:
-    """The most promising configs. `variety` marks down each further spread of one tiling."""
+def ranked(problem: Problem, card: Card, count: int) -> list[Config]:
+    """The most promising configs."""
     scored = []
     for model, tiling in _models(problem, card):
         times = sorted((_time(model, spread), spread) for _, spread in _spreads(model, card))
         scored += [
-            (time * (1 + variety * place), _config(tiling, spread))
+            (time * (1 + _VARIETY * place), _config(tiling, spread))
             for place, (time, spread) in enumerate(times[:count])
         ]
     return [config for _, config in sorted(scored, key=lambda pair: pair[0])[:count]]
