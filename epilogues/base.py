@@ -37,6 +37,7 @@ class Epilogue:
     outputs: ClassVar[tuple[str, ...]] = ()  # the kind of each further value that `apply` returns
     differentiable: ClassVar[bool] = False  # whether autograd may differentiate `reference`
 
+    _kinds: ClassVar[tuple[str, ...]] = (FULL, *REDUCTIONS)
     _key: ClassVar[str]
     _tensor_fields: ClassVar[tuple[str, ...]]
     _scalar_fields: ClassVar[tuple[str, ...]]
@@ -45,10 +46,10 @@ class Epilogue:
         fields = dataclasses.fields(dataclasses.dataclass(cls, eq=False))  # type: ignore[arg-type]
         cls._scalar_fields = tuple(x.name for x in fields if x.type in (float, "float"))
         cls._tensor_fields = tuple(x.name for x in fields if x.name not in cls._scalar_fields)
-        if isinstance(cls.outputs, str) or set(cls.outputs) - {FULL, *REDUCTIONS}:
+        if isinstance(cls.outputs, str) or set(cls.outputs) - set(cls._kinds):
             raise ValueError(
                 f"{cls.__name__}.outputs is {cls.outputs!r}. Use a tuple of kinds from: "
-                + ", ".join((FULL, *REDUCTIONS))
+                + ", ".join(cls._kinds)
             )
         cls._key = _new_key(cls)
         PIECES[cls._key] = cls

@@ -21,7 +21,9 @@ def interpret(program: Program, leaves: Mapping[str, Sequence[Any]]) -> list[tor
     like = leaves["product"][0]
     values: list[torch.Tensor] = []
     for operation, *arguments in program.nodes:
-        if operation in LEAVES:
+        if operation == "column":
+            values.append(torch.arange(like.shape[-1], dtype=like.dtype, device=like.device))
+        elif operation in LEAVES:
             leaf = (
                 float(arguments[0]) if operation == "constant" else leaves[operation][arguments[0]]
             )

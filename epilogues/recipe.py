@@ -9,7 +9,8 @@ import torch
 
 from hopper_gemm.epilogues import quantize
 from hopper_gemm.epilogues.base import KEY_SEPARATOR, PIECES, Epilogue, Gated, key_of
-from hopper_gemm.plan.program import FULL, SCALES, Program, Value
+from hopper_gemm.epilogues.condition import OnlyIf
+from hopper_gemm.plan.program import FULL, ROW_ARGMAX, SCALES, Program, Value
 
 _MAX_NAME = 80
 
@@ -47,7 +48,7 @@ class Recipe:
             for piece, is_wide in zip(self.pieces, wide, strict=True)
             for kind in piece.outputs
         ]
-        self.program = self._trace()
+        self.program = self._trace()._replace(is_conditional=self.pieces[-1:] == [OnlyIf])
         if self.quantization:
             self.outputs.append(Slot(SCALES, False))
             self.program = self.program.quantized(self.quantization.block)
@@ -132,6 +133,8 @@ def join(parts: Sequence[torch.Tensor]) -> torch.Tensor:
 def reduce(kind: str, values: torch.Tensor) -> torch.Tensor:
     if kind == FULL:
         return values
+    if kind == ROW_ARGMAX:
+        return values.argmax(-1).float()
     lines = values.movedim(-1, 0) if kind.startswith("row") else values.flatten(0, -2)
     return combine(kind, lines)
 

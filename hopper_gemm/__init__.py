@@ -9,6 +9,8 @@ import torch as _torch
 from hopper_gemm import epilogues, nn
 from hopper_gemm.ops import flops as _flops  # noqa: F401
 from hopper_gemm.ops.addmm import addmm
+from hopper_gemm.ops.classifier.cross_entropy import cross_entropy, fused_classifier
+from hopper_gemm.ops.classifier.linear_cross_entropy import linear_cross_entropy
 from hopper_gemm.ops.explain import explain, supports
 from hopper_gemm.ops.linear import linear
 from hopper_gemm.ops.matmul import matmul
@@ -25,9 +27,12 @@ __version__ = "0.1.0"
 __all__ = [
     "Config",
     "addmm",
+    "cross_entropy",
     "epilogues",
     "explain",
+    "fused_classifier",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "nn",
     "options",

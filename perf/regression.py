@@ -6,18 +6,20 @@ python -m perf.regression [GROUP ...] [--json FILE]
 import argparse
 import math
 import sys
+import time
 from pathlib import Path
 
 from hopper_gemm.bench import machine, table
 from hopper_gemm.bench.runner import open_runner
-from perf import bars, float8_bars
+from perf import bars, classifier_bars, float8_bars
 from perf.bar import Bar
 
-# `suites` imports the peers, so it comes last.
+# The last two import the peers.
 _IN_ORDER = [bars.overheads, float8_bars.accuracy, float8_bars.quantizing, bars.others]
-_IN_ORDER += [bars.squares, bars.layers, float8_bars.float8, float8_bars.recipes, bars.suites]
+_IN_ORDER += [bars.squares, bars.layers, float8_bars.float8, float8_bars.recipes]
+_IN_ORDER += [classifier_bars.classifier, classifier_bars.gpt2, bars.suites, classifier_bars.rivals]
 GROUPS = {group.__name__: group for group in _IN_ORDER}
-_DEFAULT = [name for name in GROUPS if name != "recipes"]
+_DEFAULT = [name for name in GROUPS if name not in ("recipes", "gpt2", "rivals")]
 
 
 def main() -> int:
@@ -33,10 +35,12 @@ def main() -> int:
     with open_runner() as runner:
         for name, group in GROUPS.items():
             if name in (arguments.groups or _DEFAULT):
+                start = time.monotonic()
                 for bar in group(runner):
                     measured.append(bar)
                     print(f"{bar.name}: {bar.figure:.3f}", file=sys.stderr)
                 runner.results.save(arguments.json)
+                print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
     table.print_results(runner.results)
     print()
     table.print_table(("",), ("figure", "bar", ""), map(_row, measured))

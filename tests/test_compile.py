@@ -11,19 +11,22 @@ from hopper_gemm.bench.runner import plan_of, problem_of
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.epilogues.base import flatten
+from hopper_gemm.epilogues.condition import OnlyIf
 from hopper_gemm.epilogues.recipe import recipe_of
+from hopper_gemm.epilogues.softmax import Exponential, SoftmaxGrad
 from hopper_gemm.ops import planning
 from hopper_gemm.ops.fusion import Fusion
-from hopper_gemm.plan import planner
+from hopper_gemm.plan import planner, softmax
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.float8 import WHOLE
 from hopper_gemm.plan.plan import make_plan
 from hopper_gemm.plan.problem import Matrix
+from hopper_gemm.plan.program import ADD, DISCARD, PAD
 from hopper_gemm.plan.quantize import plan_quantize
 from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.plan.spec import GemmSpec, Layout
 from hopper_gemm.runtime import precompile
-from tests.helpers import E4M3, meta, run_python
+from tests.helpers import E4M3, FP32, meta, run_python
 
 pytestmark = pytest.mark.dsl
 
@@ -49,6 +52,26 @@ def fused_plans():
         fusion = Fusion(recipe_of(key), tensors, scalars).with_scales(left, right, given)
         config = Config(tile_k=128 // left.element_size())
         yield make_plan(planning.problem_of(left, right, None, fusion), config, H100)
+
+
+def classifier_kernels():
+    (a, b), row = meta(4096, 4096, 768), torch.empty(4096, 1, device="meta")
+    measures = ep.RowMax() >> Exponential(row, row) >> OnlyIf(row[0, 0])
+    calls = [(measures, PAD), (measures, DISCARD), (SoftmaxGrad(row, row, row, row), PAD)]
+    for epilogue, delivery in [*calls, (ep.RowScale(row), ADD)]:
+        key, tensors, scalars = flatten(epilogue)
+        fusion = Fusion(recipe_of(key), tensors, scalars, delivery=delivery)
+        problem = planning.problem_of(a, b, FP32 if delivery == ADD else None, fusion)
+        yield make_plan(problem, Config(tile_n=192, pingpong=True), H100).spec
+    yield from (
+        softmax.SoftmaxSpec("bfloat16", True, True, is_clustered=True),
+        softmax.SoftmaxSpec("float16", True, True, writes_probabilities=True),
+        softmax.SoftmaxSpec("float32", True, False, True, has_total=True, has_weights=True),
+        softmax.SoftmaxSpec("bfloat16", False, True, has_total=True),
+        softmax.TargetLogitsSpec("bfloat16", True),
+        softmax.RowTotalsSpec(),
+        softmax.ScaleTokensSpec("float32", False),
+    )
 
 
 def shipped_kernels():
@@ -77,7 +100,7 @@ def shipped_kernels():
         kernels += plan_quantize(source, "bfloat16", "float8_e4m3fn", block, transposed)[0]
     odd = Matrix(Layout(4097, 4097, 4097, 1), True)
     kernels += plan_quantize(odd, "float32", "float8_e5m2", (128, 128), False)[0]
-    return list(dict.fromkeys(kernels))
+    return list(dict.fromkeys([*kernels, *classifier_kernels()]))
 
 
 @pytest.mark.parametrize("spec", shipped_kernels(), ids=lambda spec: spec.name)
@@ -87,7 +110,8 @@ def test_it_compiles_quietly_to_tensor_core_code_without_spills(spec, capfd):
     used = precompile.resources(sass)
     assert used.spilled_bytes == 0 and not re.search(r"\b(LDL|STL)\b", sass)
     if isinstance(spec, GemmSpec):
-        assert spec.name in sass and "UTMALDG" in sass and ("UTMASTG" in sass) == spec.tma_store
+        store = "UTMAREDG" if spec.epilogue.program.delivery == ADD else "UTMASTG"
+        assert spec.name in sass and "UTMALDG" in sass and (store in sass) == spec.tma_store
         # Where ptxas serialises WGMMAs, every one of them is waited for.
         assert 0 < len(re.findall(r"GMMA.*gsb0", sass)) < sass.count("GMMA")
         if spec.register_split:  # asking for more than the CTA was given would hang

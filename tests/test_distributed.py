@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import hopper_gemm as hg
 from tests.helpers import output_of, start_python, with_gradients
+from tests.losses import assert_gradient, exact_linear_loss, layer, results_and_gradients
 
 
 def whole(tensor):
@@ -67,6 +68,31 @@ def check_placements(mesh):
     assert mesh.size() == 1 or hg.linear(x, w).placements[0].is_partial()  # nothing was gathered
 
 
+def check_vocabulary_parallel_loss(mesh):
+    """The shards differ in size. Each process gets the whole loss, and its own rows' gradient."""
+    torch.manual_seed(0)
+    x, weight, target = layer(300, 1003, 72, mesh.device_type, torch.float32)
+    bias, class_weight = torch.rand(2, 1003, device=mesh.device_type) + 0.5
+    own = slice(*[0, 256 if mesh.size() > 1 else None, None][mesh.get_rank() :][:2])
+    cases = [{}, {"label_smoothing": 0.1, "z_loss": 0.01, "return_argmax": True}]
+    for options in [*cases, {"reduction": "none", "return_entropy": True, "weight": class_weight}]:
+        shard = {**options, "weight": class_weight[own]} if "weight" in options else options
+        shard = {**shard, "target": target, "group": mesh.get_group()}
+        got, grads = results_and_gradients(
+            lambda x, w, b, shard=shard: hg.linear_cross_entropy(x, w, linear_bias=b, **shard),
+            [each.clone().requires_grad_() for each in (x, weight[own], bias[own])],
+        )
+        want, exact = results_and_gradients(
+            lambda x, w, b, options=options: exact_linear_loss(x, w, target, b, **options),
+            [each.double().requires_grad_() for each in (x, weight, bias)],
+        )
+        torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-4, check_dtype=False)
+        for grad, right in zip(grads, (exact[0], exact[1][own], exact[2][own]), strict=True):
+            assert_gradient(grad, right)
+    target[3] = 1003
+    assert hg.linear_cross_entropy(x, weight[own], target, group=mesh.get_group()).isnan()
+
+
 def main():
     device, store, rank, size = sys.argv[1:]
     backend = "nccl" if device == "cuda" else "gloo"
@@ -75,6 +101,7 @@ def main():
     for wrap in (data_parallel, fully_sharded, tensor_parallel):
         check_training(wrap, mesh)
     check_placements(mesh)
+    check_vocabulary_parallel_loss(mesh)
     distributed.destroy_process_group()
     print("checked", flush=True)
     # Gloo's threads outlive a group that DTensor has used, and one that frees a tensor while Python

@@ -28,6 +28,13 @@ def test_the_llama_example_trains_alike_before_and_after_convert():
     assert "1 MLPs fused" in output and converted == pytest.approx(stock, rel=0.01)
 
 
+def test_the_gpt2_example_trains_alike_with_our_layers_and_loss(tmp_path):
+    (text := tmp_path / "text.txt").write_text("Größe, 大小. " * 9)
+    output = run_python((ROOT / "examples/gpt2.py").read_text(), text, CUDA_VISIBLE_DEVICES="")
+    stock, ours = map(float, re.findall(r"tokens/s, loss (\S+)", output))
+    assert ours == pytest.approx(stock, rel=1e-3) and stock < 10.8  # log(50257), where it starts
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):

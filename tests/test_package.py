@@ -12,7 +12,7 @@ LAYERS = ["plan", "device", "epilogues", "kernels", "runtime", "ops", "nn", "ben
 
 
 def imports(layer):
-    for path in (ROOT / "hopper_gemm" / layer).glob("*.py"):
+    for path in (ROOT / "hopper_gemm" / layer).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name.split(".") for alias in node.names)
@@ -34,9 +34,12 @@ def test_the_public_names():
     assert hg.__all__ == [
         "Config",
         "addmm",
+        "cross_entropy",
         "epilogues",
         "explain",
+        "fused_classifier",
         "linear",
+        "linear_cross_entropy",
         "matmul",
         "nn",
         "options",
@@ -45,7 +48,14 @@ def test_the_public_names():
         "supports",
         "transpose",
     ]
-    assert hg.nn.__all__ == ["Float8Linear", "GatedMLP", "Linear", "conversion_report", "convert"]
+    assert hg.nn.__all__ == [
+        "Float8Linear",
+        "GatedMLP",
+        "Linear",
+        "LinearCrossEntropyLoss",
+        "conversion_report",
+        "convert",
+    ]
 
 
 def test_the_cpu_works_without_the_gpu_libraries():

@@ -29,6 +29,12 @@ def ragged_calls():
         _, _, data, scales = hg.quantize(new(131, 257), block=block, transposed=True)
         quantize = ep.Quantize((256, 256))
         hg.scaled_mm(data, data.T, scales, scales.T, epilogue=quantize, config=Config(tile_k=128))
+    target = torch.tensor([0, 20010, -5, 20011, -100] * 60).cuda()
+    hg.fused_classifier(new(300, 20011), target, probs=new(300, 20011))
+    hg.cross_entropy(new(300, 20011).requires_grad_(), target).backward()
+    for budget in (None, 1):
+        layer = new(300, 72).requires_grad_(), new(20011, 72).requires_grad_()
+        hg.linear_cross_entropy(*layer, target, workspace_bytes=budget).backward()
     torch.cuda.synchronize()
 
 

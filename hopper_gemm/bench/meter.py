@@ -44,13 +44,25 @@ class Method:
         return Method(mode, seconds, max(3, round(seconds / 1.4)))
 
 
+@dataclass(frozen=True)
+class Unusual:
+    """A contender that computes something of its own, or that a graph cannot capture."""
+
+    run: Contender
+    expected: Contender | None = None  # gives its right results, in place of the workload's
+    is_captured: bool = True
+
+    def __call__(self, *tensors: torch.Tensor) -> Any:
+        return self.run(*tensors)
+
+
 class _Window(NamedTuple):
     seconds: float  # of one call
     reading: Reading
 
 
 class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
+    replay: Callable[[], Any]
     calls: int
     seconds: float  # of one replay, roughly
     results: Tensors  # of its first call
@@ -78,13 +90,7 @@ class Meter:
             graphs, errors = {}, {}
             for name, contender in contenders.items():
                 try:
-                    graph = self._capture(contender, sets, method.graph_seconds)
-                    for result in graph.results:
-                        result.fill_(math.nan)
-                    replay_seconds = self._time(graph, 1)
-                    for result, want in zip(graph.results, expected, strict=True):
-                        workload.check(result, want)
-                    graphs[name] = graph._replace(seconds=replay_seconds)
+                    graphs[name] = self._checked(contender, workload, sets, expected, method)
                 except (RuntimeError, ValueError) as error:
                     errors[name] = str(error)
                     torch.cuda.synchronize()  # raises if the failure has ruined the context
@@ -96,6 +102,28 @@ class Meter:
             else _summary(name, workload, windows[name], baseline)
             for name in contenders
         ]
+
+    def _checked(
+        self,
+        contender: Contender,
+        workload: Workload,
+        sets: list[Tensors],
+        expected: Tensors,
+        method: Method,
+    ) -> _Graph:
+        contender = contender if isinstance(contender, Unusual) else Unusual(contender)
+        if contender.is_captured:
+            graph = self._capture(contender, sets, method.graph_seconds)
+            for result in graph.results:
+                result.fill_(math.nan)
+        else:
+            results = _as_tuple(contender(*sets[0]))
+            graph = _Graph(lambda: [contender(*each) for each in sets], len(sets), 0, results)
+        replay_seconds = self._time(graph, 1)
+        expected = _as_tuple(contender.expected(*sets[0])) if contender.expected else expected
+        for result, want in zip(graph.results, expected, strict=True):
+            workload.check(result, want)
+        return graph._replace(seconds=replay_seconds)
 
     def _capture(self, contender: Contender, sets: list[Tensors], seconds: float) -> _Graph:
         contender(*sets[0])  # compiles, and allocates what must outlive the graph
@@ -110,9 +138,12 @@ class Meter:
                 contender(*sets[call % len(sets)])
         finally:
             graph.capture_end()
-        untimed = _Graph(graph, calls, 0, results if isinstance(results, tuple) else (results,))
-        self._replay(untimed, 1)  # the first replay also uploads the graph
-        return untimed
+
+        def replay() -> None:
+            driver.call("cuGraphLaunch", graph.raw_cuda_graph_exec(), self._stream.cuda_stream)
+
+        replay()  # the first also uploads the graph
+        return _Graph(replay, calls, 0, _as_tuple(results))
 
     def _interleave(
         self, graphs: dict[str, _Graph], method: Method, progress: Callable[[float], None]
@@ -154,9 +185,7 @@ class Meter:
 
     def _replay(self, graph: _Graph, replays: int) -> None:
         for _ in range(replays):
-            driver.call(
-                "cuGraphLaunch", graph.graph.raw_cuda_graph_exec(), self._stream.cuda_stream
-            )
+            graph.replay()
 
     def _timed(self, work: Callable[[], Any]) -> float:
         start, end = self._events
@@ -165,6 +194,10 @@ class Meter:
         driver.call("cuEventRecord", end, self._stream.cuda_stream)
         driver.call("cuEventSynchronize", end)
         return float(driver.call("cuEventElapsedTime", start, end)) / 1000
+
+
+def _as_tuple(results: Any) -> Tensors:
+    return results if isinstance(results, tuple) else (results,)
 
 
 def _rotation(workload: Workload, method: Method) -> int:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cutlass import Int64, Uint32, Uint64
+from cutlass import Float32, Int32, Int64, Uint32, Uint64
 
 from hopper_gemm.plan.schedule import Divisor
 from hopper_gemm.plan.spec import BATCH_RANK, Layout
@@ -13,6 +13,8 @@ def typed(record: Any, batch_rank: int = BATCH_RANK) -> Any:
     size, stride = Uint32(0), Int64(0)
     if record is int:
         return size
+    if record in (Float32, Int32, Int64, Uint32):
+        return record(0)
     if record is Layout:
         return Layout(size, size, stride, stride, (size,) * batch_rank, (stride,) * batch_rank)
     if record is Divisor:

@@ -7,6 +7,7 @@ from cutlass import AddressSpace, Constexpr, Float32, Int32, Uint32
 from hopper_gemm.device import float8, ptx, tma
 from hopper_gemm.device.chunk import Strided
 from hopper_gemm.plan.float8 import FLOAT8_MAX
+from hopper_gemm.plan.program import ADD
 from hopper_gemm.plan.schedule import Tile, select
 from hopper_gemm.plan.spec import ITEM_BYTES, WARP, WARP_ROWS, GemmSpec
 
@@ -65,4 +66,7 @@ def store_by_thread(
         address = first + (row * layout.row_stride + col * layout.col_stride) * item_bytes
         target = cute.make_ptr(dtype, address, AddressSpace.gmem)
         if (top + row < layout.rows) & (left + col < layout.cols):
-            cute.make_tensor(target, 1)[0] = value
+            if cutlass.const_expr(spec.epilogue.program.delivery == ADD):
+                ptx.emit("red.global.add.f32 [$0], $1;", address, value)
+            else:
+                cute.make_tensor(target, 1)[0] = value

@@ -1,19 +1,20 @@
 """A chunk of the output, 16 rows of one warp, as its lanes hold it; and what an epilogue reads
-and reduces there.
+there.
 
 A lane holds two rows, 8 apart, and in each a pair of columns out of every 8.
 """
 
-import math
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float16, Float32, Int32, Int64, Uint16, Uint32
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
 from hopper_gemm.device import float8, ptx
-from hopper_gemm.device.elementwise import OPERATIONS
+from hopper_gemm.device.elementwise import either
+from hopper_gemm.device.words import floats_in
 from hopper_gemm.plan.float8 import Block
 from hopper_gemm.plan.schedule import Tile
 from hopper_gemm.plan.spec import ITEM_BYTES, WARP, WARP_ROWS, Input, Layout
@@ -46,6 +47,7 @@ class Chunk:
         self._cols, self._bounds = cols, bounds
         self._lane = Uint32(cute.arch.lane_idx())
         self._row, self._col = top + self._lane // 4, left + self._lane % 4 * 2
+        self.first = self._row, self._col  # of this lane's values
 
     def prefetch(self, form: Input, source: Strided, cols: int, cache: str) -> None:
         """Fetches an input's cache lines, for these rows and `cols` columns from the first."""
@@ -72,26 +74,17 @@ class Chunk:
             words[row, col] = ptx.load_if(col, cols_left, address, size)
         return words
 
-    def reduce(self, kind: str, values: list[Float32], by_row: bool, partials: Strided) -> None:
-        """Writes the chunk's sum or maximum for each row, or each column, into `partials`."""
-        combine, identity = (
-            (OPERATIONS["max"], -math.inf) if "max" in kind else (OPERATIONS["add"], 0)
-        )
-        totals: dict[int, Float32] = {}
-        for place, value in zip(self.places, values, strict=True):
-            value = Float32(cutlass.select_(self._is_inside(place), value, Float32(identity)))
-            line = place[0 if by_row else 1]
-            totals[line] = combine(totals[line], value) if line in totals else value
-        for line, total in totals.items():
-            for distance in (1, 2) if by_row else (4, 8, 16):
-                total = combine(total, cute.arch.shuffle_sync_bfly(total, distance))
-            if by_row:
-                place, is_writer = (line, 0), self._lane % 4 == 0
-                address = partials.at(self.tile, self._row + line, self.left // self._cols, 4)
-            else:
-                place, is_writer = (0, line), self._lane < 4
-                address = partials.at(self.tile, self.top // WARP_ROWS, self._col + line, 4)
-            ptx.store_if(is_writer & self._is_inside(place), address, total)
+    def index(self, place: Place, axis: int) -> Float32:
+        """A value's row in the matrix, or its column."""
+        return Float32(self._own_first[axis]) + place[axis]
+
+    def is_inside(self, place: Place, axis: int) -> Boolean:
+        return Int32(self._bounds[axis] - self._own_first[axis]) > place[axis]
+
+    @functools.cached_property
+    def _own_first(self) -> list[Uint32]:
+        """Or the compiler would keep each column's index for the chunk below, and spill."""
+        return list(map(ptx.opaque, self.first))
 
     def row_absmax(self, values: list[Float32]) -> list[Float32]:
         """Of what this lane holds inside the matrix, for each of its two rows."""
@@ -99,7 +92,7 @@ class Chunk:
         is_ragged = self.left + self._cols > self._bounds.cols
         maxima = _row_absmax(values, tuple(self.places), cols_left, is_ragged)
         return [
-            Float32(cutlass.select_(self._row + down < self._bounds.rows, largest, Float32(0)))
+            either(self._row + down < self._bounds.rows, largest, 0)
             for down, largest in zip((0, 8), maxima, strict=True)
         ]
 
@@ -109,11 +102,8 @@ class Chunk:
             row = self._row + down
             is_first = (row % block[0] == 0) & (self._col % block[1] == 0)
             address = target.at(self.tile, row // block[0], self.left // block[1], 4)
-            ptx.store_if(is_first & self._is_inside((down, 0)), address, scale)
-
-    def _is_inside(self, place: Place) -> Boolean:
-        row, col = self._row + place[0], self._col + place[1]
-        return (row < self._bounds.rows) & (col < self._bounds.cols)
+            is_inside = (row < self._bounds.rows) & (self._col < self._bounds.cols)
+            ptx.store_if(is_first & is_inside, address, scale)
 
 
 @cute.jit
@@ -124,7 +114,7 @@ def _row_absmax(
     upper, lower = _by_row(values, places)
     if is_ragged:
         masked = [
-            Float32(cutlass.select_(cols_left > place[1], value, Float32(0)))
+            either(cols_left > place[1], value, 0)
             for place, value in zip(places, values, strict=True)
         ]
         upper, lower = _by_row(masked, places)
@@ -140,14 +130,6 @@ def unpack(form: Input, words: Words, place: Place) -> Float32:
     loaded = words[_loaded_from(form, place)]
     second = place[1] % 2 if form.is_paired else 0
     return [value for word in loaded for value in floats_in(word, form.dtype)][second]
-
-
-def floats_in(word: Uint32, dtype: str) -> list[Float32]:
-    if dtype == "float32":
-        return [word.bitcast(Float32)]
-    if dtype == "bfloat16":
-        return [(word >> shift << 16).bitcast(Float32) for shift in (0, 16)]
-    return [Uint16(word >> shift).bitcast(Float16).to(Float32) for shift in (0, 16)]
 
 
 def _loaded_from(form: Input, place: Place) -> Place:

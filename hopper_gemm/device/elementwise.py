@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -12,14 +13,18 @@ from hopper_gemm.device import ptx
 from hopper_gemm.plan.program import LEAVES, Node
 
 
+def either(condition: cutlass.Boolean, chosen: Any, other: Any) -> Any:
+    """A select, which `plan.schedule.select` cannot be for Inf and NaN. Numbers become fp32."""
+    chosen, other = (Float32(x) if isinstance(x, int | float) else x for x in (chosen, other))
+    return type(chosen)(cutlass.select_(condition, chosen, other))
+
+
 def _instruction(name: str) -> Callable[..., Float32]:
     return lambda *values: ptx.compute(name, *values)
 
 
 def _comparison(compare: Callable[[Float32, Float32], cutlass.Boolean]) -> Callable[..., Float32]:
-    return lambda left, right: Float32(
-        cutlass.select_(compare(left, right), Float32(1), Float32(0))
-    )
+    return lambda left, right: either(compare(left, right), 1, 0)
 
 
 def _exp(value: Float32) -> Float32:
@@ -39,7 +44,7 @@ OPERATIONS: dict[str, Callable[..., Float32]] = {
     "le": _comparison(operator.le),
     "eq": _comparison(operator.eq),
     "ne": lambda left, right: 1 - OPERATIONS["eq"](left, right),
-    "where": lambda value, condition, other: Float32(cutlass.select_(condition == 0, other, value)),
+    "where": lambda value, condition, other: either(condition == 0, other, value),
     "exp": _exp,
     "log": cute.math.log,
     "sqrt": _instruction("sqrt.approx"),

@@ -46,6 +46,12 @@ def compute(instruction: str, *values: Any, result: Any = Float32, kind: str = "
     return result(llvm.inline_asm(result.mlir_type, inputs, code, constraints))
 
 
+def opaque(word: Uint32) -> Uint32:
+    """The same word, but the compiler cannot reuse what it has worked out from it."""
+    code, kind = "prmt.b32 $0, $1, 0, 0x3210;", Uint32.mlir_type
+    return Uint32(llvm.inline_asm(kind, [word.ir_value()], code, "=r,r", has_side_effects=True))
+
+
 def load_if(index: int, limit: Int32, address: Int64, size: int) -> list[Uint32]:
     """The words that hold 2, 4 or 8 bytes of global memory if `index < limit`, or else zeros.
 
@@ -71,6 +77,11 @@ def load_if(index: int, limit: Int32, address: Int64, size: int) -> list[Uint32]
 def store_if(condition: Boolean, address: Int64, value: Float32) -> None:
     code = "{ .reg .pred p; setp.ne.b32 p, $0, 0; @p st.global.f32 [$1], $2; }"
     emit(code, Int32(condition), address, value)
+
+
+def store_vector_if(condition: Boolean, address: Int64, words: Sequence[Uint32]) -> None:
+    store = f"st.global.v4.b32 [$1], {vector(2, 4)};"
+    emit(f"{{ .reg .pred p; setp.ne.b32 p, $0, 0; @p {store} }}", Int32(condition), address, *words)
 
 
 def wait_if(condition: Boolean, barrier: Int32, phase: Uint32) -> None:

@@ -10,10 +10,12 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 
-from hopper_gemm.device import elementwise, float8, tma
+from hopper_gemm.device import elementwise, float8, ptx, tma
 from hopper_gemm.device.absmax import Exchange
 from hopper_gemm.device.buffer import stage, store_by_thread
 from hopper_gemm.device.chunk import Chunk, Strided, Words, unpack
+from hopper_gemm.device.totals import Totals
+from hopper_gemm.plan.program import ADD, DISCARD
 from hopper_gemm.plan.schedule import Tile
 from hopper_gemm.plan.spec import WGMMA_ROWS, GemmSpec
 
@@ -23,6 +25,11 @@ class EpilogueArguments(NamedTuple):
     scalars: Sequence[Float32]
     matrices: Sequence[Strided]  # the result, then any other outputs of its shape
     partials: Sequence[Strided]  # of each reduction
+
+    def condition(self) -> Boolean:
+        """Of a conditional program."""
+        [word] = ptx.load_if(0, Int32(1), self.inputs[-1].address, 4)
+        return cute.arch.make_warp_uniform(Int32(word)) != 0
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ class Output:
         for form, source in zip(spec.epilogue.inputs, self.arguments.inputs, strict=True):
             if (form.by_row and form.by_col) == matrices:
                 for slab in range(spec.slabs):
-                    first = self._chunk(tile, slab * spec.chunks // spec.slabs)
+                    first = self._chunk(tile, slab * spec.row_chunks)
                     first.prefetch(form, source, spec.out_cols, "L2" if matrices else "L1")
 
     def store(
@@ -66,13 +73,17 @@ class Output:
             for index, values in enumerate(self._scaled(chunks, results, item)):
                 self._send(maps, index, chunks[index], [values])
             return
+        targets = zip(program.reductions, self.arguments.partials, strict=True)
+        reductions = [
+            (node, Totals(kind, spec.epilogue.keeps_rows(kind), partials))
+            for (node, kind), partials in targets
+        ]
         for index, (chunk, nodes) in enumerate(zip(chunks, evaluated, strict=True)):
-            self._send(maps, index, chunk, [nodes[node] for node in program.matrices])
-            for (node, kind), partials in zip(
-                program.reductions, self.arguments.partials, strict=True
-            ):
-                by_row = kind.startswith("row") != spec.epilogue.is_transposed
-                chunk.reduce(kind, nodes[node], by_row, partials)
+            if program.delivery != DISCARD:
+                self._send(maps, index, chunk, [nodes[node] for node in program.matrices])
+            ends_rows = (index + 1) % spec.row_chunks == 0
+            for node, totals in reductions:
+                totals.add(chunk, nodes[node], ends_rows)
 
     def finish(self) -> None:
         """Keeps shared memory alive until TMA has read it."""
@@ -80,7 +91,7 @@ class Output:
 
     def _chunk(self, tile: Tile, index: int) -> Chunk:
         spec = self.spec
-        slab, across = divmod(index, spec.chunks // spec.slabs)
+        slab, across = divmod(index, spec.row_chunks)
         top = tile.row * spec.tile_m + self.first_row + slab * WGMMA_ROWS
         left = tile.col * spec.out_cols + across * spec.chunk_cols
         return Chunk(tile, top, left, spec.chunk_cols, self.arguments.matrices[0].layout)
@@ -93,9 +104,18 @@ class Output:
         for index, chunk in enumerate(chunks):
             # Loads run a chunk ahead, once the accumulators leave registers for them.
             has_room = (spec.slabs * spec.tile_n // 2) - index * len(chunk.places) <= 144
-            for ahead in chunks[len(requested) : index + 1 + has_room]:
-                pairs = zip(spec.epilogue.inputs, self.arguments.inputs, strict=True)
-                requested.append([ahead.request(*pair) for pair in pairs])
+            for ahead in range(len(requested), min(index + 1 + has_room, len(chunks))):
+                # What is the same all along a row is loaded once.
+                starts_rows = ahead % spec.row_chunks == 0
+                pairs = enumerate(zip(spec.epilogue.inputs, self.arguments.inputs, strict=True))
+                requested.append(
+                    [
+                        chunks[ahead].request(form, source)
+                        if form.by_col or starts_rows
+                        else requested[-1][which]
+                        for which, (form, source) in pairs
+                    ]
+                )
             yield self._evaluate(acc, index, chunk, requested[index])
 
     def _scaled(
@@ -129,7 +149,7 @@ class Output:
     ) -> list[list[Float32]]:
         """The values of each of the program's nodes."""
         spec, forms = self.spec, self.spec.epilogue.inputs
-        slab, across = divmod(index, spec.chunks // spec.slabs)
+        slab, across = divmod(index, spec.row_chunks)
         elements = []
         for value, place in enumerate(chunk.places, start=across * len(chunk.places)):
             leaves = {
@@ -140,6 +160,8 @@ class Output:
                 "input": [unpack(*pair, place) for pair in zip(forms, words, strict=True)],
                 "scalar": self.arguments.scalars,
             }
+            if spec.epilogue.program.reads_columns:
+                leaves["column"] = [chunk.index(place, 0 if spec.epilogue.is_transposed else 1)]
             elements.append(elementwise.evaluate(spec.epilogue.program.nodes, leaves))
         return [list(values) for values in zip(*elements, strict=True)]
 
@@ -160,7 +182,7 @@ class Output:
             corner = (chunk.left, chunk.top, chunk.tile.inner_batch, chunk.tile.outer_batch)
             with cute.arch.elect_one():
                 for tensor_map, buffer in zip(maps, buffers, strict=True):
-                    tma.store(tensor_map, corner, buffer)
+                    tma.store(tensor_map, corner, buffer, spec.epilogue.program.delivery == ADD)
             cute.arch.cp_async_bulk_commit_group()
         else:
             cute.arch.sync_warp()

@@ -66,9 +66,11 @@ def load(
         ptx.emit(f"{code}.multicast::cluster {box}, $7;", *operands, Int16(receivers))
 
 
-def store(tensor_map: TensorMap, corner: Sequence[int], smem: Int32) -> None:
+def store(tensor_map: TensorMap, corner: Sequence[int], smem: Int32, adds: bool) -> None:
+    copy, operation = ("cp.reduce", ".add") if adds else ("cp", "")
     ptx.emit(
-        f"cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$0, {ptx.vector(1, 4)}], [$5];",
+        f"{copy}.async.bulk.tensor.4d.global.shared::cta{operation}.bulk_group "
+        f"[$0, {ptx.vector(1, 4)}], [$5];",
         _address(tensor_map),
         *map(Int32, corner),
         smem,

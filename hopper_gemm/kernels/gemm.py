@@ -51,6 +51,8 @@ def gemm(
     if launch.first_worker == 0:
         cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
+    if cutlass.const_expr(spec.epilogue.program.is_conditional):
+        share = share._replace(items=share.items * epilogue.condition())
 
     if warp < _GROUP_WARPS:
         if cutlass.const_expr(spec.register_split):

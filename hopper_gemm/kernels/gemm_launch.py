@@ -15,8 +15,10 @@ from hopper_gemm.device.reduction import Workspace
 from hopper_gemm.device.scales import Scales
 from hopper_gemm.device.store import EpilogueArguments
 from hopper_gemm.kernels.gemm import gemm
-from hopper_gemm.plan.schedule import Launch, Schedule, select
+from hopper_gemm.plan.schedule import Launch, Schedule, ceil_div, select
 from hopper_gemm.plan.spec import (
+    ITEM_BYTES,
+    TMA_ALIGNMENT,
     WARP_ROWS,
     GemmArguments,
     GemmSpec,
@@ -27,7 +29,7 @@ from hopper_gemm.plan.spec import (
 
 
 @cute.jit
-def launch_gemm(
+def launch(
     spec: Constexpr[GemmSpec],
     arguments: GemmArguments,
     a: Int64,
@@ -46,16 +48,16 @@ def launch_gemm(
     b_parts, scales, epilogue = _unpack(arguments, b, out, more)
     out_maps = _out_maps(spec, epilogue.matrices)
     for index in cutlass.range(arguments.launches):
-        launch = _either(index == 0, arguments.first, arguments.second)
+        own = _either(index == 0, arguments.first, arguments.second)
         maps = tma.Maps(
-            _operand_map(Strided(a, arguments.a), spec.a, launch.a_lines),
-            [_operand_map(part, spec.b, launch.b_lines) for part in b_parts],
+            _operand_map(Strided(a, arguments.a), spec.a, own.a_lines),
+            [_operand_map(part, spec.b, own.b_lines) for part in b_parts],
             out_maps,
         )
-        gemm(spec, maps, scales, epilogue, workspace, schedule, launch).launch(
-            grid=(launch.workers, schedule.block_m, schedule.block_n),
+        gemm(spec, maps, scales, epilogue, workspace, schedule, own).launch(
+            grid=(own.workers, schedule.block_m, schedule.block_n),
             block=(spec.threads, 1, 1),
-            cluster=(1, launch.cluster_m, launch.cluster_n),
+            cluster=(1, own.cluster_m, own.cluster_n),
             smem=spec.smem_bytes,
             min_blocks_per_mp=1,
             use_pdl=True,
@@ -64,7 +66,7 @@ def launch_gemm(
 
 
 def signature(spec: GemmSpec) -> tuple[Any, ...]:
-    """`launch_gemm`'s arguments up to the stream, as stand-ins that give their types."""
+    """`launch`'s arguments up to the stream, as stand-ins that give their types."""
     program, layout, address = spec.epilogue.program, typed(Layout), Int64(0)
     counts = spec.b.parts, len(spec.epilogue.inputs), len(program.matrices), len(program.reductions)
     groups = [(layout,) * count for count in counts]
@@ -100,8 +102,15 @@ def _operand_map(operand: Strided, tile: OperandTile, lines: int) -> tma.TensorM
 
 
 def _out_maps(spec: GemmSpec, matrices: Sequence[Strided]) -> list[tma.TensorMap]:
+    unit = TMA_ALIGNMENT // ITEM_BYTES[spec.out_dtype]  # rows that end within one may be padded
     return [
-        tma.tensor_map(address, spec.out_dtype, layout, WARP_ROWS, spec.chunk_span)
+        tma.tensor_map(
+            address,
+            spec.out_dtype,
+            layout._replace(cols=ceil_div(layout.cols, unit) * unit),
+            WARP_ROWS,
+            spec.chunk_span,
+        )
         for address, layout in matrices
         if spec.tma_store
     ]

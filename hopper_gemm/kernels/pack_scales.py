@@ -35,7 +35,7 @@ def _at(address: Int64, index: Int64) -> cute.Tensor:
 
 
 @cute.jit
-def launch_pack_scales(
+def launch(
     spec: Constexpr[PackSpec],
     sources: Any,
     ctas: Uint32,
@@ -50,6 +50,6 @@ def launch_pack_scales(
 
 
 def signature(spec: PackSpec) -> tuple[Any, ...]:
-    """`launch_pack_scales`'s arguments up to the stream, as stand-ins that give their types."""
+    """`launch`'s arguments up to the stream, as stand-ins that give their types."""
     sources, addresses = (typed(Source, 0),) * spec.sources, (Int64(0),) * spec.sources
     return spec, sources, Uint32(0), addresses, Int64(0)

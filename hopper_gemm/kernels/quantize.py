@@ -15,13 +15,12 @@ from cutlass import AddressSpace, Boolean, Constexpr, Float32, Int8, Int16, Int3
 
 from hopper_gemm.device import float8, patch, ptx, tma
 from hopper_gemm.device.arguments import typed
-from hopper_gemm.device.chunk import Strided, floats_in
+from hopper_gemm.device.chunk import Strided
 from hopper_gemm.device.maxima import Maxima
+from hopper_gemm.device.words import PACKED_KINDS, floats_in
 from hopper_gemm.plan.float8 import Block, shift_of
 from hopper_gemm.plan.quantize import SIDE, THREADS, QuantizeArguments, QuantizeSpec, Target
 from hopper_gemm.plan.spec import WARP, Layout
-
-_WORD_KINDS = {"bfloat16": "bf16x2", "float16": "f16x2", "float32": "f32"}
 
 # Each row's words. Left packed until they are stored, they leave registers for more CTAs.
 Patch = list[list[Uint32]]
@@ -109,7 +108,7 @@ def _absmax(spec: QuantizeSpec, words: Patch, block: Block) -> list[Float32]:
 
     def larger(*pair: Uint32) -> Uint32:
         return ptx.compute(
-            "max.xorsign.abs", *pair, result=Uint32, kind=_WORD_KINDS[spec.source_dtype]
+            "max.xorsign.abs", *pair, result=Uint32, kind=PACKED_KINDS[spec.source_dtype]
         )
 
     lines = words if block[0] == 1 else zip(*words, strict=True)
@@ -217,7 +216,7 @@ def _store(
 
 
 @cute.jit
-def launch_quantize(
+def launch(
     spec: Constexpr[QuantizeSpec],
     arguments: QuantizeArguments,
     source: Int64,
@@ -239,7 +238,7 @@ def launch_quantize(
 
 
 def signature(spec: QuantizeSpec) -> tuple[Any, ...]:
-    """`launch_quantize`'s arguments up to the stream, as stand-ins that give their types."""
+    """`launch`'s arguments up to the stream, as stand-ins that give their types."""
     layout, count = typed(Layout, batch_rank=0), len(spec.targets)
     arguments = QuantizeArguments(layout, (layout,) * count, (layout,) * count, *[typed(int)] * 4)
     return spec, arguments, Int64(0), (Addresses(*[Int64(0)] * 3),) * count

@@ -89,7 +89,7 @@ def _thread_position(spec: RepackSpec) -> tuple[Uint32, Uint32]:
 
 
 @cute.jit
-def launch_repack(
+def launch(
     spec: Constexpr[RepackSpec],
     layout: Layout,
     packed: Layout,
@@ -105,6 +105,6 @@ def launch_repack(
 
 
 def signature(spec: RepackSpec) -> tuple[Any, ...]:
-    """`launch_repack`'s arguments up to the stream, as stand-ins that give their types."""
+    """`launch`'s arguments up to the stream, as stand-ins that give their types."""
     layout = typed(Layout, spec.batch_rank)
     return spec, layout, layout, Uint32(0), Int64(0), Int64(0)

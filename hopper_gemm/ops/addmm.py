@@ -14,6 +14,7 @@ from hopper_gemm.ops.float8 import product_in
 from hopper_gemm.ops.fusion import Fusion
 from hopper_gemm.ops.matmul import matmul
 from hopper_gemm.ops.mm import operand_gradients, save_operands
+from hopper_gemm.plan.program import ADD
 
 _RESIDUAL, _SCALE = recipe_of(key_of(Residual)), recipe_of(key_of(Scale))
 
@@ -49,9 +50,9 @@ def addmm(
 
 
 def accumulate(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, float8: str) -> None:
-    """`total += a @ b`, for arguments that are known to fit and need no gradient."""
+    """`total += a @ b` in fp32, for arguments that are known to fit and need no gradient."""
     if is_plain(total, a, b):
-        product_in(float8, a, b, total, total.dtype, Fusion(_RESIDUAL, [total], [1.0, 1.0]))
+        product_in(float8, a, b, total, total.dtype, Fusion(recipe_of(""), delivery=ADD))
     else:
         total.copy_(add_product(total, a, b, total.dtype, 1.0, 1.0, float8))
 

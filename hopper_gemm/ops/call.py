@@ -11,7 +11,7 @@ from hopper_gemm.ops.planning import Parts
 from hopper_gemm.plan import outputs
 from hopper_gemm.plan.plan import Plan
 from hopper_gemm.plan.problem import View
-from hopper_gemm.plan.program import FULL, SCALES
+from hopper_gemm.plan.program import DISCARD, FULL, SCALES
 from hopper_gemm.runtime import gpu
 from hopper_gemm.runtime.launch import BoundGemm
 
@@ -26,7 +26,10 @@ class Call:
             for slot, (shape, dtype) in zip(parts.slots, signature, strict=True)
             if slot.name == FULL
         )
+        if plan.problem.program.delivery == DISCARD:
+            self._new_out = (0,), (1,), torch.float32
         self._matrices = 1 + len(self._new_others)
+        self._combines = bool(plan.problem.program.reductions) and not parts.keeps_partials
         self._places = list(parts.places)
         for index, (_, kind) in enumerate(plan.problem.program.reductions):
             shape, _ = outputs.partial(plan.problem, plan.spec, kind)
@@ -57,7 +60,7 @@ class Call:
         more += scalars
         self._gemm(stream, a.data_ptr(), b.data_ptr(), out.data_ptr(), more or None)
         results = [out, *others]
-        return results if len(results) == self._matrices else self._reduced(results)
+        return self._reduced(results) if self._combines else results
 
     def _reduced(self, written: list[torch.Tensor]) -> list[torch.Tensor]:
         """Every output, in the recipe's order, from the matrices and then the partial results."""

@@ -8,6 +8,7 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from hopper_gemm.ops import fused, mlp  # noqa: F401 (between them they register every product)
+from hopper_gemm.ops.classifier import ahead, statistics  # noqa: F401
 from hopper_gemm.plan.problem import product_shape
 
 Shape = Sequence[int]
@@ -42,3 +43,19 @@ def _activated_linear(x: Shape, weight: Shape, up: Shape | None, *_: Any, **__: 
 @register_flop_formula(_operators.mlp_second_layer)
 def _second_layer(hidden: Shape, pre: Shape, weight: Shape, *_: Any, **__: Any) -> int:
     return 2 * math.prod(hidden) * weight[0]
+
+
+@register_flop_formula(_operators.head_statistics)
+def _head(x: Shape, weight: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * weight[0]
+
+
+@register_flop_formula(_operators.head_gradients)
+def _head_gradients(x: Shape, weight: Shape, *others: Any, **__: Any) -> int:
+    keeps, _, needed = others[-3:]
+    return 2 * math.prod(x) * weight[0] * int(sum(needed[:2]) + (not keeps))
+
+
+@register_flop_formula(_operators.head_loss)
+def _head_loss(x: Shape, weight: Shape, *others: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * weight[0] * int(1 + sum(others[-1][:2]))

@@ -13,7 +13,7 @@ from hopper_gemm.ops.checks import check_broadcast, check_like, check_product, c
 from hopper_gemm.ops.scales import Scaled
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.float8 import Quantization, scales_shape
-from hopper_gemm.plan.program import FULL, SCALES
+from hopper_gemm.plan.program import FULL, SCALES, STORE
 
 Signature = list[tuple[tuple[int, ...], torch.dtype]]  # the shape and dtype of each output
 
@@ -23,13 +23,16 @@ class Fusion(NamedTuple):
     tensors: Sequence[torch.Tensor] = ()
     scalars: Sequence[float] = ()
     up: torch.Tensor | None = None  # the second weight of a gated epilogue, where it has two
-    outs: Sequence[torch.Tensor] = ()  # where the further matrices go; unchecked, so internal
+    outs: Sequence[torch.Tensor] = ()  # where the further outputs go; unchecked, so internal
     scales: Sequence[torch.Tensor] = ()  # for the mainloop: of `a`, of `b` and of any `up`
     fast_accum: bool = False
+    delivery: str = STORE
+    keeps_partials: bool = False  # a reduction comes back as its partial results, along axis 0
 
     def form(self) -> object:
         """What its plan depends on, apart from its tensors."""
-        return self.recipe, self.up is None, len(self.scales), self.fast_accum
+        choices = self.fast_accum, self.delivery, self.keeps_partials
+        return self.recipe, self.up is None, len(self.scales), choices
 
     def operands(self) -> Sequence[torch.Tensor]:
         return (*self.tensors, *self.scales, *(() if self.up is None else (self.up,)))
@@ -129,4 +132,6 @@ def reference(
         results = [a.new_zeros(check_product(a, b, None)[0]) if a.is_cuda else a @ b]
         if fusion is not None:
             results = fusion.recipe.reference(results[0], fusion.tensors, fusion.scalars)
+    if fusion is not None and fusion.keeps_partials:
+        results[1:] = [result[None] for result in results[1:]]
     return [converted(result, dtype) for result, (_, dtype) in zip(results, outputs, strict=True)]

@@ -39,9 +39,9 @@ class Parts:
     ) -> None:
         fusion = fusion or Fusion(recipe_of(""))
         recipe, operands = fusion.recipe, fusion.operands()
-        self.slots = recipe.outputs
+        self.slots, self.keeps_partials = recipe.outputs, fusion.keeps_partials
         # For each address after the first three: which of (b, operands, further outputs) it lies
-        # in, and how many bytes from the start. The order is `launch_gemm`'s.
+        # in, and how many bytes from the start. The order is `gemm_launch.launch`'s.
         self.places: list[tuple[int, int]] = []
         weights = self._add(0, b, recipe.is_gated and fusion.up is None)
         del self.places[0]
@@ -68,7 +68,7 @@ class Parts:
             weights,
             outs,
             inputs,
-            recipe.program,
+            recipe.program.delivered(fusion.delivery),
         )._replace(
             b_dtype="" if b.dtype == a.dtype else ALL_DTYPE_NAMES[b.dtype],
             fast_accum=fusion.fast_accum,

@@ -12,6 +12,7 @@ from hopper_gemm.ops.fusion import Fusion, Signature, reference, signature
 from hopper_gemm.ops.quantize import run_quantize
 from hopper_gemm.plan import outputs
 from hopper_gemm.plan.config import Config
+from hopper_gemm.plan.program import ADD, STORE
 from hopper_gemm.runtime import gpu
 
 
@@ -133,7 +134,7 @@ def _indirectly(request: _Request) -> list[torch.Tensor]:
     if a.numel() * b.numel() == 0 or (fusion and fusion.recipe.quantization):
         return _unfused(request)
     if out is not None:
-        fresh = fusion and fusion._replace(outs=())
+        fresh = fusion and fusion._replace(outs=(), delivery=STORE)
         return _delivered(product(a, b, None, out_dtype, config, fresh), out, fusion)
     # Only an epilogue's input is left to blame: its batch axes are too scattered.
     assert fusion is not None
@@ -161,5 +162,7 @@ def _unfused(request: _Request) -> list[torch.Tensor]:
 def _delivered(
     results: list[torch.Tensor], out: torch.Tensor | None, fusion: Fusion | None
 ) -> list[torch.Tensor]:
+    if out is not None and fusion and fusion.delivery == ADD:
+        return [out.add_(results[0]), *results[1:]]
     outs = [] if out is None else [out, *(fusion.outs if fusion else ())]
     return [*map(deliver, results, outs), *results[len(outs) :]]

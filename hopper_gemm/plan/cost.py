@@ -10,7 +10,7 @@ from hopper_gemm.plan.card import CLUSTER_SIZES, Card
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.plan import cut
 from hopper_gemm.plan.problem import Problem
-from hopper_gemm.plan.program import LEAVES
+from hopper_gemm.plan.program import DISCARD, LEAVES
 from hopper_gemm.plan.schedule import ceil_div
 from hopper_gemm.plan.spec import ITEM_BYTES, SMEM_BYTES, WGMMA_ROWS, GemmSpec
 from hopper_gemm.plan.staging import Operands
@@ -77,7 +77,8 @@ class Model:
         self.k_steps = ceil_div(job.k, spec.tile_k)
         tiles = self.tiles_m * self.tiles_n * job.batch
         item_bytes, program = ITEM_BYTES[spec.dtype], spec.epilogue.program
-        matrices = len(program.matrices) + spec.epilogue.matrix_inputs
+        stored = 0 if program.delivery == DISCARD else len(program.matrices)
+        matrices = stored + spec.epilogue.matrix_inputs
         out_bytes = ITEM_BYTES[spec.out_dtype] * matrices / spec.b.parts
         self._a_bytes, self._b_bytes = job.m * job.k * item_bytes, job.n * job.k * item_bytes
         self._out_bytes = job.m * job.n * out_bytes
@@ -104,7 +105,8 @@ class Model:
         self._store = spec.tile_m * spec.tile_n * out_bytes / rates.store_bandwidth
         self._store *= (128 / spec.chunk_span) ** 0.5 if spec.tma_store else rates.thread_store
         # An epilogue's arithmetic takes an SM's 128 lanes, and its matrices come from DRAM.
-        instructions = sum(node[0] not in LEAVES for node in program.nodes) / spec.b.parts
+        operations = sum(node[0] not in LEAVES for node in program.nodes) + len(program.reductions)
+        instructions = operations / spec.b.parts
         self._store += spec.tile_m * spec.tile_n * instructions / 128 / rates.clock
         self._store += spec.chunks * rates.load_latency / 2 * (spec.epilogue.matrix_inputs > 0)
         self._partial = min(job.m, spec.tile_m) * spec.tile_n * 4

@@ -2,7 +2,7 @@
 
 from hopper_gemm.plan.float8 import scales_shape
 from hopper_gemm.plan.problem import Matrix, Problem
-from hopper_gemm.plan.program import SCALES
+from hopper_gemm.plan.program import DISCARD, PAD, SCALES
 from hopper_gemm.plan.schedule import ceil_div
 from hopper_gemm.plan.spec import (
     ITEM_BYTES,
@@ -23,15 +23,17 @@ def can_address(problem: Problem) -> bool:
 
 def stores_by_tma(problem: Problem) -> bool:
     """Rows must end on 16 bytes too."""
-    item_bytes = ITEM_BYTES[problem.out_dtype]
-    ends_aligned = problem.n * item_bytes % TMA_ALIGNMENT == 0
-    return ends_aligned and all(tma_layout(matrix, item_bytes) for matrix in problem.outs)
+    item_bytes, delivery = ITEM_BYTES[problem.out_dtype], problem.program.delivery
+    if delivery == DISCARD or (problem.n * item_bytes % TMA_ALIGNMENT and delivery != PAD):
+        return False
+    return all(tma_layout(matrix, item_bytes) for matrix in problem.outs)
 
 
 def epilogue_spec(problem: Problem) -> EpilogueSpec:
     inputs = tuple(map(_input, problem.inputs, problem.input_dtypes))
-    is_transposed = problem.is_swapped and bool(problem.program.reductions)
-    return EpilogueSpec(problem.program, inputs, is_transposed)
+    program = problem.program
+    is_transposed = problem.is_swapped and bool(program.reductions or program.reads_columns)
+    return EpilogueSpec(program, inputs, is_transposed)
 
 
 def layouts(problem: Problem, spec: GemmSpec) -> list[list[Layout]]:
@@ -49,15 +51,16 @@ def layouts(problem: Problem, spec: GemmSpec) -> list[list[Layout]]:
 def partial(problem: Problem, spec: GemmSpec, kind: str) -> tuple[tuple[int, int], Layout]:
     """The shape of a reduction's partial results, which are reduced along axis 0, and their layout.
 
-    Each chunk writes its own, so the sum is the same each time. Columns are reduced over the batch.
+    Each warp writes its own for each tile, so the sum is the same each time. Columns are reduced
+    over the batch.
     """
     if kind == SCALES:  # which need no reducing, and are column-major
         assert problem.program.block
         rows, cols = scales_shape((problem.m, problem.n), problem.program.block)
         return (cols, rows), Layout(rows, cols, 1, rows, (1, 1), (0, 0))
-    keeps_rows = kind.startswith("row") != problem.is_swapped  # the kernel's rows
+    keeps_rows = spec.epilogue.keeps_rows(kind)
     length = problem.m if keeps_rows else problem.n
-    parts = ceil_div(problem.n, spec.chunk_cols) if keeps_rows else ceil_div(problem.m, WARP_ROWS)
+    parts = ceil_div(problem.n, spec.out_cols) if keeps_rows else ceil_div(problem.m, WARP_ROWS)
     if kind.startswith("row"):
         shape, batch_stride = (parts, problem.batch * length), length
     else:

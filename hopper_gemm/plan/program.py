@@ -10,7 +10,14 @@ from typing import Any, NamedTuple, NoReturn
 FULL = "full"
 SCALES = "scales"  # of the blocks of a quantised result
 REDUCTIONS = ("row_sum", "row_max", "column_sum", "column_max")
-LEAVES = ("product", "input", "scalar", "constant")
+ROW_ARGMAX = "row_argmax"  # its partial results mean something only beside those of "row_max"
+LEAVES = ("product", "input", "scalar", "constant", "column")
+
+# How the result reaches `out`.
+STORE = "store"
+PAD = "pad"  # stored; the rest of each row's last 16 bytes is scratch, so TMA can take any width
+ADD = "add"  # to what an fp32 `out` holds. L2 adds, so the SM need not wait for a load
+DISCARD = "discard"  # only the reductions are wanted
 
 Node = tuple[Any, ...]  # an operation, then a leaf's own argument or the indices of earlier nodes
 
@@ -22,6 +29,8 @@ class Program(NamedTuple):
     scalars: int
     is_gated: bool  # it reads two products, ("product", 0) and ("product", 1)
     block: tuple[int, int] | None = None  # of the result's elements that share a scale
+    delivery: str = STORE
+    is_conditional: bool = False  # the kernel does nothing if its last input, one number, is zero
 
     @staticmethod
     def of(
@@ -47,6 +56,15 @@ class Program(NamedTuple):
         name = f"{self.name}_quantize{block[0]}x{block[1]}".lstrip("_")
         results = (*self.results, (self.results[0][0], SCALES))
         return self._replace(name=name, results=results, block=block)
+
+    def delivered(self, delivery: str) -> "Program":
+        if delivery == self.delivery:
+            return self
+        return self._replace(name=f"{self.name}_{delivery}".lstrip("_"), delivery=delivery)
+
+    @property
+    def reads_columns(self) -> bool:
+        return ("column", 0) in self.nodes
 
     @property
     def matrices(self) -> list[int]:
@@ -117,4 +135,5 @@ class Value:
         raise TypeError("an epilogue's apply cannot branch on a value. Use x.where(condition, y).")
 
 
+COLUMN = Value("column", 0)  # the element's index in its row, which is exact up to 2^24
 PLAIN = Program.of("", [(Value("product", 0), FULL)], scalars=0, is_gated=False)

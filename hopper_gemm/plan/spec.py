@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hopper_gemm.plan.float8 import FLOAT8_MAX
-from hopper_gemm.plan.program import PLAIN, Program
+from hopper_gemm.plan.program import DISCARD, PLAIN, SCALES, Program
 from hopper_gemm.plan.schedule import Launch, Schedule, ceil_div
 
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "tfloat32": 4}
@@ -118,7 +118,7 @@ class Input(NamedTuple):
 class EpilogueSpec(NamedTuple):
     program: Program = PLAIN
     inputs: tuple[Input, ...] = ()
-    is_transposed: bool = False  # the kernel's rows are the reductions' columns
+    is_transposed: bool = False  # the kernel's rows are the program's columns
 
     @property
     def matrix_inputs(self) -> int:
@@ -126,7 +126,13 @@ class EpilogueSpec(NamedTuple):
 
     @property
     def is_light(self) -> bool:
-        return self.matrix_inputs == 0 and len(self.program.results) == 1 + bool(self.program.block)
+        """Whether it needs few registers. A reduction along the kernel's rows takes two."""
+        kinds = [kind for _, kind in self.program.results[1:] if kind != SCALES]
+        return self.matrix_inputs == 0 and all(map(self.keeps_rows, kinds))
+
+    def keeps_rows(self, kind: str) -> bool:
+        """Whether this output has one value for each of the kernel's rows."""
+        return kind.startswith("column" if self.is_transposed else "row")
 
     @property
     def exchanges(self) -> bool:
@@ -159,7 +165,7 @@ class GemmSpec:
             "pingpong": self.pingpong,
             "promoted": self.promotes,
             "scaled" + "x".join(map(str, self.scale_lines)): self.scale_runs,
-            "threadstore": not self.tma_store,
+            "threadstore": not self.tma_store and self.epilogue.program.delivery != DISCARD,
             "atomic": self.atomic,
             self.epilogue.program.name: self.epilogue.program != PLAIN,
         }
@@ -272,7 +278,11 @@ class GemmSpec:
     @cached_property
     def chunks(self) -> int:
         """Of one warp, in one tile."""
-        return self.slabs * self.out_cols // self.chunk_cols
+        return self.slabs * self.row_chunks
+
+    @cached_property
+    def row_chunks(self) -> int:
+        return self.out_cols // self.chunk_cols
 
     @cached_property
     def stages(self) -> int:

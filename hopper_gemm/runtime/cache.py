@@ -25,6 +25,7 @@ _TRACED_SOURCES = (
     "plan/repack.py",
     "plan/scales.py",
     "plan/schedule.py",
+    "plan/softmax.py",
     "plan/spec.py",
     "runtime/compiler.py",
 )

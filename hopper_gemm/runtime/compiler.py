@@ -1,23 +1,43 @@
 """The one place that imports the CuTe DSL, to compile a kernel or to load one."""
 
 import functools
+import importlib
 import os
 import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from hopper_gemm.plan.quantize import QuantizeSpec
 from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.plan.scales import PackSpec
+from hopper_gemm.plan.softmax import RowTotalsSpec, ScaleTokensSpec, SoftmaxSpec, TargetLogitsSpec
 from hopper_gemm.plan.spec import GemmSpec
 
 _SYMBOL = "launch"
 _lock = threading.RLock()  # the DSL keeps global state while it traces
 
+# The module of each kernel's host side, which has a `launch` and its `signature`.
+_MODULES: dict[type, str] = {
+    GemmSpec: "gemm_launch",
+    PackSpec: "pack_scales",
+    QuantizeSpec: "quantize",
+    RepackSpec: "repack",
+    RowTotalsSpec: "row_totals",
+    ScaleTokensSpec: "scale_tokens",
+    SoftmaxSpec: "softmax",
+    TargetLogitsSpec: "target_logits",
+}
 
-Kernel = GemmSpec | RepackSpec | QuantizeSpec | PackSpec
+
+class Kernel(Protocol):
+    """A frozen record of all that a kernel is compiled for."""
+
+    @property
+    def name(self) -> str: ...
+
+    def __hash__(self) -> int: ...
 
 
 @functools.cache
@@ -44,22 +64,14 @@ def toolchain() -> str:
 def build(kernel: Kernel, keep_cubin_in: Path | None = None) -> Any:
     """Compiles, with or without a GPU."""
     cute = dsl().cute
-    from hopper_gemm.kernels import gemm_launch, pack_scales, quantize, repack
-
-    entries: dict[type, tuple[Any, Callable[[Any], tuple[Any, ...]]]] = {
-        GemmSpec: (gemm_launch.launch_gemm, gemm_launch.signature),
-        RepackSpec: (repack.launch_repack, repack.signature),
-        QuantizeSpec: (quantize.launch_quantize, quantize.signature),
-        PackSpec: (pack_scales.launch_pack_scales, pack_scales.signature),
-    }
-    entry, stand_ins = entries[type(kernel)]
-    signature = stand_ins(kernel)
+    module = importlib.import_module(f"hopper_gemm.kernels.{_MODULES[type(kernel)]}")
+    arguments = (*module.signature(kernel), cute.runtime.make_fake_stream())
     options = _options() + (f" --keep-cubin --dump-dir {keep_cubin_in}" if keep_cubin_in else "")
     with _lock:
         # The compiler parses sys.argv, and would answer the program's own `-h` or `-d`.
         argv, sys.argv = sys.argv, sys.argv[:1]
         try:
-            return cute.compile(entry, *signature, cute.runtime.make_fake_stream(), options=options)
+            return cute.compile(module.launch, *arguments, options=options)
         finally:
             sys.argv = argv
 

@@ -72,7 +72,7 @@ class BoundGemm:
         self._device = device
 
     def __call__(self, stream: int, a: int, b: int, out: int, more: Any) -> None:
-        """Takes addresses. `more` is `launch_gemm`'s, but with each operand's own scales."""
+        """Takes addresses. `more` is `gemm_launch.launch`'s, but with each operand's own scales."""
         # Freed on return. PyTorch hands the memory on only to later work on the same stream.
         scratch: list[torch.Tensor] = []
         if self._swaps:
@@ -92,6 +92,15 @@ class BoundGemm:
                 workspace.zero_()
             partials, arrivals = workspace.data_ptr(), counters.address(self._device, stream)
         self._launch(self._arguments, a, b, out, more, partials, arrivals, stream)
+
+
+def launch_on(device: int, kernel: compiler.Kernel, *arguments: Any) -> None:
+    """For a kernel that needs no plan. A tensor is passed as its address, and None as 0."""
+    gpu.card(device)  # refuses any other GPU
+    plain = tuple(
+        x.data_ptr() if isinstance(x, torch.Tensor) else 0 if x is None else x for x in arguments
+    )
+    gpu.run_on(device, lambda stream: cache.launcher(kernel)(plain, stream))
 
 
 def _new_bytes(size: int) -> torch.Tensor:

@@ -1,0 +1,104 @@
+"""The small kernels round the head's GEMMs, each with its CPU reference."""
+
+from typing import NamedTuple
+
+import torch
+
+from hopper_gemm.ops.checks import DTYPE_NAMES
+from hopper_gemm.ops.planning import view_of
+from hopper_gemm.plan import softmax
+from hopper_gemm.plan.problem import Matrix, broadcast_layout
+from hopper_gemm.plan.route import pitch_of
+from hopper_gemm.plan.spec import Layout
+from hopper_gemm.runtime.launch import launch_on
+
+Tensor = torch.Tensor
+
+
+class Targets(NamedTuple):
+    logits: Tensor  # -inf where the target is not among these classes
+    shifts: Tensor
+    columns: Tensor  # as floats, or -1
+    flags: Tensor  # whether each of two passes should run
+
+
+def scratch_matrix(like: Tensor, rows: int, cols: int) -> Tensor:
+    """Whatever its width, TMA can address it."""
+    return like.new_empty((rows, pitch_of(cols, like.element_size())))[:, :cols]
+
+
+def find_targets(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, cap: float, scale: float
+) -> Targets:
+    if not x.is_cuda:
+        has_target = (target >= 0) & (target < len(weight))
+        rows = target.where(has_target, 0)
+        logits = (x.float() * weight[rows]).sum(1) + (0 if bias is None else bias[rows])
+        logits = scale * (cap * (logits / cap).tanh() if cap else logits)
+        shifts = (logits + softmax.HEADROOM).clamp(min=softmax.LOWEST_SHIFT)
+        columns, flags = rows.where(has_target, -1).float(), logits.new_tensor([1, 0])
+        return Targets(logits.where(has_target, -torch.inf), shifts, columns, flags)
+    sizes = len(x), len(x), len(x), 2
+    found = Targets(*(x.new_empty(size, dtype=torch.float32) for size in sizes))
+    spec = softmax.TargetLogitsSpec(DTYPE_NAMES[x.dtype], _is_aligned(x) and _is_aligned(weight))
+    operands = x, _layout(x), weight, _layout(weight), bias, target
+    launch_on(x.get_device(), spec, *operands, cap, scale, *found)
+    return found
+
+
+def total_rows(maxima: Tensor, sums: Tensor, targets: Targets, turn: int, others: Tensor) -> None:
+    """Fills `others` in, from the GEMM's partial results, if this pass's flag is up.
+
+    A row that was out of range gets a new shift, and raises the second pass's flag.
+    """
+    _, shifts, _, flags = targets
+    if others.is_cuda:
+        arguments = len(others), len(sums), maxima, sums, shifts, others, flags[turn], flags[1]
+        launch_on(others.get_device(), softmax.RowTotalsSpec(), *arguments)
+    else:
+        others.copy_(shifts + sums.sum(0).clamp(min=softmax.SMALLEST_SUM).log())
+        maximum = maxima.amax(0)
+        is_far = (maximum - shifts).abs() > softmax.MAX_DISTANCE
+        shifts.copy_(maximum.clamp(min=softmax.LOWEST_SHIFT).where(is_far, shifts))
+        flags[1] = is_far.any()
+
+
+def scale_tokens(
+    x: Tensor,
+    exponentials: Tensor,
+    columns: Tensor,
+    shifts: Tensor,
+    others: Tensor,
+    of_target: Tensor,
+    of_others: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Sets each target's entry, so that the logits' gradient is `factors[:, None] * exponentials`.
+
+    Returns the factors, and `x` times them. What the entries held before is never read.
+    """
+    scaled = scratch_matrix(x, *x.shape)
+    if not x.is_cuda:
+        has_target, of_target = columns >= 0, of_target.where(columns >= 0, 0)
+        factors = of_others * (shifts - others).exp()
+        reach = (shifts - others).clamp(max=softmax.HEADROOM).exp()
+        least = of_target * softmax.SMALLEST_SHARE * reach
+        factors = least.where(factors.abs() < least.abs(), factors)
+        entries = (of_target / factors).where(factors != 0, 0).to(x.dtype)
+        exponentials.data[has_target, columns[has_target].long()] = entries[has_target]
+        return factors, scaled.copy_(x * factors[:, None])
+    factors = torch.empty_like(others)
+    spec = softmax.ScaleTokensSpec(DTYPE_NAMES[x.dtype], _is_aligned(x))
+    matrices = x, _layout(x), scaled, _layout(scaled), exponentials, exponentials.stride(0)
+    vectors = columns, shifts, others, of_target.contiguous(), of_others.contiguous(), factors
+    launch_on(x.get_device(), spec, *matrices, *vectors)
+    return factors, scaled
+
+
+def _layout(matrix: Tensor) -> Layout:
+    return broadcast_layout(view_of(matrix), ())
+
+
+def _is_aligned(matrix: Tensor) -> bool:
+    item_bytes = matrix.element_size()
+    rows_start_aligned = Matrix(_layout(matrix), view_of(matrix).aligned).is_row_major(item_bytes)
+    return rows_start_aligned and matrix.shape[1] * item_bytes % softmax.VECTOR_BYTES == 0
