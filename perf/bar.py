@@ -11,7 +11,7 @@ from hopper_gemm.bench.shapes import Shape
 from perf.steps import Step
 
 OURS, COMPILED = "ours", "torch.compile"
-LONG, SHORT = Method("sustained", 3.2, 4), Method("sustained", 2.0, 4)
+LONG, SHORT = Method("sustained", 2.4, 4), Method("sustained", 1.4, 2)
 
 
 class Bar(NamedTuple):

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.nn import functional
@@ -19,6 +19,9 @@ from perf.bar import COMPILED, LONG, OURS, SHORT, Bar, measure, ratio
 from perf.fit_planner import HEAVY_FLOPS, random_shapes
 
 PLANNED = {OURS: None}
+# Of a suite's mean, and of its worst shape.
+_FLOORS = {"decode": (1.0, 0.9), "mid": (1.0, 0.9), "train": (1.03, 0.95), "unaligned": (3, 2)}
+_FLOORS["unseen"] = (1.0, 0.75)
 
 
 def squares(runner: Runner) -> Iterator[Bar]:
@@ -112,23 +115,33 @@ def overheads(runner: Runner) -> Iterator[Bar]:
 
 
 def suites(runner: Runner) -> Iterator[Bar]:
-    floors = {"decode": (1.0, 0.9), "mid": (1.0, 0.9), "train": (1.03, 0.95), "unaligned": (3, 2)}
-    gemms = {name: list(map(Gemm, suite(name))) for name in floors}
-    floors["unseen"] = (1.0, 0.75)
-    unseen = random_shapes(seed=1, each=4)
-    gemms["unseen"] = [Gemm(dataclasses.replace(shape, suite="unseen")) for shape in unseen]
-    plans = (plan_of(gemm, None) for group in gemms.values() for gemm in group)
+    yield from _suites(runner, {name: suite(name) for name in _FLOORS if name != "unseen"}, dict)
+
+
+def suites_and_peers(runner: Runner) -> Iterator[Bar]:
+    """Random shapes too, which the cost model was not fitted to."""
+    shapes = {name: suite(name) for name in _FLOORS if name != "unseen"}
+    shapes["unseen"] = [
+        dataclasses.replace(x, suite="unseen") for x in random_shapes(seed=1, each=4)
+    ]
+    yield from _suites(runner, shapes, peers.installed)
+
+
+def _suites(
+    runner: Runner, shapes: dict[str, list[Shape]], rivals: Callable[[], dict[str, Contender]]
+) -> Iterator[Bar]:
+    plans = (plan_of(Gemm(shape), None) for group in shapes.values() for shape in group)
     fill_cache(kernel for plan in plans for kernel in plan.kernels())
-    for name, (mean, worst) in floors.items():
-        ratios = [ratio(runner.gemm(x, PLANNED, _burst(x), peers.installed())) for x in gemms[name]]
-        overall = statistics.geometric_mean(ratios)
+    for name, group in shapes.items():
+        ratios = [ratio(runner.gemm(x, PLANNED, _burst(x), rivals())) for x in map(Gemm, group)]
+        overall, (mean, worst) = statistics.geometric_mean(ratios), _FLOORS[name]
         yield Bar(f"{name} suite, mean over cuBLAS", overall, mean)
         yield Bar(f"{name} suite, worst", overall if math.isnan(overall) else min(ratios), worst)
 
 
 def _burst(gemm: Gemm) -> Method:
-    """A heavy product moves the clock, and needs windows long enough for that to even out."""
-    return Method("burst", 0.3, 4) if gemm.flops > HEAVY_FLOPS else Method("burst", 0.06, 4)
+    """A heavy product moves the clock, and needs windows long enough for it to follow."""
+    return Method("burst", 0.5, 2) if gemm.flops > HEAVY_FLOPS else Method("burst", 0.06, 4)
 
 
 def _cube(size: int, layout: str = "nt", dtype: str = "bf16") -> Gemm:

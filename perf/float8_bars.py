@@ -68,27 +68,21 @@ def accuracy(runner: Runner) -> Iterator[Bar]:
         yield Bar(
             f"FP8 {name}, error in 1/1000", 1e3 * float(error.norm() / exact.norm()), most=most
         )
-    yield from _losses([DEFAULT_RECIPE])
 
 
 def recipes(runner: Runner) -> Iterator[Bar]:
-    """The ones that are not the default, which should be the fastest."""
-    others = [recipe for recipe in RECIPES if recipe != DEFAULT_RECIPE]
-    yield from _losses(others)
-    for recipe in others:
-        yield next(mlp_step(runner, recipe, 1.0))
+    """Each one's loss; and the speed of those that are not the default, which is the fastest."""
+    stock = convergence.final_loss(None)
+    for recipe in RECIPES:
+        figure = convergence.final_loss(recipe) / stock
+        yield Bar(f"loss after 300 steps in FP8 ({recipe}), over bf16's", figure, 0.98, 1.02)
+        if recipe != DEFAULT_RECIPE:
+            yield next(mlp_step(runner, recipe, 1.0))
 
 
 def product(of_a: Block, of_b: Block) -> steps.Step:
     tensors = [((CUBE.m, CUBE.k), 1), ((CUBE.n, CUBE.k), 1)]
     return steps.Float8Step(lambda a, b, *_: a @ b, tensors, Gemm(CUBE).flops, blocks=(of_a, of_b))
-
-
-def _losses(recipes: list[str]) -> Iterator[Bar]:
-    stock = convergence.final_loss(None)
-    for recipe in recipes:
-        figure = convergence.final_loss(recipe) / stock
-        yield Bar(f"loss after 300 steps in FP8 ({recipe}), over bf16's", figure, 0.98, 1.02)
 
 
 def _unscaled(a: torch.Tensor, b: torch.Tensor, *_: torch.Tensor, **options: object) -> object:

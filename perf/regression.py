@@ -14,12 +14,12 @@ from hopper_gemm.bench.runner import open_runner
 from perf import bars, classifier_bars, float8_bars
 from perf.bar import Bar
 
-# The last two import the peers.
-_IN_ORDER = [bars.overheads, float8_bars.accuracy, float8_bars.quantizing, bars.others]
-_IN_ORDER += [bars.squares, bars.layers, float8_bars.float8, float8_bars.recipes]
-_IN_ORDER += [classifier_bars.classifier, classifier_bars.gpt2, bars.suites, classifier_bars.rivals]
-GROUPS = {group.__name__: group for group in _IN_ORDER}
-_DEFAULT = [name for name in GROUPS if name not in ("recipes", "gpt2", "rivals")]
+_QUICK = [bars.overheads, float8_bars.accuracy, float8_bars.quantizing, bars.others, bars.squares]
+_QUICK += [bars.layers, float8_bars.float8, classifier_bars.classifier, bars.suites]
+# These run only when they are named. The last two import the peers.
+_SLOW = [float8_bars.recipes, classifier_bars.gpt2, bars.suites_and_peers, classifier_bars.rivals]
+GROUPS = {group.__name__: group for group in _QUICK + _SLOW}
+_DEFAULT = [group.__name__ for group in _QUICK]
 
 
 def main() -> int:

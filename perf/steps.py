@@ -11,6 +11,7 @@ import hopper_gemm as hg
 from hopper_gemm.bench.meter import Contender
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Tensors, WrongResultError
+from hopper_gemm.epilogues.quantize import quantization, reference
 from hopper_gemm.plan.float8 import WHOLE, Block, scales_shape
 
 Tensor = torch.Tensor
@@ -69,7 +70,7 @@ class Float8Step(Step):
 
     def check(self, out: Tensor, expected: Tensor) -> None:
         if out.element_size() == 1:
-            expected = hg.quantize(expected, block=(256, 256))[0].float()
+            expected = reference(expected, quantization((256, 256), out.dtype))[0].float()
         super().check(out, expected)
 
 

@@ -26,7 +26,7 @@ _LEAD_IN = 0.15  # of each window is not timed: the clock is still that of the c
 _SETTLE_WINDOW_SECONDS = 0.6
 _SETTLE_WINDOWS = (5, 10)  # at least, at most
 _SETTLED = 0.01
-_COOLING_SECONDS = 1.5  # after a shorter pause the card is still hot, and two windows will do
+_COOLING_SECONDS = 3.0  # after a shorter pause the card is still hot, and two windows will do
 
 
 @dataclass(frozen=True)
@@ -152,6 +152,8 @@ class Meter:
         windows: dict[str, list[_Window]] = {name: [] for name in names}
         if names and method.mode == "sustained":
             self._settle(graphs[names[0]])
+        elif names:  # an idle card lets its first window run up to a tenth faster
+            self._window(graphs[names[-1]], method.seconds / method.rounds)
         for round_ in range(method.rounds):
             # Every other round runs backwards, so that a drift favours nobody.
             for turn, name in enumerate(names[:: -1 if round_ % 2 else 1]):

@@ -8,11 +8,17 @@ from cutlass import AddressSpace, Float32, Int64
 from hopper_gemm.device.tma import DTYPES
 
 
-def array(dtype: Any, address: Int64, count: int = 1, alignment: int | None = None) -> cute.Tensor:
-    """Indices past `count` work too; only a copy of the whole array needs it."""
+def vector(dtype: Any, address: Int64, count: int) -> cute.Tensor:
+    """Items that are moved in accesses of up to 16 bytes, and are aligned for that."""
+    alignment = min(16, count * dtype.width // 8)
     pointer = cute.make_ptr(dtype, address, AddressSpace.gmem, assumed_align=alignment)
     return cute.make_tensor(pointer, count)
 
 
-def write(dtype: str, address: Int64, value: Float32) -> None:
-    array(DTYPES[dtype], address)[0] = value.to(DTYPES[dtype])
+def read(address: Int64, index: Any = 0, dtype: Any = Float32) -> Any:
+    return vector(dtype, address + Int64(index) * (dtype.width // 8), 1)[0]
+
+
+def write(address: Int64, index: Any, value: Float32, dtype: str = "float32") -> None:
+    kind = DTYPES[dtype]
+    vector(kind, address + Int64(index) * (kind.width // 8), 1)[0] = value.to(kind)

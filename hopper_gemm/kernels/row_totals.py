@@ -13,7 +13,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int64, Uint32
 
 from hopper_gemm.device.arguments import typed
-from hopper_gemm.device.memory import array
+from hopper_gemm.device.memory import read, write
 from hopper_gemm.device.summary import larger
 from hopper_gemm.plan.schedule import ceil_div
 from hopper_gemm.plan.softmax import LOWEST_SHIFT, MAX_DISTANCE, SMALLEST_SUM, RowTotalsSpec
@@ -41,13 +41,13 @@ def row_totals(arguments: Arguments) -> None:
     token = Uint32(cute.arch.block_idx()[0]) * WARP + lane
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
-    is_wanted = (token < arguments.tokens) & (array(Float32, arguments.flag)[0] != 0)
+    is_wanted = (token < arguments.tokens) & (read(arguments.flag) != 0)
 
     maximum, total = Float32(-math.inf), Float32(0)
     for part in cutlass.range(warp, arguments.parts * is_wanted, _WARPS, unroll=4):
-        offset = (Int64(part) * arguments.tokens + token) * 4
-        maximum = larger(maximum, array(Float32, arguments.maxima + offset)[0])
-        total += array(Float32, arguments.sums + offset)[0]
+        index = Int64(part) * arguments.tokens + token
+        maximum = larger(maximum, read(arguments.maxima, index))
+        total += read(arguments.sums, index)
     posted[lane, warp, 0], posted[lane, warp, 1] = maximum, total
     cute.arch.sync_threads()
 
@@ -55,13 +55,12 @@ def row_totals(arguments: Arguments) -> None:
         for other in cutlass.range_constexpr(1, _WARPS):
             maximum = larger(maximum, posted[lane, other, 0])
             total += posted[lane, other, 1]
-        shifts = array(Float32, arguments.shifts)
-        shift = shifts[token]
+        shift = read(arguments.shifts, token)
         logarithm = cute.math.log(larger(total, Float32(SMALLEST_SUM)))
-        array(Float32, arguments.others)[token] = shift + logarithm
+        write(arguments.others, token, shift + logarithm)
         if cute.math.absf(maximum - shift) > MAX_DISTANCE:
-            shifts[token] = larger(maximum, Float32(LOWEST_SHIFT))
-            array(Float32, arguments.next_flag)[0] = Float32(1)
+            write(arguments.shifts, token, larger(maximum, Float32(LOWEST_SHIFT)))
+            write(arguments.next_flag, 0, Float32(1))
 
 
 @cute.jit

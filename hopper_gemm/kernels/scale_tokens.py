@@ -14,7 +14,7 @@ from cutlass import Constexpr, Float32, Int64, Uint32
 from hopper_gemm.device import tma
 from hopper_gemm.device.arguments import typed
 from hopper_gemm.device.elementwise import OPERATIONS, either
-from hopper_gemm.device.memory import array, write
+from hopper_gemm.device.memory import read, write
 from hopper_gemm.device.patch import move
 from hopper_gemm.plan.schedule import ceil_div
 from hopper_gemm.plan.softmax import (
@@ -50,13 +50,13 @@ def scale_tokens(spec: Constexpr[ScaleTokensSpec], arguments: Arguments) -> None
     items = VECTOR_BYTES // ITEM_BYTES[spec.dtype]
     first = Uint32(cute.arch.lane_idx()) * items
     if token < arguments.x_layout.rows:
-        column = array(Float32, arguments.columns)[token]
+        column = read(arguments.columns, token)
         factor, entry = _factor(arguments, token, column)
         if cute.arch.lane_idx() == 0:
-            array(Float32, arguments.factors)[token] = factor
+            write(arguments.factors, token, factor)
             if column >= 0:
-                offset = (token * arguments.pitch + Uint32(column)) * ITEM_BYTES[spec.dtype]
-                write(spec.dtype, arguments.exponentials + offset, entry)
+                index = token * arguments.pitch + Uint32(column)
+                write(arguments.exponentials, index, entry, spec.dtype)
         for col in cutlass.range(first, arguments.scaled_layout.cols, WARP * items, unroll=4):
             x, at = cute.make_rmem_tensor(items, tma.DTYPES[spec.dtype]), (token, col)
             x.fill(0)
@@ -68,7 +68,7 @@ def scale_tokens(spec: Constexpr[ScaleTokensSpec], arguments: Arguments) -> None
 def _factor(arguments: Arguments, token: Uint32, column: Float32) -> tuple[Float32, Float32]:
     """And the target's entry. Where the others have no gradient, the target may still have one."""
     vectors = arguments.shifts, arguments.others, arguments.of_target, arguments.of_others
-    shift, others, of_target, of_others = (array(Float32, address)[token] for address in vectors)
+    shift, others, of_target, of_others = (read(address, token) for address in vectors)
     exp, of_target = OPERATIONS["exp"], either(column >= 0, of_target, 0)
     factor = of_others * exp(shift - others)
     least = of_target * SMALLEST_SHARE * exp(OPERATIONS["min"](shift - others, Float32(HEADROOM)))

@@ -17,10 +17,10 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
-from hopper_gemm.device import ptx, tma
+from hopper_gemm.device import memory, ptx, tma
 from hopper_gemm.device.arguments import typed
 from hopper_gemm.device.elementwise import OPERATIONS, either
-from hopper_gemm.device.memory import array, write
+from hopper_gemm.device.memory import read, write
 from hopper_gemm.device.summary import Board, Summary, exp, larger
 from hopper_gemm.device.words import PACKED_KINDS, floats_in, words_of
 from hopper_gemm.plan.softmax import (
@@ -116,6 +116,7 @@ def softmax(spec: Constexpr[SoftmaxSpec], arguments: Arguments) -> None:
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
     row = _find_row(spec, arguments)
+    _prefetch(row, arguments)
     if cutlass.const_expr(spec.summarizes and spec.differentiates):
         upstream = _read_upstream(row, arguments)
 
@@ -150,10 +151,25 @@ def _find_row(spec: SoftmaxSpec, arguments: Arguments) -> _Row:
     thread = cta % spread.ctas * cta_threads + cute.arch.thread_idx()[0]
     start = arguments.logits.address + index * arguments.logits.pitch * spec.item_bytes
     lead = Int32(Uint32(start) % VECTOR_BYTES // spec.item_bytes)
-    target = array(Int64, arguments.targets)[index]
+    target = read(arguments.targets, index, Int64)
     own = Int32(either((target >= 0) & (target < arguments.vocab), target, Int64(-1)))
     threads, is_ignored = Int32(spread.ctas * cta_threads), target == arguments.ignore_index
     return _Row(spec, index, Int32(thread), threads, lead, arguments.vocab, own, is_ignored)
+
+
+@cute.jit
+def _prefetch(row: _Row, arguments: Arguments) -> None:
+    """Each warp asks L2 for its part of a later row, so that DRAM never waits for a free SM."""
+    items, ahead = row.spec.vector_items, Int64(Int32(arguments.spread.ahead)) - 1
+    first = (row.thread + 1) * THREAD_VECTORS * items - (THREAD_VECTORS - 1) * items
+    vectors = min((row.vocab - first) >> items.bit_length() - 1, WARP * THREAD_VECTORS)
+    is_inside = (row.index + ahead < arguments.rows) & (vectors > 0) & (ahead >= 0)
+    if is_inside & (cute.arch.lane_idx() == 0):
+        address = (
+            row.at(arguments.logits, first) + ahead * arguments.logits.pitch * row.spec.item_bytes
+        )
+        code = "cp.async.bulk.prefetch.L2.global [$0], $1;"
+        ptx.emit(code, address & -VECTOR_BYTES, Int32(vectors * VECTOR_BYTES))
 
 
 @cute.jit
@@ -166,7 +182,7 @@ def _load(row: _Row, lap: Int32, arguments: Arguments) -> cute.Tensor:
     for index in cutlass.range_constexpr(THREAD_VECTORS):
         further, is_body = vectors[index]
         address = row.at(arguments.logits, first, further)
-        source = array(dtype, address, spec.vector_items, VECTOR_BYTES)
+        source = memory.vector(dtype, address, spec.vector_items)
         if is_body:
             cute.autovec_copy(source, values[None, index])
     return cute.recast_tensor(values, Uint32)
@@ -229,11 +245,8 @@ def _write_summary(summary: Summary, row: _Row, arguments: Arguments) -> None:
 
 
 def _read_terms(row: _Row, arguments: Arguments) -> _Terms:
-    summary, upstream = (
-        array(Float32, address + row.index * 16)
-        for address in (arguments.results, arguments.upstream)
-    )
-    return _Terms(summary[0], upstream[1], upstream[2], upstream[3])
+    slopes = (read(arguments.upstream, row.index * 4 + field) for field in (1, 2, 3))
+    return _Terms(read(arguments.results, row.index * 4), *slopes)
 
 
 def _read_upstream(row: _Row, arguments: Arguments) -> Float32:
@@ -249,7 +262,7 @@ def _counted(row: _Row, value: Float32) -> Float32:
 def _write_loss(summary: Summary, row: _Row, arguments: Arguments) -> None:
     odds = summary.maximum - summary.target + cute.math.log(summary.sum)  # against the target
     loss = larger(odds, Float32(0)) + cute.math.log1p(cute.math.exp(-cute.math.absf(odds)))
-    array(Float32, arguments.results)[row.index] = _counted(row, loss)
+    write(arguments.results, row.index, _counted(row, loss))
 
 
 def _loss_terms(
@@ -292,9 +305,9 @@ def _store_fringe(row: _Row, logit: Float32, outputs: Any, arguments: Arguments)
         if cutlass.const_expr(row.spec.has_total):
             value += terms.of_total * _weight(row, col, 0, has_one, arguments)
         if has_one:
-            write(row.spec.dtype, row.at(matrix, col), value)
+            write(row.at(matrix, col), 0, value, row.spec.dtype)
         for past in cutlass.range(row.vocab + row.thread, arguments.padded, row.threads, unroll=1):
-            write(row.spec.dtype, row.at(matrix, past), Float32(0))
+            write(row.at(matrix, past), 0, Float32(0), row.spec.dtype)
 
 
 @cute.jit

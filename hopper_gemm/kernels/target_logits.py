@@ -14,7 +14,7 @@ from cutlass import Constexpr, Float32, Int64, Uint32
 from hopper_gemm.device import ptx, tma
 from hopper_gemm.device.arguments import typed
 from hopper_gemm.device.elementwise import OPERATIONS, either
-from hopper_gemm.device.memory import array
+from hopper_gemm.device.memory import read, write
 from hopper_gemm.device.patch import move
 from hopper_gemm.device.summary import across_warp
 from hopper_gemm.plan.schedule import ceil_div
@@ -50,22 +50,22 @@ def target_logits(spec: Constexpr[TargetLogitsSpec], arguments: Arguments) -> No
     token = Uint32(cute.arch.block_idx()[0]) * TOKEN_WARPS + Uint32(cute.arch.warp_idx())
     lane = Uint32(cute.arch.lane_idx())
     if token < arguments.x_layout.rows:
-        target = array(Int64, arguments.targets)[token]
+        target = read(arguments.targets, token, Int64)
         has_target = (target >= 0) & (target < arguments.weight_layout.rows)
         row = Uint32(target) * has_target
         logit = across_warp(OPERATIONS["add"], _dot(spec, arguments, token, row))
         if arguments.bias != 0:
-            logit += array(tma.DTYPES[spec.dtype], arguments.bias)[row].to(Float32)
+            logit += read(arguments.bias, row, tma.DTYPES[spec.dtype]).to(Float32)
         if arguments.cap != 0:
             logit = arguments.cap * cute.math.tanh(logit / arguments.cap)
         logit *= arguments.scale
         if lane == 0:
-            array(Float32, arguments.logits)[token] = either(has_target, logit, -math.inf)
+            write(arguments.logits, token, either(has_target, logit, -math.inf))
             shift = ptx.compute("max", logit + HEADROOM, Float32(LOWEST_SHIFT))
-            array(Float32, arguments.shifts)[token] = shift
-            array(Float32, arguments.columns)[token] = either(has_target, Float32(row), -1)
+            write(arguments.shifts, token, shift)
+            write(arguments.columns, token, either(has_target, Float32(row), -1))
         if (token == 0) & (lane < 2):
-            array(Float32, arguments.flags)[lane] = Float32(1 - lane)
+            write(arguments.flags, lane, Float32(1 - lane))
 
 
 @cute.jit

@@ -11,7 +11,7 @@ THREAD_VECTORS = 8  # that a thread keeps in registers: 32 of the 64 that it may
 MAX_WARPS = 32
 MAX_CTAS = 8
 TOKEN_WARPS = 8  # in a CTA of the kernels that give each token a warp
-_FEW_WARPS = 8  # four such CTAs share an SM, so that some load while the others compute
+_FEW_WARPS = 5  # several such CTAs share an SM, so that some load while the others compute
 
 # The shift of a row's exponentials starts this far above its target's logit. In fp32's range, which
 # is bf16's too, that leaves room for logits from 47 below the target's to far above it.
@@ -72,12 +72,23 @@ class ScaleTokensSpec:
         return "_".join(["scale_tokens", SHORT_NAMES[self.dtype], *_true_fields(self)])
 
 
+@dataclass(frozen=True)
+class RescaleSpec:
+    source_dtype: str
+    dtype: str
+
+    @property
+    def name(self) -> str:
+        return f"rescale_{SHORT_NAMES[self.source_dtype]}_{SHORT_NAMES[self.dtype]}"
+
+
 class Spread(NamedTuple):
     """Who takes one row."""
 
     ctas: int
     warps: int  # of each
     laps: int  # above 1 only past 1 MiB, where a row no longer fits in its cluster's registers
+    ahead: int = 0
 
     @staticmethod
     def of(vocab: int, dtype: str) -> "Spread":

@@ -12,7 +12,13 @@ from typing import Any, Protocol
 from hopper_gemm.plan.quantize import QuantizeSpec
 from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.plan.scales import PackSpec
-from hopper_gemm.plan.softmax import RowTotalsSpec, ScaleTokensSpec, SoftmaxSpec, TargetLogitsSpec
+from hopper_gemm.plan.softmax import (
+    RescaleSpec,
+    RowTotalsSpec,
+    ScaleTokensSpec,
+    SoftmaxSpec,
+    TargetLogitsSpec,
+)
 from hopper_gemm.plan.spec import GemmSpec
 
 _SYMBOL = "launch"
@@ -24,6 +30,7 @@ _MODULES: dict[type, str] = {
     PackSpec: "pack_scales",
     QuantizeSpec: "quantize",
     RepackSpec: "repack",
+    RescaleSpec: "rescale",
     RowTotalsSpec: "row_totals",
     ScaleTokensSpec: "scale_tokens",
     SoftmaxSpec: "softmax",

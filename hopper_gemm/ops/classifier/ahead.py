@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 
+from hopper_gemm.ops.checks import DTYPE_NAMES
 from hopper_gemm.ops.classifier.head import Gradients, Head, Measured, Wanted, new_gradients
 from hopper_gemm.ops.classifier.objective import Classes, Objective, Settings
 from hopper_gemm.ops.classifier.tokens import scratch_matrix
 from hopper_gemm.ops.dispatch import is_plain, operator, refuse_second_derivatives, wanted
+from hopper_gemm.plan.softmax import RescaleSpec
+from hopper_gemm.runtime.launch import launch_on
 
 Tensor = torch.Tensor
 
@@ -81,11 +84,13 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None
 
 def _scaled(grad: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
     """In fp32, and with no more memory than it must take."""
-    factor = upstream.view(1)  # without a dimension, it would be rounded to the gradient's dtype
-    if not is_plain(grad, upstream):
-        return (grad * factor).to(dtype)
+    if not (grad.is_cuda and is_plain(grad, upstream)):
+        return (grad.float() * upstream).to(dtype)
     is_spare = grad.dtype == dtype and not torch._C._autograd._get_current_graph_task_keep_graph()
-    return torch.mul(grad, factor, out=grad if is_spare else torch.empty_like(grad, dtype=dtype))
+    result = grad if is_spare else torch.empty_like(grad, dtype=dtype)
+    spec = RescaleSpec(DTYPE_NAMES[grad.dtype], DTYPE_NAMES[dtype])
+    launch_on(grad.get_device(), spec, grad, result, grad.numel(), upstream)
+    return result
 
 
 loss_ahead = operator("head_loss", _forward, _fake, _save, _backward, tensors=6)

@@ -1,7 +1,6 @@
 """From each token's statistics to its loss, in plain PyTorch."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch
@@ -66,7 +65,7 @@ class Objective:
         self._has_target = self._counts = target != settings.ignore_index
         # NaN spreads from here to the loss and the gradients, with nothing read back to the host.
         is_valid = (target >= 0) & (target < classes.vocab)
-        self._validity = self._of_token = is_valid.float().where(is_valid, math.nan)
+        self._validity = self._of_token = is_valid.float() / is_valid  # 1, or else NaN
         if token_weight is not None:
             self._counts = self._counts & (token_weight != 0)
             self._of_token = self._of_token * token_weight
