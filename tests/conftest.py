@@ -15,6 +15,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 NO_GPU = "needs a Hopper GPU"
+NO_CARD_NEEDED = "slow, and needs no card"
 
 
 def pytest_configure(config):
@@ -30,18 +31,29 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_hopper():
         pytest.skip(NO_GPU)
+    if item.get_closest_marker("cardless") and has_hopper():
+        pytest.skip(NO_CARD_NEEDED)
     if item.get_closest_marker("dsl") and importlib.util.find_spec("cutlass") is None:
         pytest.skip("needs the CuTe DSL")
     torch.manual_seed(0)
 
 
+def pytest_runtest_teardown():
+    # Sixteen workers share the card.
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
+
+
 def pytest_terminal_summary(terminalreporter):
-    skipped = sum(NO_GPU in str(x.longrepr) for x in terminalreporter.stats.get("skipped", []))
-    if skipped:
-        terminalreporter.write_line(
-            f"No Hopper GPU here: {skipped} GPU tests were skipped, and no kernel was run.",
-            yellow=True,
-        )
+    notes = {
+        NO_GPU: "No Hopper GPU here: {} GPU tests were skipped, and no kernel was run.",
+        NO_CARD_NEEDED: "{} slow tests that need no card were skipped. "
+        "To run them: CUDA_VISIBLE_DEVICES= scripts/test",
+    }
+    for reason, note in notes.items():
+        skipped = terminalreporter.stats.get("skipped", [])
+        if count := sum(reason in str(report.longrepr) for report in skipped):
+            terminalreporter.write_line(note.format(count), yellow=True)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

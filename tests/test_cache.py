@@ -44,6 +44,7 @@ def builds(tmp_path, monkeypatch):
     return built
 
 
+@pytest.mark.cardless
 def test_eight_cold_processes_agree_and_a_ninth_compiles_nothing(tmp_path):
     processes = [start_python(COUNT_BUILDS, HOPPER_GEMM_CACHE_DIR=tmp_path) for _ in range(8)]
     assert {"1"} <= set(map(output_of, processes)) <= {"0", "1"}
@@ -67,6 +68,7 @@ def test_an_edited_epilogue_is_compiled_again(builds):
         assert len(builds) == total
 
 
+@pytest.mark.cardless
 def test_an_edited_kernel_is_compiled_again(tmp_path):
     shutil.copytree(ROOT / "hopper_gemm", tmp_path / "hopper_gemm")
     folder = tmp_path / "cache"
@@ -80,7 +82,7 @@ def test_another_dsl_version_is_compiled_again(builds, monkeypatch):
     cache.launcher(KERNEL)
     cache.launcher(KERNEL)
     assert len(builds) == 1
-    monkeypatch.setattr(compiler.dsl(), "__version__", "4.9.99")
+    monkeypatch.setattr(compiler.dsl(), "__version__", compiler.dsl().__version__ + ".post1")
     cache.launcher(KERNEL)
     assert len(builds) == 2
 

@@ -28,7 +28,7 @@ from hopper_gemm.plan.spec import GemmSpec, Layout
 from hopper_gemm.runtime import precompile
 from tests.helpers import E4M3, FP32, meta, run_python
 
-pytestmark = pytest.mark.dsl
+pytestmark = [pytest.mark.dsl, pytest.mark.cardless]
 
 
 def fused_plans():

@@ -233,7 +233,7 @@ def test_the_last_rows_of_more_than_two_to_the_31_logits():
 
 @given(st.integers(1, 2**24), st.sampled_from([("bfloat16", 8), ("float32", 4)]))
 def test_a_spread_holds_its_row(vocab, kind):
-    ctas, warps, laps = Spread.of(vocab, kind[0])
+    ctas, warps, laps, _ = Spread.of(vocab, kind[0])
     assert ctas <= MAX_CTAS and warps <= MAX_WARPS
     assert ctas * warps * laps * 32 * THREAD_VECTORS * kind[1] >= vocab
     assert laps == 1 or vocab * 16 // kind[1] > 2**20

@@ -26,7 +26,7 @@ def two_gpus(monkeypatch):
     monkeypatch.setattr(driver, "call", lambda name, *arguments: calls[name](*arguments))
     monkeypatch.setattr(gpu, "_thread", threading.local())
     monkeypatch.setattr(gpu, "_primary_context", gpu._primary_context.__wrapped__)
-    monkeypatch.setattr(gpu, "_check_supported", gpu._check_supported.__wrapped__)
+    monkeypatch.setattr(gpu, "check_supported", gpu.check_supported.__wrapped__)
     monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", "stream {}".format, raising=False)

@@ -22,12 +22,14 @@ def test_an_example_runs_and_checks_its_result(name):
     exec(code, {"__name__": __name__})
 
 
+@pytest.mark.cardless
 def test_the_llama_example_trains_alike_before_and_after_convert():
     output = run_python((ROOT / "examples/llama_block.py").read_text(), CUDA_VISIBLE_DEVICES="")
     stock, converted = map(float, re.findall(r"tokens/s, loss (\S+)", output))
     assert "1 MLPs fused" in output and converted == pytest.approx(stock, rel=0.01)
 
 
+@pytest.mark.cardless
 def test_the_gpt2_example_trains_alike_with_our_layers_and_loss(tmp_path):
     (text := tmp_path / "text.txt").write_text("Größe, 大小. " * 9)
     output = run_python((ROOT / "examples/gpt2.py").read_text(), text, CUDA_VISIBLE_DEVICES="")

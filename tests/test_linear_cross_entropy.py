@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import hopper_gemm as hg
-from hopper_gemm.ops import memo
+from hopper_gemm.ops import memo, product
 from hopper_gemm.ops.classifier import shards, statistics
 from hopper_gemm.ops.classifier.head import Head, Wanted
 from hopper_gemm.ops.classifier.objective import Classes, Objective, Settings
@@ -85,6 +85,7 @@ def test_the_options_together(device, route, without, reduction):
     run(device, route, [x for x in SHAPING if x != without] + extras, reduction=reduction)
 
 
+@pytest.mark.cardless
 @ROUTES
 def test_every_combination(route):
     for chosen in itertools.product([False, True], repeat=len(SHAPING)):
@@ -111,14 +112,13 @@ def test_frozen_tensors_cost_no_gemm(device, route, trains):
 
 @ROUTES
 def test_the_gemms_that_run(route, monkeypatch):
-    from hopper_gemm.ops.classifier import head
+    flops, multiply = [], product.reference
 
-    flops, product = [], head.product
-    monkeypatch.setattr(
-        head,
-        "product",
-        lambda a, b, *rest: flops.append(a.numel() * b.shape[1]) or product(a, b, *rest),
-    )
+    def counted(a, b, *others):
+        flops.append(a.numel() * b.shape[1])
+        return multiply(a, b, *others)
+
+    monkeypatch.setattr(product, "reference", counted)
     x, weight, target = layer(TOKENS, VOCAB, WIDTH, "cpu")
     loss = functools.partial(hg.linear_cross_entropy, workspace_bytes=budget_for(route))
 

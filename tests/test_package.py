@@ -58,6 +58,7 @@ def test_the_public_names():
     ]
 
 
+@pytest.mark.cardless
 def test_the_cpu_works_without_the_gpu_libraries():
     code = """
         import sys
@@ -78,6 +79,7 @@ def test_the_cpu_works_without_the_gpu_libraries():
     assert "pip install 'nvidia-cutlass-dsl[cu13]" in error
 
 
+@pytest.mark.cardless
 def test_a_wheel_works_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     source.mkdir()

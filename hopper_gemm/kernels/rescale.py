@@ -24,8 +24,8 @@ _ITEMS = 8  # of a thread
 class Arguments(NamedTuple):
     source: Int64
     target: Int64  # may be the source
-    count: Int64
     factor: Int64
+    count: Int64
 
 
 @cute.kernel

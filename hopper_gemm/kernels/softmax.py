@@ -160,16 +160,14 @@ def _find_row(spec: SoftmaxSpec, arguments: Arguments) -> _Row:
 @cute.jit
 def _prefetch(row: _Row, arguments: Arguments) -> None:
     """Each warp asks L2 for its part of a later row, so that DRAM never waits for a free SM."""
-    items, ahead = row.spec.vector_items, Int64(Int32(arguments.spread.ahead)) - 1
-    first = (row.thread + 1) * THREAD_VECTORS * items - (THREAD_VECTORS - 1) * items
+    items, later = row.spec.vector_items, row.index + Int64(arguments.spread.ahead)
+    first = (row.thread * THREAD_VECTORS + 1) * items
     vectors = min((row.vocab - first) >> items.bit_length() - 1, WARP * THREAD_VECTORS)
-    is_inside = (row.index + ahead < arguments.rows) & (vectors > 0) & (ahead >= 0)
-    if is_inside & (cute.arch.lane_idx() == 0):
-        address = (
-            row.at(arguments.logits, first) + ahead * arguments.logits.pitch * row.spec.item_bytes
-        )
+    if (later < arguments.rows) & (vectors > 0) & (cute.arch.lane_idx() == 0):
+        start, pitch = arguments.logits
+        address = start + (later * pitch + first) * row.spec.item_bytes & -VECTOR_BYTES
         code = "cp.async.bulk.prefetch.L2.global [$0], $1;"
-        ptx.emit(code, address & -VECTOR_BYTES, Int32(vectors * VECTOR_BYTES))
+        ptx.emit(code, address, Int32(vectors * VECTOR_BYTES))
 
 
 @cute.jit

@@ -1,5 +1,6 @@
 """Computes a product of plain tensors, below autograd and the dispatcher."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -79,6 +80,30 @@ def planned_call(
 ) -> Call | None:
     """For a caller with a quicker way to look it up. None where only `product` will do."""
     return _prepare(_Request(a, b, None, out_dtype, None, fusion)).call
+
+
+def bound_product(
+    a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None, fusion: Fusion
+) -> Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], list[torch.Tensor]]:
+    """`product` into an op's own buffers, which overlap nothing, at less host time.
+
+    The function that it returns takes tensors like the fusion's, and any `outs`.
+    """
+    out_dtype, call = None if out is None else out.dtype, None
+    if a.is_cuda:
+        key = memo.key((bound_product, fusion.form()), a, b, out, *fusion.tensors)
+        if (call := memo.recall(key)) is None:
+            call = _prepare(_Request(a, b, out, out_dtype, None, fusion)).call
+            memo.remember(key, call)
+
+    def run(tensors: Sequence[torch.Tensor], outs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if call is None:
+            return product(a, b, out, out_dtype, None, fusion._replace(tensors=tensors, outs=outs))
+        arguments = a, b, out, tensors, fusion.scalars, outs
+        results: list[torch.Tensor] = gpu.run_on(a.get_device(), call, *arguments)
+        return results
+
+    return run
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:

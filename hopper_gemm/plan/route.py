@@ -52,7 +52,8 @@ class Sizes(NamedTuple):
 
     def _room(self, trains_weight: bool) -> int:
         """The fp32 sum takes the place of the weight's gradient, until backward."""
-        return self.budget - self.vocab * self.width * (4 - self.item_bytes) * trains_weight
+        excess = self.vocab * self.width * (4 - self.item_bytes)
+        return self.budget - excess if trains_weight else self.budget
 
     @property
     def _logit_bytes(self) -> int:

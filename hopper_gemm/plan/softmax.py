@@ -1,5 +1,6 @@
 """What the classifier's kernels are compiled for, and how a row is spread over a cluster."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ MAX_WARPS = 32
 MAX_CTAS = 8
 TOKEN_WARPS = 8  # in a CTA of the kernels that give each token a warp
 _FEW_WARPS = 5  # several such CTAs share an SM, so that some load while the others compute
+_PREFETCH_BYTES = 3 << 20  # from 1 to 4 MiB it gains 2%; at 12, L2 drops rows before their turn
 
 # The shift of a row's exponentials starts this far above its target's logit. In fp32's range, which
 # is bf16's too, that leaves room for logits from 47 below the target's to far above it.
@@ -88,14 +90,16 @@ class Spread(NamedTuple):
     ctas: int
     warps: int  # of each
     laps: int  # above 1 only past 1 MiB, where a row no longer fits in its cluster's registers
-    ahead: int = 0
+    ahead: int  # rows, from this one to the one that it prefetches
 
     @staticmethod
+    @functools.lru_cache
     def of(vocab: int, dtype: str) -> "Spread":
-        warps = ceil_div(vocab * ITEM_BYTES[dtype], VECTOR_BYTES * THREAD_VECTORS * WARP)
+        row_bytes = vocab * ITEM_BYTES[dtype]
+        warps = ceil_div(row_bytes, VECTOR_BYTES * THREAD_VECTORS * WARP)
         ctas = min(MAX_CTAS, ceil_div(warps, _FEW_WARPS))
         laps = ceil_div(warps, ctas * MAX_WARPS)
-        return Spread(ctas, ceil_div(warps, ctas * laps), laps)
+        return Spread(ctas, ceil_div(warps, ctas * laps), laps, _PREFETCH_BYTES // row_bytes)
 
 
 def _true_fields(spec: object) -> list[str]:

@@ -42,7 +42,7 @@ def run_on(device: int, action: Callable[..., Any], *arguments: Any) -> Any:
 
 def card(device: int) -> Card:
     """Describes a Hopper GPU. Any other gets an error that says what is needed."""
-    _check_supported(device)
+    check_supported(device)
     found: Card = run_on(device, lambda _: _current_card(device))
     return found
 
@@ -78,7 +78,7 @@ def _primary_context(device: int) -> Any:
 
 
 @functools.cache
-def _check_supported(device: int) -> None:
+def check_supported(device: int) -> None:
     if not is_hopper(device):
         major, minor = torch.cuda.get_device_capability(device)
         raise RuntimeError(

@@ -95,12 +95,14 @@ class BoundGemm:
 
 
 def launch_on(device: int, kernel: compiler.Kernel, *arguments: Any) -> None:
-    """For a kernel that needs no plan. A tensor is passed as its address, and None as 0."""
-    gpu.card(device)  # refuses any other GPU
-    plain = tuple(
-        x.data_ptr() if isinstance(x, torch.Tensor) else 0 if x is None else x for x in arguments
-    )
-    gpu.run_on(device, lambda stream: cache.launcher(kernel)(plain, stream))
+    """For a kernel that needs no plan."""
+    gpu.check_supported(device)
+    launch = cache.launcher(kernel)
+    gpu.run_on(device, lambda stream: launch(arguments, stream))
+
+
+def addresses(*tensors: torch.Tensor | None) -> list[int]:
+    return [0 if x is None else x.data_ptr() for x in tensors]
 
 
 def _new_bytes(size: int) -> torch.Tensor:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from hopper_gemm.ops.checks import DTYPE_NAMES
-from hopper_gemm.ops.classifier.head import Gradients, Head, Measured, Wanted, new_gradients
-from hopper_gemm.ops.classifier.objective import Classes, Objective, Settings
+from hopper_gemm.ops.classifier.head import Gradients, Head, Wanted, join_fields, new_gradients
+from hopper_gemm.ops.classifier.objective import Classes, Objective, Settings, Statistics
 from hopper_gemm.ops.classifier.tokens import scratch_matrix
 from hopper_gemm.ops.dispatch import is_plain, operator, refuse_second_derivatives, wanted
 from hopper_gemm.plan.softmax import RescaleSpec
-from hopper_gemm.runtime.launch import launch_on
+from hopper_gemm.runtime.launch import addresses, launch_on
 
 Tensor = torch.Tensor
 
@@ -43,26 +43,29 @@ def _forward(
     )
     settings = Settings(reduction, ignore_index, label_smoothing, z_loss)
     objective = Objective(
-        target, Classes.of(target, len(weight), class_weight), token_weight, settings
+        target, Classes.of(target, weight.shape[0], class_weight), token_weight, settings
     )
     chunks = head.sizes(x, budget).tokens_ahead(trains_weight=needed[1])
     grads = new_gradients(x, weight, needed, None, torch.float32, torch.float32)
-    buffer = scratch_matrix(x, chunks[0].stop, len(weight))
-    parts = []
+    buffer = scratch_matrix(x, chunks[0].stop, weight.shape[0])
+    records = []
     for chunk in chunks:
         own, exponentials = x[chunk], buffer[: chunk.stop - chunk.start]
-        parts.append(head.measure(own, target[chunk], want, exponentials))
-        slopes = objective.slopes(parts[-1].statistics, chunk)
+        measured = head.measure(own, target[chunk], want, exponentials)
+        slopes = objective.slopes(measured.statistics, chunk)
         into = Gradients.of([grads[0][chunk], *grads[1:]], needed)
-        head.differentiate(own, exponentials, parts[-1], slopes, into, adds=chunk.start > 0)
-    whole = Measured.joined(parts)
-    best = x.new_empty(0, dtype=torch.float32) if whole.argmax is None else whole.argmax
-    return objective.loss(whole.statistics), best, grads[0], grads[1], grads[2]
+        head.differentiate(own, exponentials, measured, slopes, into, adds=chunk.start > 0)
+        records.append((*measured.statistics, measured.argmax))
+    *statistics, best = join_fields(records, torch.cat)
+    best = x.new_empty(0, dtype=torch.float32) if best is None else best
+    return objective.loss(Statistics(*statistics)), best, grads[0], grads[1], grads[2]
 
 
 def _fake(x: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     argmax, needed = arguments[-2:]
-    loss, best = (x.new_empty(size, dtype=torch.float32) for size in ((), x.shape[0] * argmax))
+    loss, best = (
+        x.new_empty(size, dtype=torch.float32) for size in ((), x.shape[0] if argmax else 0)
+    )
     return loss, best, *new_gradients(x, weight, needed, None, torch.float32, torch.float32)
 
 
@@ -89,7 +92,7 @@ def _scaled(grad: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
     is_spare = grad.dtype == dtype and not torch._C._autograd._get_current_graph_task_keep_graph()
     result = grad if is_spare else torch.empty_like(grad, dtype=dtype)
     spec = RescaleSpec(DTYPE_NAMES[grad.dtype], DTYPE_NAMES[dtype])
-    launch_on(grad.get_device(), spec, grad, result, grad.numel(), upstream)
+    launch_on(grad.get_device(), spec, *addresses(grad, result, upstream), grad.numel())
     return result
 
 

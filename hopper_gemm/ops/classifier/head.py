@@ -1,6 +1,6 @@
 """A language model's head: the GEMMs that measure its logits, and those of its gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from hopper_gemm.epilogues.taps import ColumnSum, RowMax, RowSum
 from hopper_gemm.ops.classifier import tokens
 from hopper_gemm.ops.classifier.objective import Statistics
 from hopper_gemm.ops.fusion import Fusion
-from hopper_gemm.ops.product import product
+from hopper_gemm.ops.product import bound_product, product
 from hopper_gemm.plan.program import ADD, DISCARD, PAD, STORE
 from hopper_gemm.plan.route import Sizes
 
@@ -40,8 +40,7 @@ class Measured(NamedTuple):
         if len(parts) == 1:
             return parts[0]
         join = (lambda each: torch.stack(each, 1).flatten()) if interleaves else torch.cat
-        fields = zip(*((*part.statistics, *part[1:]) for part in parts), strict=True)
-        vectors: list[Any] = [None if each[0] is None else join(each) for each in fields]
+        vectors = join_fields([(*part.statistics, *part[1:]) for part in parts], join)
         return Measured(Statistics(*vectors[:4]), *vectors[4:])
 
 
@@ -77,7 +76,7 @@ class Head(NamedTuple):
     ) -> Measured:
         """One GEMM; and a second, which the device skips unless a row was out of range."""
         targets = tokens.find_targets(x, self.weight, self.bias, target, self.cap, self.scale)
-        shifts, columns = targets.shifts[:, None], targets.columns[:, None]
+        shifts, columns = targets.shifts.unsqueeze(1), targets.columns.unsqueeze(1)
         pieces = [*self._logits(), RowMax(), *[softmax.RowArgmax()] * wanted.argmax]
         if wanted.total:
             weights = self.class_weight
@@ -89,14 +88,15 @@ class Head(NamedTuple):
         else:
             pieces.append(softmax.Exponential(shifts, columns))
 
+        flags = targets.flags.unbind()
+        fusion = _fusion([*pieces, OnlyIf(flags[0])], DISCARD if exponentials is None else PAD)
+        run = bound_product(x, self.weight.T, exponentials, fusion._replace(keeps_partials=True))
         partials: list[Tensor] = []
         others = torch.empty_like(targets.logits)
-        for turn, flag in enumerate(targets.flags):
+        for turn, flag in enumerate(flags):
             if not x.is_cuda and not flag:
                 break
-            fusion = _fusion([*pieces, OnlyIf(flag)], DISCARD if exponentials is None else PAD)
-            fusion = fusion._replace(outs=partials, keeps_partials=True)
-            _, *partials = product(x, self.weight.T, exponentials, None, None, fusion)
+            _, *partials = run([*fusion.tensors[:-1], flag], partials)
             tokens.total_rows(partials[0], partials[-1 - wanted.entropy], targets, turn, others)
 
         total = partials[1 + wanted.argmax].sum(0) if wanted.total else None
@@ -126,7 +126,7 @@ class Head(NamedTuple):
         )
         delivery, of_total = ADD if adds else STORE, slopes.total
         if into.x is not None:
-            pieces: list[Epilogue] = [RowScale(factors)]
+            pieces: list[Epilogue] = [RowScale(factors.unsqueeze(1))]
             if of_total is not None:
                 mixture = _row_times(self._class_weights(), self.weight)
                 pieces.append(softmax.AddOuter(of_total[:, None], mixture))
@@ -198,6 +198,13 @@ class Head(NamedTuple):
         return softmax.FullSoftmaxGrad(*fields)
 
 
+def join_fields(
+    records: Sequence[Sequence[Tensor | None]], join: Callable[[Any], Tensor]
+) -> list[Any]:
+    """Each field of the records, joined; or None, where they lack it."""
+    return [None if each[0] is None else join(each) for each in zip(*records, strict=True)]
+
+
 def new_gradients(
     x: Tensor,
     weight: Tensor,
@@ -222,7 +229,8 @@ def _fusion(pieces: Sequence[Epilogue], delivery: str) -> Fusion:
 def _multiply(
     a: Tensor, b: Tensor, out: Tensor, pieces: Sequence[Epilogue], delivery: str = STORE
 ) -> list[Tensor]:
-    return product(a, b, out, out.dtype, None, _fusion(pieces, delivery))
+    fusion = _fusion(pieces, delivery)
+    return bound_product(a, b, out, fusion)(fusion.tensors, ())
 
 
 def _row_times(vector: Tensor, matrix: Tensor) -> Tensor:

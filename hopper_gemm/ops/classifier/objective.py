@@ -62,21 +62,22 @@ class Objective:
         self, target: Tensor, classes: Classes, token_weight: Tensor | None, settings: Settings
     ) -> None:
         self._classes, self._settings = classes, settings
-        self._has_target = self._counts = target != settings.ignore_index
-        # NaN spreads from here to the loss and the gradients, with nothing read back to the host.
+        self._has_no_target = self._is_left_out = target == settings.ignore_index
+        # 1; or NaN for a target out of range, which spreads to the loss and the gradients.
         is_valid = (target >= 0) & (target < classes.vocab)
-        self._validity = self._of_token = is_valid.float() / is_valid  # 1, or else NaN
+        self._validity = is_valid.float().div_(is_valid).masked_fill_(self._has_no_target, 0)
+        self._of_token = self._weights = self._validity
         if token_weight is not None:
-            self._counts = self._counts & (token_weight != 0)
-            self._of_token = self._of_token * token_weight
-        self._of_token = self._weights = self._of_token.where(self._counts, 0)
+            self._is_left_out = self._is_left_out | (token_weight == 0)
+            weighted = self._validity * token_weight
+            self._of_token = self._weights = weighted.masked_fill_(self._is_left_out, 0)
         if classes.of_target is not None:
             self._weights = self._of_token * classes.of_target
         self._divisor = self._weights.sum() if settings.reduction == "mean" else None
 
     def log_probabilities(self, statistics: Statistics) -> Tensor:
-        validity = self._validity.where(self._has_target, 0)
-        return (-functional.softplus(statistics.odds) * validity).where(self._has_target, 0)
+        log_probabilities = -functional.softplus(statistics.odds) * self._validity
+        return log_probabilities.masked_fill_(self._has_no_target, 0)
 
     def loss(self, statistics: Statistics) -> Tensor:
         reduction, _, smoothing, z_loss = self._settings
@@ -89,7 +90,7 @@ class Objective:
         if statistics.total is not None:
             spread = self._classes.total_weight * statistics.logsumexp() - statistics.total
             losses = losses + spread * (self._of_token * (smoothing / self._classes.vocab))
-        losses = losses.where(self._counts, 0)
+        losses.masked_fill_(self._is_left_out, 0)
         if reduction == "none":
             return losses
         return losses.sum() if self._divisor is None else losses.sum() / self._divisor
@@ -117,4 +118,4 @@ class Objective:
     def _upstream(self) -> Tensor:
         if self._divisor is None:
             return self._of_token
-        return (self._of_token / self._divisor).where(self._counts, 0)
+        return (self._of_token / self._divisor).masked_fill_(self._is_left_out, 0)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from hopper_gemm.ops.checks import DTYPE_NAMES
 from hopper_gemm.plan.softmax import SMALLEST_SUM, VECTOR_BYTES, SoftmaxSpec, Spread
-from hopper_gemm.runtime.launch import launch_on
+from hopper_gemm.runtime.launch import addresses, launch_on
 
 Tensor = torch.Tensor
 
@@ -108,7 +108,7 @@ def _launch(
     )
     if rows:
         places = [*((x.data_ptr(), x.stride(0)) for x in matrices), (0, 0), (0, 0)][:3]
-        vectors = target, weights, results, upstream
+        vectors = addresses(target, weights, results, upstream)
         arguments = (rows, vocab or padded, padded, *places, *vectors, 1 / rows, ignore_index)
         launch_on(logits.get_device(), spec, *arguments, spread)
 

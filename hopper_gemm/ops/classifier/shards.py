@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from hopper_gemm.ops.classifier.head import Measured
+from hopper_gemm.ops.classifier.head import Measured, join_fields
 from hopper_gemm.ops.classifier.objective import Classes, Statistics
 
 Tensor = torch.Tensor
@@ -61,9 +61,8 @@ class Shards:
 
 def merge(parts: Sequence[Measured], firsts: Tensor) -> tuple[Statistics, Tensor | None]:
     """The whole vocabulary's statistics and any argmax, from shards that start at `firsts`."""
-    fields = zip(*((*part.statistics, part.largest, part.argmax) for part in parts), strict=True)
-    stacked: list[Any] = [None if each[0] is None else torch.stack(each) for each in fields]
-    target, others, total, entropy, largest, argmax = stacked
+    records = [(*part.statistics, part.largest, part.argmax) for part in parts]
+    target, others, total, entropy, largest, argmax = join_fields(records, torch.stack)
     whole = others.logsumexp(0)
     if entropy is not None:
         log_shares = others - whole

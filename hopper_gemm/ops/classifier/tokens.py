@@ -1,16 +1,13 @@
 """The small kernels round the head's GEMMs, each with its CPU reference."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from hopper_gemm.ops.checks import DTYPE_NAMES
-from hopper_gemm.ops.planning import view_of
 from hopper_gemm.plan import softmax
-from hopper_gemm.plan.problem import Matrix, broadcast_layout
 from hopper_gemm.plan.route import pitch_of
-from hopper_gemm.plan.spec import Layout
-from hopper_gemm.runtime.launch import launch_on
+from hopper_gemm.runtime.launch import addresses, launch_on
 
 Tensor = torch.Tensor
 
@@ -24,7 +21,8 @@ class Targets(NamedTuple):
 
 def scratch_matrix(like: Tensor, rows: int, cols: int) -> Tensor:
     """Whatever its width, TMA can address it."""
-    return like.new_empty((rows, pitch_of(cols, like.element_size())))[:, :cols]
+    pitch = pitch_of(cols, like.element_size())
+    return like.new_empty((rows, pitch))[:, :cols] if pitch > cols else like.new_empty((rows, cols))
 
 
 def find_targets(
@@ -38,11 +36,10 @@ def find_targets(
         shifts = (logits + softmax.HEADROOM).clamp(min=softmax.LOWEST_SHIFT)
         columns, flags = rows.where(has_target, -1).float(), logits.new_tensor([1, 0])
         return Targets(logits.where(has_target, -torch.inf), shifts, columns, flags)
-    sizes = len(x), len(x), len(x), 2
-    found = Targets(*(x.new_empty(size, dtype=torch.float32) for size in sizes))
+    found = Targets(*(x.new_empty(size, dtype=torch.float32) for size in (x.shape[0],) * 3 + (2,)))
     spec = softmax.TargetLogitsSpec(DTYPE_NAMES[x.dtype], _is_aligned(x) and _is_aligned(weight))
-    operands = x, _layout(x), weight, _layout(weight), bias, target
-    launch_on(x.get_device(), spec, *operands, cap, scale, *found)
+    operands = *_strided(x), *_strided(weight), *addresses(bias, target)
+    launch_on(x.get_device(), spec, *operands, cap, scale, *addresses(*found))
     return found
 
 
@@ -53,8 +50,9 @@ def total_rows(maxima: Tensor, sums: Tensor, targets: Targets, turn: int, others
     """
     _, shifts, _, flags = targets
     if others.is_cuda:
-        arguments = len(others), len(sums), maxima, sums, shifts, others, flags[turn], flags[1]
-        launch_on(others.get_device(), softmax.RowTotalsSpec(), *arguments)
+        first_flag = flags.data_ptr()
+        vectors = *addresses(maxima, sums, shifts, others), first_flag + 4 * turn, first_flag + 4
+        launch_on(others.get_device(), softmax.RowTotalsSpec(), *sums.shape[::-1], *vectors)
     else:
         others.copy_(shifts + sums.sum(0).clamp(min=softmax.SMALLEST_SUM).log())
         maximum = maxima.amax(0)
@@ -88,17 +86,19 @@ def scale_tokens(
         return factors, scaled.copy_(x * factors[:, None])
     factors = torch.empty_like(others)
     spec = softmax.ScaleTokensSpec(DTYPE_NAMES[x.dtype], _is_aligned(x))
-    matrices = x, _layout(x), scaled, _layout(scaled), exponentials, exponentials.stride(0)
+    matrices = *_strided(x), *_strided(scaled), exponentials.data_ptr(), exponentials.stride(0)
     vectors = columns, shifts, others, of_target.contiguous(), of_others.contiguous(), factors
-    launch_on(x.get_device(), spec, *matrices, *vectors)
+    launch_on(x.get_device(), spec, *matrices, *addresses(*vectors))
     return factors, scaled
 
 
-def _layout(matrix: Tensor) -> Layout:
-    return broadcast_layout(view_of(matrix), ())
+def _strided(matrix: Tensor) -> tuple[int, tuple[Any, ...]]:
+    """Its address and its `Layout`."""
+    return matrix.data_ptr(), (*matrix.shape, *matrix.stride(), (), ())
 
 
 def _is_aligned(matrix: Tensor) -> bool:
-    item_bytes = matrix.element_size()
-    rows_start_aligned = Matrix(_layout(matrix), view_of(matrix).aligned).is_row_major(item_bytes)
-    return rows_start_aligned and matrix.shape[1] * item_bytes % softmax.VECTOR_BYTES == 0
+    """Whether each row is whole vectors."""
+    (pitch, step), item_bytes = matrix.stride(), matrix.element_size()
+    offsets = matrix.data_ptr() | pitch * item_bytes | matrix.shape[1] * item_bytes
+    return step == 1 and offsets % softmax.VECTOR_BYTES == 0
