@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import hopper_gemm as hg
-from hopper_gemm.bench import machine, table
+from hopper_gemm.bench import machine, soak, table
 from hopper_gemm.bench.cli import main
 from hopper_gemm.bench.meter import Method
 from hopper_gemm.bench.results import Case, Measurement, Results
@@ -20,7 +20,20 @@ from tests.helpers import ROOT, assert_exact, operands
 def test_power_is_taken_between_steps_of_the_energy_counter():
     # 700 W, on a counter that steps every 100 ms, through a window that starts mid-step.
     samples = [Sample(t / 100, 70_000 * (t // 10), 1400, 0x4) for t in range(13, 68)]
-    assert summarise(samples) == Reading(pytest.approx(700), 1400, True)
+    assert summarise(samples) == Reading(pytest.approx(700), 1400, True, ("power cap",))
+
+
+def test_a_brief_throttle_is_shown():
+    samples = [Sample(t, None, 1400, 0x44 if t == 3 else 0x1) for t in range(9)]
+    assert summarise(samples)[2:] == (False, ("power cap", "temperature, in hardware"))
+
+
+def test_a_soak_counts_every_result_whose_bits_change():
+    results = iter([[0.0, 1.0], [0.0, 1.0], [-0.0, 1.0], [0.0, 1.0]])
+    contender = soak.Repeatable(lambda: torch.tensor(next(results)))
+    for _ in range(4):
+        contender()
+    assert (contender.calls, contender.changes) == (4, 1)
 
 
 def test_refused_queries_leave_their_figures_out():
@@ -45,7 +58,11 @@ def test_the_check_catches(dtype, fault):
 def test_a_version_1_result_file_opens_whole(tmp_path):
     original = ROOT / "tests/data/results-v1.json"
     Results.load(original).save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(original.read_text())
+    again = json.loads((tmp_path / "again.json").read_text())
+    for measurement in (x for case in again["cases"] for x in case["measurements"]):
+        for key in ("round_ends", "round_watts", "round_clock_mhz", "round_throttles"):
+            assert measurement.pop(key) == []  # optional, and this file has none
+    assert again == json.loads(original.read_text())
 
 
 def test_the_table_shows_failures_skips_and_names_as_they_are(capsys):
@@ -92,6 +109,7 @@ def test_explain_shows_the_whole_plan(capsys):
         (["bench", "--suite", "nope"], "Choose from: square"),
         (["bench", "--csv", "missing.csv"], "missing.csv"),
         (["bench", "64", "--config", "stages=9"], "fewer stages"),
+        (["soak", "64", "128"], "one shape"),
         (["explain"], "name a shape"),
     ],
 )
@@ -113,6 +131,27 @@ def test_bench_writes_results_and_skips_what_is_too_large(capsys, tmp_path):
         ("ours", True),
     ]
     assert "GiB" in huge.skipped and "skipped" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_soak(capsys, monkeypatch, tmp_path, is_faulty):
+    calls = torch.zeros((), device="cuda")
+
+    def faulty(a, b, out):  # its thousandth result alone is off
+        hg.matmul(a, b, out=out)[0, 0] += calls.add_(1) == 1000
+        return out
+
+    if is_faulty:
+        monkeypatch.setattr(soak, "ours", lambda config: faulty)
+    status = main(["soak", "512", "--seconds=2", f"--json={tmp_path / 'soak.json'}"])
+    [[measurement]] = (case.measurements for case in Results.load(tmp_path / "soak.json").cases)
+    text = capsys.readouterr().out
+    assert status == is_faulty and text.count("TFLOP/s") == 2
+    if is_faulty:
+        assert "BITS CHANGED" in text and measurement.error.startswith("1 of ")
+    else:
+        assert "the same bits" in text and len(measurement.round_ends) == 2
 
 
 @pytest.mark.gpu

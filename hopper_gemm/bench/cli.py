@@ -52,6 +52,11 @@ def _run(arguments: argparse.Namespace) -> int:
         )
         configs = configs or ({"ours": None} if gemms else _HEADLINE_CONFIGS)
         return commands.bench(gemms or defaults(_HEADLINE_SHAPES), configs, method, arguments.json)
+    if arguments.command == "soak":
+        configs = configs or {"ours": None}
+        return commands.soak(
+            gemms or defaults(["8192"]), configs, arguments.seconds, arguments.json
+        )
     if arguments.command == "compile":
         configs = configs or {"ours": None}
         return commands.compile_ahead(
@@ -71,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(dest="command", required=True)
     summaries = {
         "bench": "time our kernels against cuBLAS (by default, three squares in two minutes)",
+        "soak": "run one shape for long, showing throttling and checking every result's bits",
         "explain": "show how shapes would run; needs no GPU",
         "tune": "time the candidates for shapes, and keep the winners for later calls",
         "compile": "fill the kernel cache, for some shapes or by default for any; needs no GPU",
@@ -88,11 +94,14 @@ def _parser() -> argparse.ArgumentParser:
             add("--config", action="append", help="such as tile_n=192,cluster=2x1; may be repeated")
         if name in ("explain", "compile"):
             add("--out-dtype", choices=("bf16", "fp16", "fp32"), help="default: that of the inputs")
-        else:
+        elif name != "soak":
             add("--mode", choices=("sustained", "burst"), help="default: burst for lists of shapes")
             add("--seconds", type=_positive, help="of timing, for each contender on each shape")
     add = subparsers.choices["bench"].add_argument
     add("--json", type=Path, default="hopper-gemm-results.json", help="default: %(default)s")
+    add = subparsers.choices["soak"].add_argument
+    add("--seconds", type=_positive, default=180, help="default: %(default)s")
+    add("--json", type=Path, default="hopper-gemm-soak.json", help="default: %(default)s")
     add = subparsers.choices["explain"].add_argument
     add("--picture", action="store_true", help="draw which SM takes which tile")
     add = subparsers.choices["tune"].add_argument

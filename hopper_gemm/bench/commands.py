@@ -9,6 +9,7 @@ import torch
 from hopper_gemm.bench import machine, table
 from hopper_gemm.bench.meter import Method
 from hopper_gemm.bench.runner import open_runner, plan_of, problem_of
+from hopper_gemm.bench.soak import run_soak
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.plan import explanation, planner
 from hopper_gemm.plan.config import Config
@@ -28,8 +29,7 @@ def bench(gemms: list[Gemm], configs: Configs, method: Method, output: Path) -> 
         _print_kernels(plans)
         print("\nThese kernels compiled. Timing them needs a Hopper card (H100, H200 or GH200).")
         return 0
-    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise ValueError(f"--json: cannot write {output}. Name a file in a folder that you own.")
+    _check_writable(output)
     precompile.fill_cache(kernel for _, _, plan in plans for kernel in plan.kernels())
     with open_runner() as runner:
         for gemm in gemms:
@@ -38,6 +38,15 @@ def bench(gemms: list[Gemm], configs: Configs, method: Method, output: Path) -> 
     table.print_results(runner.results)
     print(f"Results are in {output}.")
     return any(result.error for case in runner.results.cases for result in case.measurements)
+
+
+def soak(gemms: list[Gemm], configs: Configs, seconds: float, output: Path) -> int:
+    if len(gemms) > 1 or len(configs) > 1:
+        raise ValueError("a soak runs one shape, with one config. Name only one.")
+    if not machine.has_hopper():
+        raise ValueError("a soak needs a Hopper card (H100, H200 or GH200).")
+    _check_writable(output)
+    return run_soak(gemms[0], next(iter(configs.values())), seconds, output)
 
 
 def explain(
@@ -99,6 +108,11 @@ def tune(gemms: list[Gemm], count: int, method: Method) -> int:
     table.print_table(("shape", "winner"), ("planner / cuBLAS", "winner / cuBLAS"), rows)
     print(f"\n{len(rows)} of {len(candidates)} shapes were tuned, into {tuning.file_path()}.")
     return not rows
+
+
+def _check_writable(output: Path) -> None:
+    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise ValueError(f"--json: cannot write {output}. Name a file in a folder that you own.")
 
 
 def _plans(gemms: list[Gemm], configs: Configs) -> list[tuple[Gemm, str, Plan]]:

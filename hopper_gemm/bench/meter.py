@@ -7,7 +7,7 @@ short ones, and rotates through enough inputs that none is still in L2 when its 
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -56,9 +56,10 @@ class Unusual:
         return self.run(*tensors)
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     seconds: float  # of one call
     reading: Reading
+    end: float = 0.0  # in seconds since the meter was made
 
 
 class _Graph(NamedTuple):
@@ -73,7 +74,7 @@ class Meter:
         self._telemetry = telemetry
         self._stream = torch.cuda.Stream()
         self._events = [driver.call("cuEventCreate", 0) for _ in range(2)]
-        self._hot_at = -math.inf
+        self._hot_at, self._start = -math.inf, time.monotonic()
 
     def measure(
         self,
@@ -99,9 +100,19 @@ class Meter:
         return [
             Measurement(name, error=errors[name])
             if name in errors
-            else _summary(name, workload, windows[name], baseline)
+            else summary(name, workload, windows[name], baseline)
             for name in contenders
         ]
+
+    def watch(self, workload: Workload, contender: Contender, seconds: float) -> Iterator[Window]:
+        """Checks one contender, and then runs it for as long as its windows are asked for."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            sets = [workload.new_tensors()]
+            expected = workload.expected(sets[0])
+            graph = self._checked(contender, workload, sets, expected, Method.of("sustained"))
+        while True:
+            yield self._window(graph, seconds)
 
     def _checked(
         self,
@@ -147,9 +158,9 @@ class Meter:
 
     def _interleave(
         self, graphs: dict[str, _Graph], method: Method, progress: Callable[[float], None]
-    ) -> dict[str, list[_Window]]:
+    ) -> dict[str, list[Window]]:
         names = list(graphs)
-        windows: dict[str, list[_Window]] = {name: [] for name in names}
+        windows: dict[str, list[Window]] = {name: [] for name in names}
         if names and method.mode == "sustained":
             self._settle(graphs[names[0]])
         elif names:  # an idle card lets its first window run up to a tenth faster
@@ -168,19 +179,20 @@ class Meter:
         least, most = (2, 2) if is_hot else _SETTLE_WINDOWS
         states = []
         for _ in range(most):
-            seconds, reading = self._window(graph, _SETTLE_WINDOW_SECONDS)
+            seconds, reading, _ = self._window(graph, _SETTLE_WINDOW_SECONDS)
             states.append((seconds, reading.watts or 0, reading.clock_mhz or 0))
             if len(states) >= least and all(
                 math.isclose(*pair, rel_tol=_SETTLED) for pair in zip(*states[-2:], strict=True)
             ):
                 return
 
-    def _window(self, graph: _Graph, seconds: float) -> _Window:
+    def _window(self, graph: _Graph, seconds: float) -> Window:
         replays = max(1, round(seconds * (1 - _LEAD_IN) / graph.seconds))
         self._replay(graph, max(1, round(seconds * _LEAD_IN / graph.seconds)))
         elapsed = self._time(graph, replays)
         end = time.monotonic()
-        return _Window(elapsed / replays / graph.calls, self._telemetry.between(end - elapsed, end))
+        reading = self._telemetry.between(end - elapsed, end)
+        return Window(elapsed / replays / graph.calls, reading, end - self._start)
 
     def _time(self, graph: _Graph, replays: int) -> float:
         return self._timed(lambda: self._replay(graph, replays))
@@ -209,13 +221,13 @@ def _rotation(workload: Workload, method: Method) -> int:
     return min(_MAX_GRAPH_CALLS, math.ceil(_L2_MULTIPLE * l2_bytes / workload.bytes))
 
 
-def _summary(
-    name: str, workload: Workload, windows: list[_Window], baseline: list[_Window] | None
+def summary(
+    name: str, workload: Workload, windows: list[Window], baseline: list[Window] | None
 ) -> Measurement:
     seconds = statistics.median(window.seconds for window in windows)
     ratios = [theirs.seconds / ours.seconds for theirs, ours in zip(baseline or (), windows)]  # noqa: B905
     watts, clock_mhz, limited = map(
-        _mean, zip(*(window.reading for window in windows), strict=True)
+        _mean, zip(*(window.reading[:3] for window in windows), strict=True)
     )
     tflops = workload.flops / seconds / 1e12
     return Measurement(
@@ -229,6 +241,10 @@ def _summary(
         clock_mhz=clock_mhz,
         power_limited=None if limited is None else limited > 0.5,
         round_seconds=[window.seconds for window in windows],
+        round_ends=[window.end for window in windows],
+        round_watts=[window.reading.watts for window in windows],
+        round_clock_mhz=[window.reading.clock_mhz for window in windows],
+        round_throttles=[list(window.reading.throttles) for window in windows],
     )
 
 

@@ -27,6 +27,11 @@ class Measurement:
     clock_mhz: float | None = None
     power_limited: bool | None = None
     round_seconds: list[float] = field(default_factory=list)
+    # Each of these has an entry for each round, or none at all.
+    round_ends: list[float] = field(default_factory=list)  # in seconds since the run began
+    round_watts: list[float | None] = field(default_factory=list)
+    round_clock_mhz: list[float | None] = field(default_factory=list)
+    round_throttles: list[list[str]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -61,14 +61,14 @@ def _figures(result: Measurement) -> list[str]:
         return ["failed"]
     return [
         f"{result.seconds * 1e6:.1f}",
-        _number(result.tflops, ".1f"),
-        f"{_number(result.ratio, '.3f')} ±{_number(result.ratio_spread, '.3f')}",
-        _number(result.watts, ".0f"),
-        _number(result.tflop_per_joule, ".3f"),
-        _number(result.clock_mhz, ".0f"),
+        number(result.tflops, ".1f"),
+        f"{number(result.ratio, '.3f')} ±{number(result.ratio_spread, '.3f')}",
+        number(result.watts, ".0f"),
+        number(result.tflop_per_joule, ".3f"),
+        number(result.clock_mhz, ".0f"),
         {True: "yes", False: "no", None: "-"}[result.power_limited],
     ]
 
 
-def _number(value: float | None, style: str) -> str:
+def number(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)

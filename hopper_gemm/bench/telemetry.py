@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 import torch
 
 _POLL_SECONDS = 0.01
-_POWER_CAP = 0x4  # among the clock event reasons
+_KEPT_SAMPLES = 60_000  # ten minutes: a soak may run for days
+_POWER_CAP = "power cap"
+_THROTTLES = {  # among NVML's clock event reasons
+    0x4: _POWER_CAP,
+    0x8: "hardware slowdown",
+    0x20: "temperature",
+    0x40: "temperature, in hardware",
+    0x80: "power brake",
+}
 _SM_CLOCK = 1  # cuda-python releases disagree on its name
 
 
@@ -27,6 +35,7 @@ class Reading(NamedTuple):
     watts: float | None
     clock_mhz: float | None
     power_limited: bool | None
+    throttles: tuple[str, ...] = ()  # that any sample showed
 
 
 class Telemetry:
@@ -74,6 +83,8 @@ class Telemetry:
             clock = self._ask_card(nvml.device_get_clock_info, _SM_CLOCK)
             reasons = self._ask_card(nvml.device_get_current_clocks_event_reasons)
             self._samples.append(Sample(now, energy, clock, reasons))
+            if len(self._samples) > 2 * _KEPT_SAMPLES:
+                self._samples = self._samples[-_KEPT_SAMPLES:]
 
     def _ask_card(self, query: Callable[..., Any], *arguments: Any) -> Any:
         return None if self._device is None else self._ask(query, self._device, *arguments)
@@ -97,9 +108,11 @@ def summarise(samples: list[Sample]) -> Reading:
     if len(steps) > 2:
         watts = (steps[-1][1] - steps[0][1]) / (steps[-1][0] - steps[0][0]) / 1000
     clocks = [sample.clock_mhz for sample in samples if sample.clock_mhz is not None]
-    capped = [bool(sample.reasons & _POWER_CAP) for sample in samples if sample.reasons is not None]
+    reasons = [sample.reasons for sample in samples if sample.reasons is not None]
+    counts = {name: sum(bool(each & bit) for each in reasons) for bit, name in _THROTTLES.items()}
     return Reading(
         watts,
         statistics.fmean(clocks) if clocks else None,
-        2 * sum(capped) > len(capped) if capped else None,
+        2 * counts[_POWER_CAP] > len(reasons) if reasons else None,
+        tuple(name for name, count in counts.items() if count),
     )
