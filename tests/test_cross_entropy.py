@@ -3,11 +3,13 @@
 import functools
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import hopper_gemm as hg
 from hopper_gemm.plan.softmax import MAX_CTAS, MAX_WARPS, THREAD_VECTORS, Spread
@@ -182,6 +184,26 @@ def test_the_logits_stay_unless_in_place_is_asked_for(device):
     assert grad.data_ptr() == logits.data_ptr() and torch.equal(grad, first)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_in_place_under_checkpointing_spares_logits_that_another_node_needs(device):
+    x, target = torch.randn(8, 11, device=device), targets((8,), 11, device)
+
+    def ours(x):
+        return checkpoint(
+            lambda y: hg.cross_entropy(y.tanh(), target, inplace=True), x, use_reentrant=False
+        )
+
+    assert_matches(ours, lambda x: functional.cross_entropy(x.tanh(), target), [x])
+
+
+def test_what_else_pytorch_takes():
+    arguments = torch.randn(5), torch.tensor([3])
+    got, want = (
+        f(*arguments, ignore_index=np.int64(2))
+        for f in (hg.cross_entropy, functional.cross_entropy)
+    )
+    torch.testing.assert_close(got, want)
 
 
 def test_compiled(device):

@@ -133,6 +133,9 @@ def test_the_gemms_that_run(route, monkeypatch):
     assert gemms() == 3 + (route == RECOMPUTE)
     with torch.no_grad():
         assert not loss(x, weight, target).requires_grad and gemms() == 1
+        bias = torch.zeros(VOCAB, dtype=BF16).index_fill(0, torch.tensor(0), -math.inf)
+        loss(x, weight, target.where(target != 0, 1), linear_bias=bias)
+        assert gemms() == 1  # a banned class does not make an ignored row look out of range
 
 
 @pytest.mark.parametrize("size", [(1, 1003, 72), (9, 50257, 72), (300, 9, 75), (131, 2, 1)])
@@ -266,6 +269,26 @@ def test_backward_twice(device, route):
     )
     first = [x.clone() for x in torch.autograd.grad(loss, leaves, retain_graph=True)]
     assert_same(list(torch.autograd.grad(loss, leaves)), first)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_a_mean_is_as_accurate_when_recomputed(device, dtype):
+    # 1/1020 is as far as can be from a bf16, and a probability over 1020 underflows in fp16.
+    x, weight, _ = layer(1020, 8192, WIDTH, device, dtype)
+    target = targets((1020,), 8192, device, ignores=False)
+    assert_right(x * (4 if dtype == FP16 else 0.25), weight / 4, target, workspace_bytes=1 << 20)
+
+
+@ROUTES
+def test_smoothing_that_nearly_cancels_the_softmax(device, route):
+    x, weight, target = layer(TOKENS, VOCAB, WIDTH, device)
+    assert_right(x + 1, weight / 64, target, label_smoothing=0.9, workspace_bytes=budget_for(route))
+
+
+def test_meta_tensors_give_shapes():
+    x, weight = (torch.empty(rows, 8, device="meta", requires_grad=True) for rows in (5, 7))
+    hg.linear_cross_entropy(x, weight, torch.empty(5, dtype=torch.long, device="meta")).backward()
+    assert (x.grad.shape, weight.grad.shape) == ((5, 8), (7, 8))
 
 
 def test_many_chunks_are_as_accurate_as_one(device):

@@ -1,6 +1,7 @@
 """Each token's logit for its target, ahead of the GEMM, and from that the shift of its row.
 
-A warp takes a token. One whose target is not among these classes takes its shift from class 0.
+A warp takes a token. One whose target is not among these classes takes class 0's logit as its
+shift, without the bias, which may ban that class.
 """
 
 import math
@@ -54,14 +55,16 @@ def target_logits(spec: Constexpr[TargetLogitsSpec], arguments: Arguments) -> No
         has_target = (target >= 0) & (target < arguments.weight_layout.rows)
         row = Uint32(target) * has_target
         logit = across_warp(OPERATIONS["add"], _dot(spec, arguments, token, row))
-        if arguments.bias != 0:
+        if has_target & (arguments.bias != 0):
             logit += read(arguments.bias, row, tma.DTYPES[spec.dtype]).to(Float32)
         if arguments.cap != 0:
             logit = arguments.cap * cute.math.tanh(logit / arguments.cap)
         logit *= arguments.scale
         if lane == 0:
             write(arguments.logits, token, either(has_target, logit, -math.inf))
-            shift = ptx.compute("max", logit + HEADROOM, Float32(LOWEST_SHIFT))
+            shift = ptx.compute(
+                "max", logit + either(has_target, HEADROOM, 0), Float32(LOWEST_SHIFT)
+            )
             write(arguments.shifts, token, shift)
             write(arguments.columns, token, either(has_target, Float32(row), -1))
         if (token == 0) & (lane < 2):

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 
 from hopper_gemm.ops.checks import check_tensor
@@ -19,7 +20,7 @@ def checked_settings(
 ) -> Settings:
     if reduction not in ("none", "mean", "sum"):
         raise ValueError(f"reduction is {reduction!r}. Use 'none', 'mean' or 'sum'.")
-    check_integer("ignore_index", ignore_index)
+    ignore_index = as_integer("ignore_index", ignore_index)
     _check_number("label_smoothing", label_smoothing)
     if not 0 <= label_smoothing <= 1:
         raise RuntimeError(f"label_smoothing is {label_smoothing}. Use a number from 0 to 1.")
@@ -34,13 +35,13 @@ def check_shaping(softcap: Any, temperature: Any, workspace_bytes: Any) -> None:
         _check_positive("softcap", softcap)
     _check_positive("temperature", temperature)
     if workspace_bytes is not None:
-        check_integer("workspace_bytes", workspace_bytes)
-        _check_positive("workspace_bytes", workspace_bytes)
+        _check_positive("workspace_bytes", as_integer("workspace_bytes", workspace_bytes))
 
 
-def check_integer(name: str, value: Any) -> None:
-    if not isinstance(value, int | torch.SymInt) or isinstance(value, bool):
-        raise TypeError(f"{name} is a {type(value).__name__}. Pass a Python integer.")
+def as_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt | np.integer):
+        raise TypeError(f"{name} is a {type(value).__name__}. Pass an integer.")
+    return int(value) if isinstance(value, np.integer) else cast(int, value)
 
 
 def _check_number(name: str, value: Any) -> None:

@@ -8,7 +8,7 @@ from torch.nn import _reduction
 from hopper_gemm.ops.checks import check_values
 from hopper_gemm.ops.classifier import rows
 from hopper_gemm.ops.classifier.arguments import (
-    check_integer,
+    as_integer,
     check_vocab,
     checked_settings,
     flat_target,
@@ -45,6 +45,8 @@ def cross_entropy(
     logits = logits.movedim(1, -1) if logits.dim() > 2 else logits
     *shape, vocab = logits.shape
     check_vocab("logits", vocab)
+    if not shape and getattr(target, "shape", None) == (1,):  # PyTorch takes this too
+        target = target[0]
     target = flat_target(target, shape, logits.device)
     weight = flat_weights("weight", weight, (vocab,), logits.device)
     classes = Classes.of(target, vocab, weight)
@@ -77,12 +79,10 @@ def fused_classifier(
     """
     _check_writable("logits", logits)
     *shape, columns = logits.shape
-    check_integer("ignore_index", ignore_index)
-    if vocab_size is not None:
-        check_integer("vocab_size", vocab_size)
-        if not 0 < vocab_size <= columns:
-            raise ValueError(f"vocab_size is {vocab_size}. Use 1 to {columns}, logits' columns.")
-    vocab = columns if vocab_size is None else vocab_size
+    ignore_index = as_integer("ignore_index", ignore_index)
+    vocab = columns if vocab_size is None else as_integer("vocab_size", vocab_size)
+    if vocab_size is not None and not 0 < vocab <= columns:
+        raise ValueError(f"vocab_size is {vocab}. Use 1 to {columns}, logits' columns.")
     check_vocab("logits", vocab)
     target = flat_target(target, shape, logits.device)
     dlosses = flat_weights("dlosses", dlosses, shape, logits.device)
@@ -164,7 +164,9 @@ def _fake(logits: Tensor, *_: Any) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.has_total, ctx.inplace = inputs
+    *tensors, ctx.has_total, inplace = inputs
+    # Under hooks, as in checkpointing, autograd would not notice that another node needs them.
+    ctx.inplace = inplace and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     ctx.save_for_backward(*tensors, output)
 
 

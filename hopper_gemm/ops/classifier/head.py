@@ -10,7 +10,7 @@ from hopper_gemm.epilogues.add import Bias
 from hopper_gemm.epilogues.base import Chain, Epilogue, flatten
 from hopper_gemm.epilogues.condition import OnlyIf
 from hopper_gemm.epilogues.recipe import recipe_of
-from hopper_gemm.epilogues.scale import RowScale, Scale
+from hopper_gemm.epilogues.scale import ColumnScale, RowScale, Scale
 from hopper_gemm.epilogues.taps import ColumnSum, RowMax, RowSum
 from hopper_gemm.ops.classifier import tokens
 from hopper_gemm.ops.classifier.objective import Statistics
@@ -20,6 +20,8 @@ from hopper_gemm.plan.program import ADD, DISCARD, PAD, STORE
 from hopper_gemm.plan.route import Sizes
 
 Tensor = torch.Tensor
+
+_LARGEST_ENTRY = 1024  # the entropy's term may make it twenty times that, which fp16 still holds
 
 
 class Wanted(NamedTuple):
@@ -94,7 +96,7 @@ class Head(NamedTuple):
         partials: list[Tensor] = []
         others = torch.empty_like(targets.logits)
         for turn, flag in enumerate(flags):
-            if not x.is_cuda and not flag:
+            if x.is_cpu and not flag:
                 break
             _, *partials = run([*fusion.tensors[:-1], flag], partials)
             tokens.total_rows(partials[0], partials[-1 - wanted.entropy], targets, turn, others)
@@ -137,7 +139,7 @@ class Head(NamedTuple):
                 pieces = [softmax.AddOuter(self._class_weights()[:, None], _row_times(of_total, x))]
             _multiply(exponentials.T, scaled, into.weight, pieces, delivery)
         if into.bias is not None:
-            grad = _row_times(factors, exponentials)[0]
+            grad = _row_times(factors, exponentials)
             if of_total is not None:
                 grad += of_total.sum() * self._class_weights()
             (into.bias.add_ if adds else into.bias.copy_)(grad)
@@ -152,6 +154,8 @@ class Head(NamedTuple):
     ) -> None:
         """Three GEMMs for each slice of the classes. With several slices, `into.x` is fp32."""
         slopes, buffer = self._unscaled(slopes), tokens.scratch_matrix(x, len(x), slices[0].stop)
+        unit = _unit_of(slopes)
+        slopes = Statistics._make(None if each is None else each / unit for each in slopes)
         for classes in slices:
             own: list[Any] = [None if each is None else each[classes] for each in self[:3]]
             head = Head._make([*own, self.cap, self.scale])
@@ -159,11 +163,13 @@ class Head(NamedTuple):
             pieces += [ColumnSum()] * (into.bias is not None)
             grad, *sums = _multiply(x, head.weight.T, buffer[:, : len(head.weight)], pieces, PAD)
             if into.x is not None:
-                _multiply(grad, head.weight, into.x, [], ADD if classes.start else STORE)
+                _multiply(
+                    grad, head.weight, into.x, [ColumnScale(unit)], ADD if classes.start else STORE
+                )
             if into.weight is not None:
-                _multiply(grad.T, x, into.weight[classes], [])
+                _multiply(grad.T, x, into.weight[classes], [ColumnScale(unit)])
             if into.bias is not None:
-                into.bias[classes] = sums[0]
+                into.bias[classes] = sums[0] * unit
 
     @property
     def _tightness(self) -> float:
@@ -234,7 +240,19 @@ def _multiply(
 
 
 def _row_times(vector: Tensor, matrix: Tensor) -> Tensor:
-    return product(vector[None].to(matrix.dtype), matrix, None, torch.float32)[0]
+    """In two terms: where a vector's elements are equal, their rounding would not average out."""
+    high = vector.to(matrix.dtype)
+    terms = torch.stack([high, (vector - high).to(matrix.dtype)])
+    return product(terms, matrix, None, torch.float32)[0].sum(0)
+
+
+def _unit_of(slopes: Statistics) -> Tensor:
+    """What the logits' gradient is stored in multiples of.
+
+    Most targets' entries then round to a power of two, not all the same way; and fp16 has room.
+    """
+    sizes = torch.stack([x for x in slopes if x is not None]).abs().nan_to_num(0, 0)
+    return (sizes.amax() / _LARGEST_ENTRY).clamp(min=torch.finfo(torch.float32).tiny)
 
 
 def _entropy(sums: Tensor, moments: Tensor) -> Tensor:

@@ -83,7 +83,7 @@ def linear_cross_entropy(
     heads = _heads(Head(linear_weight, linear_bias, weight, float(softcap or 0), 1 / temperature))
     want = Wanted(settings.label_smoothing > 0, bool(return_entropy), bool(return_argmax))
     needed = [needs_grad(each) for each in (x, linear_weight, linear_bias)]
-    sizes = heads[0].sizes(x, workspace_bytes)
+    sizes = heads[0].sizes(x, workspace_bytes and int(workspace_bytes))
     route = RECOMPUTE
     if any(needed) and len(heads) == 1 and heads[0].can_keep(want):
         is_scalar = reduction != "none" and not return_log_probs and group is None

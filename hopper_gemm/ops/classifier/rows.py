@@ -145,7 +145,7 @@ def _classified(
     logits: Tensor, target: Tensor, upstream: Tensor | None, ignore_index: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     is_target, counts = _is_target(logits, target), target != ignore_index
-    validity = torch.where(is_target.any(1), 1.0, torch.nan).where(counts, 0)
+    validity = torch.where(is_target.any(1), 1.0, torch.nan).double().where(counts, 0)
     logarithms = logits.double().log_softmax(1)  # fp32 would lose a small loss
     losses = (-logarithms.where(is_target, 0).sum(1) * validity).where(counts, 0)
     upstream = validity / max(1, len(logits)) if upstream is None else validity * upstream

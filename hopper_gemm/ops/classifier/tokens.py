@@ -31,9 +31,10 @@ def find_targets(
     if not x.is_cuda:
         has_target = (target >= 0) & (target < len(weight))
         rows = target.where(has_target, 0)
-        logits = (x.float() * weight[rows]).sum(1) + (0 if bias is None else bias[rows])
+        logits = (x.float() * weight[rows]).sum(1)
+        logits += 0 if bias is None else bias[rows].where(has_target, 0)
         logits = scale * (cap * (logits / cap).tanh() if cap else logits)
-        shifts = (logits + softmax.HEADROOM).clamp(min=softmax.LOWEST_SHIFT)
+        shifts = (logits + softmax.HEADROOM * has_target).clamp(min=softmax.LOWEST_SHIFT)
         columns, flags = rows.where(has_target, -1).float(), logits.new_tensor([1, 0])
         return Targets(logits.where(has_target, -torch.inf), shifts, columns, flags)
     found = Targets(*(x.new_empty(size, dtype=torch.float32) for size in (x.shape[0],) * 3 + (2,)))
@@ -76,13 +77,14 @@ def scale_tokens(
     """
     scaled = scratch_matrix(x, *x.shape)
     if not x.is_cuda:
-        has_target, of_target = columns >= 0, of_target.where(columns >= 0, 0)
+        of_target = of_target.where(columns >= 0, 0)
         factors = of_others * (shifts - others).exp()
         reach = (shifts - others).clamp(max=softmax.HEADROOM).exp()
         least = of_target * softmax.SMALLEST_SHARE * reach
         factors = least.where(factors.abs() < least.abs(), factors)
         entries = (of_target / factors).where(factors != 0, 0).to(x.dtype)
-        exponentials.data[has_target, columns[has_target].long()] = entries[has_target]
+        is_target = torch.arange(exponentials.shape[1], device=x.device) == columns[:, None]
+        exponentials.data.copy_(entries[:, None].where(is_target, exponentials))
         return factors, scaled.copy_(x * factors[:, None])
     factors = torch.empty_like(others)
     spec = softmax.ScaleTokensSpec(DTYPE_NAMES[x.dtype], _is_aligned(x))
