@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hopper_gemm.bench import records
 from hopper_gemm.bench.shapes import Shape
 
 FORMAT = "hopper-gemm results"
 VERSION = 1
+_MAX_FILE_BYTES = 1 << 28  # far above any run's, so that a checkpoint named by mistake is not read
+_MEASURE_AGAIN = "Copy it again, or measure again."
 
 
 @dataclass(frozen=True)
@@ -56,21 +59,47 @@ class Results:
 
     @staticmethod
     def load(path: Path) -> "Results":
-        document = json.loads(path.read_text())
-        if not isinstance(document, dict) or document.get("format") != FORMAT:
-            raise ValueError(f"{path} is not a file of hopper-gemm results.")
-        if document["version"] > VERSION:
-            raise ValueError(
-                f"{path} has format version {document['version']}. Upgrade hopper-gemm."
-            )
-        cases = [
-            Case(
-                **case
-                | {
-                    "shape": Shape(**case["shape"]),
-                    "measurements": [Measurement(**entry) for entry in case["measurements"]],
-                }
-            )
-            for case in document["cases"]
-        ]
-        return Results(document["machine"], cases)
+        """Raises a ValueError that names the file and the cure, unless all of it is sound."""
+        document = _read_document(path)
+        version = document.pop("version", None)
+        if type(version) is not int or version < 1:
+            raise ValueError(f"{path} is damaged: it has no format version. {_MEASURE_AGAIN}")
+        if version > VERSION:
+            raise ValueError(f"{path} has format version {version}. Upgrade hopper-gemm.")
+        try:
+            results: Results = records.build(Results, document)
+            for case in results.cases:
+                for measurement in case.measurements:
+                    _check_figures(measurement)
+        except records.UnknownKeyError as error:
+            raise ValueError(f"{path} is newer or damaged: {error}. Upgrade hopper-gemm.") from None
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged: {error}. {_MEASURE_AGAIN}") from None
+        return results
+
+
+def _read_document(path: Path) -> dict[str, Any]:
+    cure = "Name a file that `hopper-gemm bench` or `soak` wrote."
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}. {cure}") from None
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError):
+        if FORMAT.encode() in data:
+            raise ValueError(f"{path} is damaged: its JSON is broken. {_MEASURE_AGAIN}") from None
+        document = None
+    if not isinstance(document, dict) or document.pop("format", None) != FORMAT:
+        raise ValueError(f"{path} is not a file of hopper-gemm results. {cure}")
+    return document
+
+
+def _check_figures(result: Measurement) -> None:
+    divisors = (result.seconds, result.ratio, *result.round_seconds)
+    if any(value is not None and value < 1 / records.LARGEST for value in divisors):
+        raise ValueError(f"{result.contender!r} has a time or a ratio that is not positive")
+    lists = (result.round_ends, result.round_watts, result.round_clock_mhz, result.round_throttles)
+    if any(len(values) not in (0, len(result.round_seconds)) for values in lists):
+        raise ValueError(f"the lists of rounds of {result.contender!r} differ in length")
