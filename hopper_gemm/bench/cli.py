@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import hopper_gemm
-from hopper_gemm.bench import commands, shapes
+from hopper_gemm.bench import commands, report, shapes
 from hopper_gemm.bench.meter import Method
 from hopper_gemm.bench.workloads import DTYPES, Gemm
 from hopper_gemm.plan.config import Config
@@ -36,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    if arguments.command == "report":
+        return report.run(arguments.files, arguments.html, arguments.figure, arguments.compare)
     chosen = [shapes.parse_shape(text, arguments.layout) for text in arguments.shapes]
     listed = [shape for name in arguments.suite for shape in shapes.suite(name)]
     listed += [shape for path in arguments.csv for shape in shapes.read_csv(path, arguments.layout)]
@@ -108,6 +110,15 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--candidates", type=lambda text: math.ceil(_positive(text)), default=16, help="default: 16"
     )
+    summary = "turn result files into one HTML page, draw their figure or compare two; needs no GPU"
+    add = subparsers.add_parser(
+        "report", help=summary, description=summary, allow_abbrev=False
+    ).add_argument
+    add("files", nargs="+", type=Path, metavar="FILE", help="written by bench or soak")
+    page = "hopper-gemm-report.html"
+    add("--html", type=Path, metavar="PATH", default=page, help="default: %(default)s")
+    add("--figure", type=Path, metavar="PATH.svg", help="draw the sustained square bf16 products")
+    add("--compare", action="store_true", help="set two files, old and then new, side by side")
     return parser
 
 
