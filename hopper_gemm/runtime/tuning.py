@@ -26,10 +26,14 @@ Table = dict[str, dict[str, Config]]  # by card, then by problem
 
 
 def file_path() -> Path:
-    if chosen := os.environ.get("HOPPER_GEMM_TUNING_FILE"):
+    return _path(*map(os.environ.get, ("HOPPER_GEMM_TUNING_FILE", "XDG_CONFIG_HOME", "HOME")))
+
+
+@functools.cache
+def _path(chosen: str | None, config_home: str | None, home: str | None) -> Path:
+    if chosen:
         return Path(chosen).expanduser()
-    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    return Path(folder) / "hopper-gemm" / "tuning.json"
+    return Path(config_home or os.path.expanduser("~/.config")) / "hopper-gemm" / "tuning.json"
 
 
 def lookup(problem: Problem, card: Card) -> Config | None:
