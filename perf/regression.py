@@ -11,13 +11,14 @@ from pathlib import Path
 
 from hopper_gemm.bench import machine, table
 from hopper_gemm.bench.runner import open_runner
-from perf import bars, classifier_bars, float8_bars
+from perf import bars, classifier_bars, float8_bars, peer_bars
 from perf.bar import Bar
 
 _QUICK = [bars.overheads, float8_bars.accuracy, float8_bars.quantizing, bars.others, bars.squares]
 _QUICK += [bars.layers, float8_bars.float8, classifier_bars.classifier, bars.suites]
-# These run only when they are named. The last two import the peers.
-_SLOW = [float8_bars.recipes, classifier_bars.gpt2, bars.suites_and_peers, classifier_bars.rivals]
+# These run only when they are named. The last three import the peers.
+_SLOW = [float8_bars.recipes, classifier_bars.gpt2]
+_SLOW += [peer_bars.peers, bars.suites_and_peers, classifier_bars.rivals]
 GROUPS = {group.__name__: group for group in _QUICK + _SLOW}
 _DEFAULT = [group.__name__ for group in _QUICK]
 
