@@ -58,6 +58,8 @@ def find_toolchain() -> Toolchain:
 def build(toolchain: Toolchain, variant: Variant) -> Path:
     """Compiles it unless it is on disk. What ptxas said of it lies beside it, as a .log."""
     flags = _FLAGS + [f"-D{name.upper()}={value:d}" for name, value in variant._asdict().items()]
+    if variant.tile_n % 64:  # or else CUTLASS covers the tile with many narrow WGMMAs
+        flags.append("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED")
     key = "\n".join([toolchain.digest, platform.machine(), _SOURCE.read_text(), *flags])
     library = cache.folder() / f"peers/cutlass-{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
     if library.exists():
