@@ -8,6 +8,7 @@ from torch.nn import functional
 from hopper_gemm.bench.meter import Contender, Unusual
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Tensors
+from hopper_gemm.plan.schedule import round_up
 from perf import steps
 
 Tensor = torch.Tensor
@@ -74,7 +75,7 @@ def exact_step(x: Tensor, weight: Tensor, target: Tensor) -> Tensors:
 
 def floor(shape: Shape) -> Contender:
     """The three bare cuBLAS GEMMs, at a vocabulary that is padded to a multiple of 128."""
-    padded = torch.randn(-(-shape.n // 128) * 128, shape.k, device="cuda", dtype=torch.bfloat16)
+    padded = torch.randn(round_up(shape.n, 128), shape.k, device="cuda", dtype=torch.bfloat16)
 
     def gemms(x: Tensor, *_: Tensor) -> Tensors:
         products = x @ padded.T

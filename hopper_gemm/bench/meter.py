@@ -59,7 +59,7 @@ class Unusual:
 class Window(NamedTuple):
     seconds: float  # of one call
     reading: Reading
-    end: float = 0.0  # in seconds since the meter was made
+    end: float  # in seconds since the meter was made
 
 
 class _Graph(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import cutlass
@@ -17,6 +17,15 @@ def either(condition: cutlass.Boolean, chosen: Any, other: Any) -> Any:
     """A select, which `plan.schedule.select` cannot be for Inf and NaN. Numbers become fp32."""
     chosen, other = (Float32(x) if isinstance(x, int | float) else x for x in (chosen, other))
     return type(chosen)(cutlass.select_(condition, chosen, other))
+
+
+def across_lanes(
+    combine: Callable[..., Float32], value: Float32, distances: Iterable[int] = (1, 2, 4, 8, 16)
+) -> Float32:
+    """Combines the values of lanes that differ in these bits: by default, the whole warp's."""
+    for distance in distances:
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
+    return value
 
 
 def _instruction(name: str) -> Callable[..., Float32]:

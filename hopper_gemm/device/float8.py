@@ -7,6 +7,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int16
 
 from hopper_gemm.device import ptx
+from hopper_gemm.device.elementwise import across_lanes
 from hopper_gemm.plan.float8 import FLOAT8_MAX, LARGEST_ABSMAX, SMALLEST_SCALE
 from hopper_gemm.plan.spec import SHORT_NAMES
 
@@ -21,9 +22,7 @@ def absmax(values: Iterable[Float32]) -> Float32:
 
 
 def largest_of_lanes(value: Float32, distances: Iterable[int]) -> Float32:
-    for distance in distances:
-        value = larger(value, cute.arch.shuffle_sync_bfly(value, distance))
-    return value
+    return across_lanes(larger, value, distances)
 
 
 def scale_for(largest: Float32, dtype: str) -> tuple[Float32, Float32]:

@@ -4,6 +4,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import AddressSpace, Constexpr, Int64, Uint32
 
+from hopper_gemm.device.memory import vector
 from hopper_gemm.plan.spec import Layout
 
 
@@ -23,9 +24,7 @@ def move(
     item_bytes = dtype.width // 8
     address += (row * layout.row_stride + col * layout.col_stride) * item_bytes
     if cutlass.const_expr(as_vector):
-        alignment = min(16, count * item_bytes)
-        pointer = cute.make_ptr(dtype, address, AddressSpace.gmem, assumed_align=alignment)
-        memory = cute.make_tensor(pointer, count)
+        memory = vector(dtype, address, count)
         if (row < layout.rows) & (col < layout.cols):
             cute.autovec_copy(*((memory, values) if is_load else (values, memory)))
     else:

@@ -1,7 +1,6 @@
 """What a softmax needs to know about a row, and how the threads of a cluster add that up."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
 from hopper_gemm.device import ptx
-from hopper_gemm.device.elementwise import OPERATIONS
+from hopper_gemm.device.elementwise import OPERATIONS, across_lanes
 from hopper_gemm.plan.softmax import MAX_CTAS, MAX_WARPS
 from hopper_gemm.plan.spec import WARP
 
@@ -54,15 +53,9 @@ class Summary(NamedTuple):
         )
 
     def of_warp(self) -> "Summary":
-        own = self.reaching(across_warp(larger, self.maximum))
-        powers, total = (across_warp(OPERATIONS["add"], value) for value in (own.sum, own.total))
-        return Summary(own.maximum, powers, total, across_warp(larger, own.target))
-
-
-def across_warp(combine: Callable[..., Float32], value: Float32) -> Float32:
-    for distance in (1, 2, 4, 8, 16):
-        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
-    return value
+        own = self.reaching(across_lanes(larger, self.maximum))
+        powers, total = (across_lanes(OPERATIONS["add"], value) for value in (own.sum, own.total))
+        return Summary(own.maximum, powers, total, across_lanes(larger, own.target))
 
 
 @dataclass(frozen=True)

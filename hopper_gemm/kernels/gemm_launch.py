@@ -15,7 +15,7 @@ from hopper_gemm.device.reduction import Workspace
 from hopper_gemm.device.scales import Scales
 from hopper_gemm.device.store import EpilogueArguments
 from hopper_gemm.kernels.gemm import gemm
-from hopper_gemm.plan.schedule import Launch, Schedule, ceil_div, select
+from hopper_gemm.plan.schedule import Launch, Schedule, round_up, select
 from hopper_gemm.plan.spec import (
     ITEM_BYTES,
     TMA_ALIGNMENT,
@@ -107,7 +107,7 @@ def _out_maps(spec: GemmSpec, matrices: Sequence[Strided]) -> list[tma.TensorMap
         tma.tensor_map(
             address,
             spec.out_dtype,
-            layout._replace(cols=ceil_div(layout.cols, unit) * unit),
+            layout._replace(cols=round_up(layout.cols, unit)),
             WARP_ROWS,
             spec.chunk_span,
         )

@@ -14,10 +14,9 @@ from cutlass import Constexpr, Float32, Int64, Uint32
 
 from hopper_gemm.device import ptx, tma
 from hopper_gemm.device.arguments import typed
-from hopper_gemm.device.elementwise import OPERATIONS, either
+from hopper_gemm.device.elementwise import OPERATIONS, across_lanes, either
 from hopper_gemm.device.memory import read, write
 from hopper_gemm.device.patch import move
-from hopper_gemm.device.summary import across_warp
 from hopper_gemm.plan.schedule import ceil_div
 from hopper_gemm.plan.softmax import (
     HEADROOM,
@@ -54,7 +53,7 @@ def target_logits(spec: Constexpr[TargetLogitsSpec], arguments: Arguments) -> No
         target = read(arguments.targets, token, Int64)
         has_target = (target >= 0) & (target < arguments.weight_layout.rows)
         row = Uint32(target) * has_target
-        logit = across_warp(OPERATIONS["add"], _dot(spec, arguments, token, row))
+        logit = across_lanes(OPERATIONS["add"], _dot(spec, arguments, token, row))
         if has_target & (arguments.bias != 0):
             logit += read(arguments.bias, row, tma.DTYPES[spec.dtype]).to(Float32)
         if arguments.cap != 0:

@@ -112,6 +112,10 @@ def check_product(
     return product_shape(a.shape, b.shape), out_dtype or default
 
 
+def is_expanded(tensor: torch.Tensor) -> bool:
+    return any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def check_out(
     out: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> None:
@@ -126,5 +130,5 @@ def check_out(
         raise RuntimeError(f"out is on {out.device}, and a is on {device}. Allocate it there.")
     if out.shape != shape and out.numel() > 0:
         raise RuntimeError(f"out is {tuple(out.shape)}. Give it the result's shape, {shape}.")
-    if out.numel() and any(n > 1 and s == 0 for n, s in zip(out.shape, out.stride(), strict=True)):
+    if out.numel() and is_expanded(out):
         raise RuntimeError("out is expanded, so its elements share memory. Pass out.clone().")

@@ -30,7 +30,7 @@ def _fused(a: Shape, b: Shape, up: Shape | None, *_: Any, **__: Any) -> int:
     return 2 * math.prod(product_shape(a, b)) * a[-1] * (1 if up is None else 2)
 
 
-@register_flop_formula(_operators.linear)
+@register_flop_formula([_operators.linear, _operators.head_statistics])
 def _linear(x: Shape, weight: Shape, *_: Any, **__: Any) -> int:
     return 2 * math.prod(x) * weight[0]
 
@@ -43,11 +43,6 @@ def _activated_linear(x: Shape, weight: Shape, up: Shape | None, *_: Any, **__: 
 @register_flop_formula(_operators.mlp_second_layer)
 def _second_layer(hidden: Shape, pre: Shape, weight: Shape, *_: Any, **__: Any) -> int:
     return 2 * math.prod(hidden) * weight[0]
-
-
-@register_flop_formula(_operators.head_statistics)
-def _head(x: Shape, weight: Shape, *_: Any, **__: Any) -> int:
-    return 2 * math.prod(x) * weight[0]
 
 
 @register_flop_formula(_operators.head_gradients)

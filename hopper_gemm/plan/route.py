@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from hopper_gemm.plan.schedule import ceil_div
+from hopper_gemm.plan.schedule import ceil_div, round_up
 from hopper_gemm.plan.spec import SPLIT_PRODUCTS
+from hopper_gemm.plan.staging import LINE_BYTES
 
 KEEP = "keep"  # every token's exponentials stay for backward: three GEMMs
 AHEAD = "ahead"  # forward takes some tokens at a time, and their gradients too: three GEMMs
@@ -14,7 +15,6 @@ _WEIGHT_PERCENT = 210
 _LEAST_DEFAULT = 480 << 20
 _FEWEST_TOKENS = 1024  # in a chunk; with fewer, adding to that sum costs more than a fourth GEMM
 _STEP = 256  # chunks are whole tiles
-_LINE_BYTES = 128
 _TILE_COLS = 128  # the narrowest tile that a large product gets; each has its partial results
 
 
@@ -72,8 +72,7 @@ class Sizes(NamedTuple):
 
 def pitch_of(cols: int, item_bytes: int) -> int:
     """Of a scratch matrix, whose rows start on cache lines."""
-    unit = _LINE_BYTES // item_bytes
-    return ceil_div(cols, unit) * unit
+    return round_up(cols, LINE_BYTES // item_bytes)
 
 
 def _chunks(size: int, most: int) -> list[slice]:

@@ -19,6 +19,10 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return (numerator + denominator - 1) // denominator
 
 
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
 class Divisor(NamedTuple):
     """Divides by one multiplication. The GPU's own division takes ten times as long."""
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from hopper_gemm.plan.problem import Matrix, Problem, coalesce
 from hopper_gemm.plan.repack import RepackSpec
-from hopper_gemm.plan.schedule import ceil_div
+from hopper_gemm.plan.schedule import ceil_div, round_up
 from hopper_gemm.plan.spec import BATCH_RANK, ITEM_BYTES, SPLIT_PRODUCTS, TMA_ALIGNMENT, Layout
 
-_LINE_BYTES = 128  # a copy's rows start on cache lines, so that no TMA read straddles two
+LINE_BYTES = 128  # a copy's rows start on cache lines, so that no TMA read straddles two
 
 
 class Copy(NamedTuple):
@@ -71,7 +71,7 @@ def tma_layout(matrix: Matrix, item_bytes: int) -> Layout | None:
     """The layout for a tensor map, or None where TMA cannot address the matrix by rows."""
     layout = kernel_layout(matrix.layout) if matrix.is_row_major(item_bytes) else None
     if layout is not None and layout.rows == 1:
-        return layout._replace(row_stride=_round_up(layout.cols, TMA_ALIGNMENT))
+        return layout._replace(row_stride=round_up(layout.cols, TMA_ALIGNMENT))
     return layout
 
 
@@ -124,16 +124,12 @@ def _packed(matrix: Matrix, item_bytes: int, split: str | None) -> Operand:
     if not all(repeats[1:]):
         repeats[1:] = [False] * len(repeats[1:])
     batches = tuple(1 if once else size for size, once in zip(layout.batches, repeats, strict=True))
-    cols = _round_up(layout.cols, 8) if split else layout.cols
+    cols = round_up(layout.cols, 8) if split else layout.cols
     k = cols * SPLIT_PRODUCTS if split else cols
-    line = _LINE_BYTES // (2 if split else item_bytes)
-    target = dense(layout.rows, cols, _round_up(k, line if k > line else TMA_ALIGNMENT), batches)
+    line = LINE_BYTES // (2 if split else item_bytes)
+    target = dense(layout.rows, cols, round_up(k, line if k > line else TMA_ALIGNMENT), batches)
     source = Matrix(layout._replace(batches=batches), matrix.aligned)
     strides = tuple(0 if once else s for s, once in zip(target.batch_strides, repeats, strict=True))
     packed = kernel_layout(target._replace(cols=k, batches=layout.batches, batch_strides=strides))
     assert packed is not None
     return Operand(packed, True, plan_copy(source, target, item_bytes, split))
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn import _reduction
 
-from hopper_gemm.ops.checks import check_values
+from hopper_gemm.ops.checks import check_values, is_expanded
 from hopper_gemm.ops.classifier import rows
 from hopper_gemm.ops.classifier.arguments import (
     as_integer,
@@ -110,7 +110,7 @@ def _check_writable(name: str, tensor: Tensor) -> None:
             f"{name} requires grad, and would be overwritten. Pass {name}.detach(), or use "
             "cross_entropy."
         )
-    if any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
+    if is_expanded(tensor):
         raise RuntimeError(f"{name} is expanded, so its elements share memory. Pass a clone.")
 
 

@@ -38,12 +38,19 @@ class Measured(NamedTuple):
     argmax: Tensor | None = None  # its column, as a float
 
     @staticmethod
+    def of(vectors: Sequence[Any]) -> "Measured":
+        return Measured(Statistics(*vectors[:4]), *vectors[4:])
+
+    @staticmethod
     def joined(parts: Sequence["Measured"], interleaves: bool = False) -> "Measured":
         if len(parts) == 1:
             return parts[0]
         join = (lambda each: torch.stack(each, 1).flatten()) if interleaves else torch.cat
-        vectors = join_fields([(*part.statistics, *part[1:]) for part in parts], join)
-        return Measured(Statistics(*vectors[:4]), *vectors[4:])
+        return Measured.of(join_fields([part.vectors for part in parts], join))
+
+    @property
+    def vectors(self) -> tuple[Tensor | None, ...]:
+        return *self.statistics, *self[1:]
 
 
 class Gradients(NamedTuple):

@@ -23,10 +23,14 @@ def measure(
     return _measured(outputs, want)
 
 
+def _are_there(want: Wanted) -> tuple[bool, ...]:
+    """For each of a `Measured`'s vectors."""
+    return True, True, want.total, want.entropy, True, True, want.argmax, want.argmax
+
+
 def _measured(outputs: Sequence[Tensor], want: Wanted) -> Measured:
-    are_there = True, True, want.total, want.entropy, True, True, want.argmax, want.argmax
-    vectors: list[Any] = [x if is_there else None for x, is_there in zip(outputs, are_there)]  # noqa: B905
-    return Measured(Statistics(*vectors[:4]), *vectors[4:])
+    pairs = zip(outputs[:-1], _are_there(want), strict=True)
+    return Measured.of([x if is_there else None for x, is_there in pairs])
 
 
 def _measure_forward(
@@ -52,8 +56,7 @@ def _measure_forward(
     else:
         chunks = head.sizes(x, budget).tokens_to_measure(reductions=2 + sum(want))
         parts = [head.measure(x[chunk], target[chunk], want) for chunk in chunks]
-    whole = Measured.joined(parts)
-    vectors = (*whole.statistics, *whole[1:])
+    vectors = Measured.joined(parts).vectors
     filled = (x.new_empty(0, dtype=torch.float32) if y is None else y for y in vectors)
     return cast(_Outputs, (*filled, kept))
 
@@ -63,8 +66,8 @@ def _new_exponentials(x: Tensor, weight: Tensor, keeps: bool) -> Tensor:
 
 
 def _measure_fake(x: Tensor, weight: Tensor, *arguments: Any) -> _Outputs:
-    total, entropy, argmax, keeps, _ = arguments[-5:]
-    are_there = True, True, total, entropy, True, True, argmax, argmax
+    *want, keeps, _ = arguments[-5:]
+    are_there = _are_there(Wanted(*want))
     vectors = (x.new_empty(x.shape[0] if y else 0, dtype=torch.float32) for y in are_there)
     return cast(_Outputs, (*vectors, _new_exponentials(x, weight, keeps)))
 
