@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 Result = TypeVar("Result")
 
+_library = torch.library.Library("hopper_gemm", "IMPL")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -48,6 +49,34 @@ def _will_run(node: Any) -> bool:
         return True
 
 
+def custom_op(name: str) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
+    """PyTorch's, with a short way through for compiled code, which calls it without autograd.
+
+    The usual way enters Python twice and checks for aliases, in several times a launch's time.
+    """
+
+    def register(forward: Callable[..., Any]) -> torch.library.CustomOpDef:
+        registered = torch.library.custom_op(f"hopper_gemm::{name}", forward, mutates_args=())
+        for backend in ("CPU", "CUDA"):
+            usual = torch.library.get_kernel(f"hopper_gemm::{name}", f"Autograd{backend}")
+            kernel = _shortcut(forward, getattr(torch._C.DispatchKey, backend), usual)
+            _library.impl(name, kernel, f"Autograd{backend}", with_keyset=True)
+        return registered
+
+    return register
+
+
+def _shortcut(forward: Callable[..., Any], backend: Any, usual: Any) -> Callable[..., Any]:
+    @torch.compiler.disable
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        is_last = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() == backend
+        if is_last and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+            return forward(*arguments)
+        return usual.call_boxed(keys, *arguments)
+
+    return kernel
+
+
 def operator(
     name: str,
     forward: Callable[..., Result],
@@ -60,7 +89,7 @@ def operator(
 
     The first `tensors` arguments are tensors or None, and no others are.
     """
-    registered = torch.library.custom_op(f"hopper_gemm::{name}", forward, mutates_args=())
+    registered = custom_op(name)(forward)
     registered.register_fake(fake)
     registered.register_autograd(backward, setup_context=save)
 

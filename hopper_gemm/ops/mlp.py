@@ -14,6 +14,7 @@ from hopper_gemm.epilogues.taps import ColumnSum
 from hopper_gemm.ops.activations import ACTIVATIONS, GATED
 from hopper_gemm.ops.dispatch import (
     autocast,
+    custom_op,
     is_plain,
     needs_grad,
     operator,
@@ -75,7 +76,7 @@ def _write_gradient(
     return results[-1] if sums else pre.new_empty(0, dtype=torch.float32)
 
 
-@torch.library.custom_op("hopper_gemm::mlp_gradient", mutates_args=())
+@custom_op("mlp_gradient")
 def _mlp_gradient(
     grad: Tensor, weight: Tensor, pre: Tensor, activation: str, sums: bool, float8: str
 ) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 
 from hopper_gemm.epilogues.quantize import new_scales, quantization, reference
 from hopper_gemm.ops.checks import DTYPE_NAMES, check_values
-from hopper_gemm.ops.dispatch import is_plain
+from hopper_gemm.ops.dispatch import custom_op, is_plain
 from hopper_gemm.ops.planning import view_of
 from hopper_gemm.plan.float8 import Quantization, scales_shape
 from hopper_gemm.plan.problem import MAX_SIZE, Matrix, View, broadcast_layout
@@ -74,7 +74,7 @@ def _bound(
     return BoundQuantize(*plan_quantize(matrix, dtype, form.dtype, form.block, transposed))
 
 
-@torch.library.custom_op("hopper_gemm::quantize", mutates_args=())
+@custom_op("quantize")
 def _operator(x: Tensor, rows: int, cols: int, dtype: str, transposed: bool) -> list[Tensor]:
     return run_quantize(x, Quantization((rows, cols), dtype), transposed)
 
