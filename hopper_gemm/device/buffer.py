@@ -1,8 +1,10 @@
 """A chunk of the output in shared memory, where it waits to be stored."""
 
+from collections.abc import Sequence
+
 import cutlass
 import cutlass.cute as cute
-from cutlass import AddressSpace, Constexpr, Float32, Int32, Uint32
+from cutlass import AddressSpace, Constexpr, Float32, Int32, Int64, Uint32
 
 from hopper_gemm.device import float8, ptx, tma
 from hopper_gemm.device.chunk import Strided
@@ -24,16 +26,36 @@ def stage(spec: GemmSpec, values: list[Float32], buffer: Int32) -> None:
         for pair, packed in enumerate(float8.pairs(values, spec.out_dtype)):
             ptx.emit("st.shared.b16 [$0], $1;", buffer + _pair_offset(spec, lane, pair), packed)
         return
+    stage_words(spec, rounded(spec, values), buffer)
+
+
+def rounded(spec: GemmSpec, values: list[Float32]) -> cute.Tensor:
+    """To a 16-bit type, two in a word."""
     wide = cute.make_rmem_tensor(len(values), Float32)
     for index, value in enumerate(values):
         wide[index] = value
     narrow = cute.make_rmem_tensor(len(values), tma.DTYPES[spec.out_dtype])
     narrow.store(wide.load().to(narrow.element_type))
-    words = cute.recast_tensor(narrow, Int32)
-    for square in range(len(values) // 8):
+    return cute.recast_tensor(narrow, Int32)
+
+
+def stage_words(spec: GemmSpec, words: cute.Tensor, buffer: Int32) -> None:
+    lane = Uint32(cute.arch.lane_idx())
+    for square in range(cute.size(words) // 4):
         offset = _swizzled(spec, lane % 16, square * 16 + lane // 16 * 8)
         code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.vector(1, 4)};"
         ptx.emit(code, buffer + offset, *(words[4 * square + i] for i in range(4)))
+
+
+def store_by_tma(
+    spec: GemmSpec, maps: Sequence[Int64], corner: Sequence[int], buffers: Sequence[Int32]
+) -> None:
+    cute.arch.fence_proxy("async.shared", space="cta")
+    cute.arch.sync_warp()
+    with cute.arch.elect_one():
+        for tensor_map, buffer in zip(maps, buffers, strict=True):
+            tma.store(tensor_map, corner, buffer, spec.epilogue.program.delivery == ADD)
+    cute.arch.cp_async_bulk_commit_group()
 
 
 def _pair_offset(spec: GemmSpec, lane: Uint32, pair: int) -> Int32:

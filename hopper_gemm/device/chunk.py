@@ -48,6 +48,7 @@ class Chunk:
         self._lane = Uint32(cute.arch.lane_idx())
         self._row, self._col = top + self._lane // 4, left + self._lane % 4 * 2
         self.first = self._row, self._col  # of this lane's values
+        self.corner = left, top, tile.inner_batch, tile.outer_batch  # as TMA counts
 
     def prefetch(self, form: Input, source: Strided, cols: int, cache: str) -> None:
         """Fetches an input's cache lines, for these rows and `cols` columns from the first."""

@@ -11,6 +11,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 from cutlass.cute.nvgpu import warpgroup
 
 from hopper_gemm.device import scales, wgmma
+from hopper_gemm.device.backlog import Backlog
 from hopper_gemm.device.pipeline import Pipeline
 from hopper_gemm.plan.program import PLAIN
 from hopper_gemm.plan.schedule import Work
@@ -42,7 +43,13 @@ class Turn:
 
 @cute.jit
 def multiply(
-    pipeline: Pipeline, acc: cute.Tensor, first_row: Int32, tick: Uint32, work: Work, turn: Turn
+    pipeline: Pipeline,
+    acc: cute.Tensor,
+    first_row: Int32,
+    tick: Uint32,
+    work: Work,
+    turn: Turn,
+    backlog: Backlog | None,
 ) -> None:
     """Sets `acc` to the product of the work's stages, which start at `tick`."""
     spec = pipeline.spec
@@ -62,6 +69,10 @@ def multiply(
             # One step stays in flight, so the tensor cores never wait; the one before it is done.
             warpgroup.wait_group(1)
             pipeline.release(tick + step - 1, step > 0)
+            if cutlass.const_expr(backlog):
+                backlog.advance()  # type: ignore[union-attr]
+        if cutlass.const_expr(backlog):
+            backlog.flush()  # type: ignore[union-attr]
         if cutlass.const_expr(not spec.promotes):
             turn.pass_on()
         wgmma.wait_all(acc)

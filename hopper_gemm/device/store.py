@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
 from hopper_gemm.device import elementwise, float8, ptx, tma
 from hopper_gemm.device.absmax import Exchange
-from hopper_gemm.device.buffer import stage, store_by_thread
+from hopper_gemm.device.backlog import Backlog
+from hopper_gemm.device.buffer import stage, store_by_thread, store_by_tma
 from hopper_gemm.device.chunk import Chunk, Strided, Words, unpack
 from hopper_gemm.device.totals import Totals
-from hopper_gemm.plan.program import ADD, DISCARD
+from hopper_gemm.plan.program import DISCARD
 from hopper_gemm.plan.schedule import Tile
 from hopper_gemm.plan.spec import WGMMA_ROWS, GemmSpec
 
@@ -38,9 +39,24 @@ class Output:
 
     spec: Constexpr[GemmSpec]
     arguments: EpilogueArguments
+    maps: Sequence[Int64]  # the addresses of the matrices' tensor maps
     buffers: Int32  # this warp's, in shared memory
     first_row: Int32  # this warp's, within a tile
     exchange: Exchange | None
+    backlog: Backlog | None
+
+    @staticmethod
+    def open(
+        spec: GemmSpec,
+        arguments: EpilogueArguments,
+        maps: tma.Maps,
+        buffers: Int32,
+        first_row: Int32,
+        exchange: Exchange | None,
+    ) -> "Output":
+        addresses = list(map(tma.address_of, maps.matrices))
+        backlog = Backlog.allocate(spec, addresses[0], buffers) if spec.has_backlog else None
+        return Output(spec, arguments, addresses, buffers, first_row, exchange, backlog)
 
     def is_needed(self, tile: Tile) -> Boolean:
         """False for rows outside the matrix, unless other warps wait for their absmax."""
@@ -61,9 +77,7 @@ class Output:
                     first = self._chunk(tile, slab * spec.row_chunks)
                     first.prefetch(form, source, spec.out_cols, "L2" if matrices else "L1")
 
-    def store(
-        self, maps: Sequence[tma.TensorMap], tile: Tile, item: Uint32, acc: cute.Tensor
-    ) -> None:
+    def store(self, tile: Tile, item: Uint32, acc: cute.Tensor) -> None:
         spec, program = self.spec, self.spec.epilogue.program
         self.prefetch(tile, matrices=True)
         chunks = [self._chunk(tile, index) for index in range(spec.chunks)]
@@ -71,7 +85,7 @@ class Output:
         if program.block:
             results = [values[program.matrices[0]] for values in evaluated]
             for index, values in enumerate(self._scaled(chunks, results, item)):
-                self._send(maps, index, chunks[index], [values])
+                self._send(index, chunks[index], [values])
             return
         targets = zip(program.reductions, self.arguments.partials, strict=True)
         reductions = [
@@ -80,13 +94,19 @@ class Output:
         ]
         for index, (chunk, nodes) in enumerate(zip(chunks, evaluated, strict=True)):
             if program.delivery != DISCARD:
-                self._send(maps, index, chunk, [nodes[node] for node in program.matrices])
+                self._send(index, chunk, [nodes[node] for node in program.matrices])
             ends_rows = (index + 1) % spec.row_chunks == 0
             for node, totals in reductions:
                 totals.add(chunk, nodes[node], ends_rows)
 
+    def skip(self) -> None:
+        if self.backlog:
+            self.backlog.clear()
+
     def finish(self) -> None:
         """Keeps shared memory alive until TMA has read it."""
+        if self.backlog:
+            self.backlog.flush()
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
     def _chunk(self, tile: Tile, index: int) -> Chunk:
@@ -165,10 +185,11 @@ class Output:
             elements.append(elementwise.evaluate(spec.epilogue.program.nodes, leaves))
         return [list(values) for values in zip(*elements, strict=True)]
 
-    def _send(
-        self, maps: Sequence[tma.TensorMap], index: int, chunk: Chunk, matrices: list[list[Float32]]
-    ) -> None:
+    def _send(self, index: int, chunk: Chunk, matrices: list[list[Float32]]) -> None:
         spec = self.spec
+        if self.backlog:
+            self.backlog.put(index, chunk, *matrices)
+            return
         if index == 0 or index >= spec.chunk_buffers:
             cute.arch.cp_async_bulk_wait_group(spec.chunk_buffers - 1 if index else 0, read=True)
             cute.arch.sync_warp()
@@ -177,13 +198,7 @@ class Output:
         for values, buffer in zip(matrices, buffers, strict=True):
             stage(spec, values, buffer)
         if spec.tma_store:
-            cute.arch.fence_proxy("async.shared", space="cta")
-            cute.arch.sync_warp()
-            corner = (chunk.left, chunk.top, chunk.tile.inner_batch, chunk.tile.outer_batch)
-            with cute.arch.elect_one():
-                for tensor_map, buffer in zip(maps, buffers, strict=True):
-                    tma.store(tensor_map, corner, buffer, spec.epilogue.program.delivery == ADD)
-            cute.arch.cp_async_bulk_commit_group()
+            store_by_tma(spec, self.maps, chunk.corner, buffers)
         else:
             cute.arch.sync_warp()
             for matrix, buffer in zip(self.arguments.matrices, buffers, strict=True):

@@ -46,7 +46,7 @@ def tensor_map(address: Int64, dtype: str, layout: Layout, box_rows: int, span: 
 
 def prefetch_maps(maps: Maps) -> None:
     for tensor_map in (maps.a, *maps.b, *maps.matrices):
-        ptx.emit("prefetch.tensormap [$0];", _address(tensor_map))
+        ptx.emit("prefetch.tensormap [$0];", address_of(tensor_map))
 
 
 def load(
@@ -58,7 +58,7 @@ def load(
 ) -> None:
     """Loads a box, here or at the same address in each CTA of the mask `receivers`."""
     code = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    operands = [smem, _address(tensor_map), *map(Int32, corner), barrier]
+    operands = [smem, address_of(tensor_map), *map(Int32, corner), barrier]
     box = f"[$0], [$1, {ptx.vector(2, 4)}], [$6]"
     if receivers is None:
         ptx.emit(f"{code} {box};", *operands)
@@ -66,16 +66,16 @@ def load(
         ptx.emit(f"{code}.multicast::cluster {box}, $7;", *operands, Int16(receivers))
 
 
-def store(tensor_map: TensorMap, corner: Sequence[int], smem: Int32, adds: bool) -> None:
+def store(map_address: Int64, corner: Sequence[int], smem: Int32, adds: bool) -> None:
     copy, operation = ("cp.reduce", ".add") if adds else ("cp", "")
     ptx.emit(
         f"{copy}.async.bulk.tensor.4d.global.shared::cta{operation}.bulk_group "
         f"[$0, {ptx.vector(1, 4)}], [$5];",
-        _address(tensor_map),
+        map_address,
         *map(Int32, corner),
         smem,
     )
 
 
-def _address(tensor_map: TensorMap) -> Int64:
+def address_of(tensor_map: TensorMap) -> Int64:
     return Int64(tensor_map.get_ptr().toint())

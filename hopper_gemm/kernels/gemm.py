@@ -67,8 +67,8 @@ def gemm(
         warp -= _GROUP_WARPS
         own_buffers = Int32(buffers.toint()) + warp * spec.warp_buffer_bytes
         own_row = _group_row(spec, warp) + warp % _GROUP_WARPS * WARP_ROWS
-        output = Output(spec, epilogue, own_buffers, own_row, exchange)
-        _consume(pipeline, output, maps, workspace, schedule, seat, share, warp)
+        output = Output.open(spec, epilogue, maps, own_buffers, own_row, exchange)
+        _consume(pipeline, output, workspace, schedule, seat, share, warp)
 
 
 @cute.jit
@@ -94,7 +94,6 @@ def _produce(
 def _consume(
     pipeline: Pipeline,
     output: Output,
-    maps: tma.Maps,
     workspace: reduction.Workspace,
     schedule: Schedule,
     seat: Seat,
@@ -110,15 +109,21 @@ def _consume(
             output.prefetch(schedule.tile(work.block, seat), matrices=False)
             acc = wgmma.accumulator(spec)
             turn = mainloop.Turn(spec.pingpong, item, share.items)
-            mainloop.multiply(pipeline, acc, _group_row(spec, warp), tick, work, turn)
+            mainloop.multiply(
+                pipeline, acc, _group_row(spec, warp), tick, work, turn, output.backlog
+            )
             tile = schedule.tile(work.block, seat)
             # A tile outside the matrix was multiplied too: its CTA's peers count on its loads.
             is_done = Boolean(output.is_needed(tile))
             if is_done & work.is_piece:
                 meeting = schedule.meeting(share, work.block, seat)
                 is_done = reduction.gather(spec, workspace, meeting, warp % team_warps, acc)
+                # Worked out anew, since the largest tile has no registers to keep it in.
+                tile = schedule.tile(Uint32(cute.arch.make_warp_uniform(work.block)), seat)
             if is_done:
-                output.store(maps.matrices, tile, item, acc)
+                output.store(tile, item, acc)
+            else:
+                output.skip()
         tick += work.steps
     output.finish()
 

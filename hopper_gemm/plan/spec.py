@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from hopper_gemm.plan.card import CLUSTER_SIZES
 from hopper_gemm.plan.float8 import FLOAT8_MAX
 from hopper_gemm.plan.program import DISCARD, PLAIN, SCALES, Program
 from hopper_gemm.plan.schedule import Launch, Schedule, ceil_div
@@ -92,7 +93,7 @@ class OperandTile:
     @cached_property
     def max_sharers(self) -> int:
         """How many CTAs can each load a slice of whole swizzle patterns."""
-        return math.gcd(self.lines // CORE_LINES, 8)
+        return math.gcd(self.lines // CORE_LINES, max(CLUSTER_SIZES))
 
     def lines_for(self, rows: int, sharers: int) -> int:
         """How many lines each of `sharers` CTAs loads, where the operand has `rows` rows.
@@ -247,7 +248,18 @@ class GemmSpec:
     @cached_property
     def max_accumulator_registers(self) -> int:
         """Any more, and the kernel would spill."""
-        return 128 if self.consumers == 3 else 208
+        if self.consumers < 3:
+            return 208
+        # ptxas fits each WGMMA into the 128 registers that a thread starts with, and needs 26.
+        return 128 if self.promotes else 96
+
+    @cached_property
+    def has_backlog(self) -> bool:
+        """Whether a finished tile can wait in registers, in 16 bits, beside the next one's sums."""
+        program = self.epilogue.program
+        is_simple = self.tma_store and len(program.matrices) == 1 and self.epilogue.is_light
+        has_room = self.consumers == self.team == 2 and self.slabs == 1 and not self.promotes
+        return is_simple and has_room and ITEM_BYTES[self.out_dtype] == 2 and self.tile_n > 128
 
     @cached_property
     def chunk_span(self) -> int:
