@@ -30,7 +30,7 @@ def planning_seconds(gemm: Gemm) -> float:
     card = planning_card()
     return min(
         _seconds(lambda: planning.plan_for(planning.problem_of(a, b, None), None, card))
-        for _ in range(5)
+        for _ in range(9)
     )
 
 

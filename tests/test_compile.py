@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+import hopper_gemm as hg
 from hopper_gemm import Config
 from hopper_gemm import epilogues as ep
 from hopper_gemm.bench.runner import plan_of, problem_of
@@ -124,6 +125,15 @@ def test_it_compiles_quietly_to_tensor_core_code_without_spills(spec, capfd):
         if spec.register_split:  # asking for more than the CTA was given would hang
             producer, consumer = spec.register_split
             assert producer + spec.consumers * consumer <= (1 + spec.consumers) * used.registers
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32", "fp8"])
+@pytest.mark.parametrize("tile_m", [64, 192, 256])
+def test_the_widest_tile_that_is_supported_compiles(tile_m, dtype):
+    gemm = Gemm(Shape(512, 512, 512), dtype)
+    configs = [Config(tile_m=tile_m, tile_n=n, cluster=None) for n in range(256, 0, -16)]
+    widest = next(x for x in configs if hg.supports(*gemm.stand_ins()[:2], config=x))
+    assert "GMMA" in precompile.disassemble(plan_of(gemm, widest).spec, sass=True)
 
 
 def test_the_programs_own_flags_do_not_reach_the_compiler():

@@ -14,7 +14,7 @@ from tests.test_schedule import configs
         ("tile_k", 48),
         ("stages", 1),
         ("cluster", 3),
-        ("cluster", (4, 4)),
+        ("cluster", (8, 4)),
         ("cluster", "4x2"),
         ("cluster", True),
         ("hybrid", 1),
@@ -35,8 +35,8 @@ def test_stream_ks_options_need_it():
 
 
 def test_a_cluster_may_be_given_by_its_size():
-    shapes = [Config(cluster=size).cluster for size in (None, 1, 2, 4, 8, [1, 2])]
-    assert shapes == [(1, 1), (1, 1), (2, 1), (2, 2), (4, 2), (1, 2)]
+    shapes = [Config(cluster=size).cluster for size in (None, 1, 2, 4, 8, 16, [1, 2])]
+    assert shapes == [(1, 1), (1, 1), (2, 1), (2, 2), (4, 2), (4, 4), (1, 2)]
 
 
 @given(configs())

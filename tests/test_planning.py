@@ -1,4 +1,5 @@
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from tests.helpers import BF16, FP32, meta
 @pytest.mark.parametrize("size", [4096, 8192, 16384])
 def test_large_squares_get_the_hybrid_launch_and_no_extra_memory(size):
     text = str(hg.explain(*meta(size, size, size)))
-    assert "120 CTAs in clusters of" in text and "8 CTAs in clusters of" in text
+    assert "112 CTAs in clusters of" in text and "16 CTAs in clusters of" in text
     assert "workspace      none" in text and "copies         none" in text
 
 
@@ -23,6 +24,18 @@ def test_no_layout_is_copied(layout):
     plan = plan_of(Gemm(Shape(1000, 2000, 3000, layout)), hg.Config())
     assert plan.operands.copies == [None, None]
     assert f"_{layout}_" in plan.spec.name
+
+
+@pytest.mark.parametrize("sizes", [(1024, 1024, 1024), (128, 28672, 4096), (128, 4096, 14336)])
+def test_a_call_that_is_short_or_bound_by_memory_gets_no_cluster_of_16(sizes):
+    assert math.prod(hg.explain(*meta(*sizes)).config.cluster) <= 8
+
+
+def test_only_a_plain_product_with_a_k_major_b_gets_the_largest_tile():
+    a, b = meta(16384, 16384, 16384)
+    assert hg.explain(a, b).config.tile_n == 208
+    assert hg.explain(a, b.contiguous()).config.tile_n != 208
+    assert hg.explain(a, b, epilogue=hg.epilogues.Relu()).config.tile_n != 208
 
 
 def test_decode_swaps_the_operands():
@@ -41,7 +54,7 @@ def test_a_short_k_hides_its_epilogue():
 
 def test_m_from_1_to_4096_needs_a_handful_of_kernels():
     names = {hg.explain(*meta(m, 4096, 4096)).kernel_name for m in range(1, 4097)}
-    assert 2 <= len(names) <= 10
+    assert 2 <= len(names) <= 11
 
 
 @pytest.mark.parametrize("scale", [1, 10])

@@ -126,6 +126,20 @@ def test_inference_mode(device, call):
         assert_same(call(*(x.clone() for x in tensors)), want)
 
 
+def test_an_operator_takes_its_shortcut_only_where_nothing_else_has_work(device):
+    def matmul(a, b):
+        return torch.ops.hopper_gemm.matmul.default(a, b, None, "", "")
+
+    a, b = operands(24, 32, 40, device=device)
+    assert_same(matmul(a, b), exact(a, b))
+    assert_same(matmul(a._neg_view(), b), exact(-a, b))
+    with FlopCounterMode(display=False) as counter:
+        matmul(a, b)
+    assert counter.get_total_flops() == 2 * 24 * 32 * 40
+    matmul(a.requires_grad_(), b).sum().backward()
+    assert_same(a.grad, b.sum(1).expand(24, 40))
+
+
 def test_out_in_inference_mode(device):
     with torch.inference_mode():
         a, b = operands(24, 32, 40, device=device)

@@ -108,6 +108,8 @@ def is_fused(a, b, epilogue, config):
     [
         ((256, 256), None, True),
         ((256, 256), Config(cluster=2, sms=6), True),
+        ((256, 256), Config(cluster=(2, 8)), True),
+        ((256, 256), Config(cluster=16), True),
         ((256, 256), Config(cluster=None), False),
         ((256, 256), Config(stream_k=True), False),
         ((1, 128), Config(stream_k=True), True),

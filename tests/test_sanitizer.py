@@ -19,7 +19,7 @@ def ragged_calls():
         return torch.ones(shape, dtype=dtype).cuda()
 
     for m, n, k in [(2049, 2056, 72), (2055, 2051, 131), (3, 1001, 1000)]:
-        for config in (Config(), Config(stream_k=True), None):
+        for config in (Config(), Config(cluster=16), Config(stream_k=True), None):
             assert (hg.matmul(new(m, k), new(n, k).T, config=config).cpu() == k).all()
     hg.matmul(new(2, 33, 35, dtype=FP32), new(35, 37, dtype=FP32))
     epilogue = ep.Residual(new(131, 262)) >> ep.ColumnSum() >> ep.SwiGLU() >> ep.RowMax()

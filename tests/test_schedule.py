@@ -18,6 +18,7 @@ from hopper_gemm.plan.spec import MAX_CUT_TILES
 from tests.helpers import CARDS
 
 CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4), (8, 1), (1, 8)]
+CLUSTERS += [(4, 4), (2, 8), (16, 1), (1, 16)]
 
 
 def problem_of(m, n, k, a_batch=(), b_batch=(), dtype="bfloat16"):

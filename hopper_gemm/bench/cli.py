@@ -16,7 +16,7 @@ from hopper_gemm.plan.config import Config
 _HEADLINE_SHAPES = ("4096", "8192", "16384")
 _HEADLINE_CONFIGS: commands.Configs = {
     "ours, clusters of 2": Config(cluster=2, hybrid=False),
-    "ours, hybrid 8+2": Config(),
+    "ours, hybrid": None,  # the planner's choice
 }
 # Between them, these reach every kernel that the planner has for aligned operands.
 _COMPILE_SHAPES = ("4096", "16x4096x4096")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch._library.custom_ops import CustomOpDef
 from torch.autograd import forward_ad
 
 Result = TypeVar("Result")
@@ -49,13 +50,13 @@ def _will_run(node: Any) -> bool:
         return True
 
 
-def custom_op(name: str) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
+def custom_op(name: str) -> Callable[[Callable[..., Any]], CustomOpDef]:
     """PyTorch's, with a short way through for compiled code, which calls it without autograd.
 
     The usual way enters Python twice and checks for aliases, in several times a launch's time.
     """
 
-    def register(forward: Callable[..., Any]) -> torch.library.CustomOpDef:
+    def register(forward: Callable[..., Any]) -> CustomOpDef:
         registered = torch.library.custom_op(f"hopper_gemm::{name}", forward, mutates_args=())
         for backend in ("CPU", "CUDA"):
             usual = torch.library.get_kernel(f"hopper_gemm::{name}", f"Autograd{backend}")
@@ -67,14 +68,14 @@ def custom_op(name: str) -> Callable[[Callable[..., Any]], torch.library.CustomO
 
 
 def _shortcut(forward: Callable[..., Any], backend: Any, usual: Any) -> Callable[..., Any]:
-    @torch.compiler.disable
     def kernel(keys: Any, *arguments: Any) -> Any:
         is_last = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() == backend
         if is_last and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
             return forward(*arguments)
         return usual.call_boxed(keys, *arguments)
 
-    return kernel
+    untraced: Callable[..., Any] = torch.compiler.disable(kernel)
+    return untraced
 
 
 def operator(

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-CLUSTER_SIZES = (1, 2, 4, 8)
+CLUSTER_SIZES = (1, 2, 4, 8, 16)
 
 
 class Card(NamedTuple):
@@ -20,5 +20,5 @@ class Card(NamedTuple):
 
 
 # For planning where there is no card to ask.
-H100 = Card("H100 SXM (assumed)", (132, 66, 30, 15), 50 << 20, 3.35e12)
-H200 = Card("H200 (assumed)", (132, 66, 30, 15), 60 << 20, 4.8e12)
+H100 = Card("H100 SXM (assumed)", (132, 66, 30, 15, 7), 50 << 20, 3.35e12)
+H200 = Card("H200 (assumed)", (132, 66, 30, 15, 7), 60 << 20, 4.8e12)

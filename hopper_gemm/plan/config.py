@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NoReturn
 
 from hopper_gemm.plan.spec import MAX_STAGES
 
-_CLUSTER_SHAPES = {1: (1, 1), 2: (2, 1), 4: (2, 2), 8: (4, 2)}
+_CLUSTER_SHAPES = {1: (1, 1), 2: (2, 1), 4: (2, 2), 8: (4, 2), 16: (4, 4)}
 _CHOICES = {
     "tile_m": (64, 128, 192, 256),
     "tile_n": tuple(range(16, 257, 16)),
@@ -113,7 +113,7 @@ def _cluster_shape(cluster: Any) -> tuple[int, int]:
         rows, cols = cluster
         if is_count(rows) and is_count(cols) and rows * cols in _CLUSTER_SHAPES:
             return rows, cols
-    _refuse("cluster", cluster, "None, 2, 4, 8, or a shape of that many CTAs such as (4, 2)")
+    _refuse("cluster", cluster, "None, 2, 4, 8, 16, or a shape of that many CTAs such as (4, 2)")
 
 
 def _parse_value(text: str) -> Any:

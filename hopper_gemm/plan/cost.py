@@ -41,15 +41,17 @@ class Rates(NamedTuple):
     crowding: float = 1.24  # SM time, where two of this call's CTAs may then share an SM
     store_bandwidth: float = 56.5e3
     thread_store: float = 5.02  # its time, over that of a TMA store
+    backlog: float = 0.69  # the share of a store that it hides
     meeting: float = 0.813
     partial_bandwidth: float = 48.6e3
     sharpness: float = 7.94  # of the maximum over a phase's bounds
     # Energy, as the time for which it would draw the power limit.
-    tensor_energy: float = 4.99e-06
-    smem_energy: float = 7.89e-09
-    l2_energy: float = 5.47e-08
-    dram_energy: float = 6.61e-08
-    throttling: float = 0.347  # time grows with this power of the excess
+    tensor_energy: float = 3.77e-06
+    smem_energy: float = 1.12e-08
+    load_energy: float = 1.13e-08  # from L2 to an SM, whether or not others share the read
+    l2_energy: float = 4.6e-08
+    dram_energy: float = 8.3e-08
+    throttling: float = 0.41  # time grows with this power of the excess
 
 
 RATES = Rates()
@@ -75,7 +77,7 @@ class Model:
         self.job, self.spec, self._rates = job, spec, rates
         self.tiles_m, self.tiles_n = ceil_div(job.m, spec.tile_m), ceil_div(job.n, spec.tile_n)
         self.k_steps = ceil_div(job.k, spec.tile_k)
-        tiles = self.tiles_m * self.tiles_n * job.batch
+        self.tiles = tiles = self.tiles_m * self.tiles_n * job.batch
         item_bytes, program = ITEM_BYTES[spec.dtype], spec.epilogue.program
         stored = 0 if program.delivery == DISCARD else len(program.matrices)
         matrices = stored + spec.epilogue.matrix_inputs
@@ -104,23 +106,26 @@ class Model:
         self._fill = line / rates.fill_bandwidth
         self._store = spec.tile_m * spec.tile_n * out_bytes / rates.store_bandwidth
         self._store *= (128 / spec.chunk_span) ** 0.5 if spec.tma_store else rates.thread_store
+        hidden = self._store * rates.backlog * spec.has_backlog
         # An epilogue's arithmetic takes an SM's 128 lanes, and its matrices come from DRAM.
         operations = sum(node[0] not in LEAVES for node in program.nodes) + len(program.reductions)
         instructions = operations / spec.b.parts
         self._store += spec.tile_m * spec.tile_n * instructions / 128 / rates.clock
         self._store += spec.chunks * rates.load_latency / 2 * (spec.epilogue.matrix_inputs > 0)
+        self._pause = self._store - hidden  # of the tensor cores, between two tiles
         self._partial = min(job.m, spec.tile_m) * spec.tile_n * 4
         # The last store is never hidden, and in ping-pong half as many warps do it.
         self._fixed = rates.launch - rates.overlap * shares_sm + self._store * (1 + spec.pingpong)
         useful = job.batch * job.m * job.n / (tiles * spec.tile_m * spec.tile_n)
         step_energy = clocks * useful * rates.tensor_energy + smem * rates.smem_energy
-        self._energy = tiles * self.k_steps * step_energy
+        self._energy = tiles * self.k_steps * (step_energy + loaded * rates.load_energy)
 
         # No spread beats one that balances perfectly, and reads each byte from DRAM once.
         dram = job.batch * (self._a_bytes + self._b_bytes + self._out_bytes)
         l2 = tiles * self.k_steps * loaded / max(CLUSTER_SIZES)
-        busy = tiles / card.sms * self.k_steps * self._step
-        self.floor = self._throttled(self._fixed + self._phase(busy, l2, dram, card.sms), l2, dram)
+        self.busy = tiles / card.sms * self.k_steps * self._step
+        least = self._fixed + self._phase(self.busy, l2, dram, card.sms)
+        self.floor = self._throttled(least, l2, dram)
 
     def blocks(self, cluster: tuple[int, int]) -> int:
         return (-self.tiles_m // cluster[0]) * (-self.tiles_n // cluster[1]) * self.job.batch
@@ -162,7 +167,7 @@ class Model:
             time += rates.hybrid_launch
         l2_total, dram_total = l2 * waves * workers, dram * waves * workers
         if waves:
-            stores = (waves - (not remainder)) * self._store
+            stores = (waves - (not remainder)) * self._pause
             busy = max(waves * block, stores) if spec.pingpong else waves * block + stores
             time += self._phase(busy, l2_total, dram_total, workers * rows * cols)
         if remainder:

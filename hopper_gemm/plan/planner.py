@@ -11,6 +11,7 @@ from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.float8 import FLOAT8_MAX
 from hopper_gemm.plan.plan import check_sizes, resident_workers, spec_maker
 from hopper_gemm.plan.problem import Problem
+from hopper_gemm.plan.program import PLAIN
 from hopper_gemm.plan.schedule import ceil_div
 from hopper_gemm.plan.staging import Operands, stage
 
@@ -26,10 +27,16 @@ _TILINGS = [
     Config(tile_m=64, tile_n=128),
     Config(tile_m=64, tile_n=64, tile_k=128),
 ]
+# It loads the least, and fits powers of two. But it leaves an epilogue no registers, and a B that
+# is not K-major would come 32 bytes at a time.
+_LARGEST_TILING = Config(tile_m=256, tile_n=208)
 # For decode. Its stages take under half of an SM, so the next call can start beside them.
 _NARROW_TILING = Config(tile_m=64, tile_n=16, tile_k=128, stages=5)
+_HALVES = ("bfloat16", "float16")
 _STREAM_K_WAVES = 6  # past that, idle SMs in the last wave save as much energy as they cost time
-_LONG_WAVES = 16  # past that, the largest cluster wins: it needs the least energy
+_LONG_WAVES = 16  # past that, a partial last wave hardly counts
+_LONG_CALL = 60  # microseconds. In a shorter one, clusters of 16 cost more time than they save.
+_SNUG = 1.06  # tiles that the blocks cover, over those of the matrix
 _STREAM_K_MARGIN = 1.01  # it takes a workspace, so it has to win clearly
 _SHORTLIST = 3  # spreads of each tiling that the full model is asked about
 _VARIETY = 0.02  # `ranked` marks each further spread of one tiling down by this much
@@ -47,7 +54,7 @@ def choose(
         problem.program.block
         and 2 * problem.m * problem.n > card.sms * widest.tile_m * widest.tile_n
     ):
-        return _adapted(widest, False, problem.dtype, problem.promotes)  # it finishes whole blocks
+        return _for_blocks(problem, card, max_sms)
     best_time, best = math.inf, None
     for model, tiling in sorted(_models(problem, card), key=lambda pair: pair[0].floor):
         if model.floor >= best_time:
@@ -74,6 +81,15 @@ def ranked(problem: Problem, card: Card, count: int) -> list[Config]:
 def tilings(problem: Problem, card: Card) -> list[Config]:
     """One config for each kernel that `choose` considers."""
     return [dataclasses.replace(tiling, cluster=None) for _, tiling in _models(problem, card)]
+
+
+def _for_blocks(problem: Problem, card: Card, max_sms: int | None) -> Config:
+    """The widest tile finishes whole blocks of FP8, where K is whole and CTAs pair up along M."""
+    operands = stage(problem)
+    tiling = _adapted(_TILINGS[0], False, problem.dtype, problem.promotes)
+    model = cost.Model(cost.Job.of(problem, operands), spec_maker(problem, operands)(tiling), card)
+    paired = [spread for _, spread in _spreads(model, card, max_sms, True) if spread[0][0] > 1]
+    return _config(tiling, min(paired, key=lambda x: _time(model, x))) if paired else tiling
 
 
 def _time(model: cost.Model, spread: Spread) -> float:
@@ -108,7 +124,8 @@ def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]
             else operands
         )
         job, spec_for = cost.Job.of(oriented, staged), spec_maker(oriented, staged)
-        for tiling in group:
+        is_plain = problem.program == PLAIN and staged.b[0].k_major and problem.dtype in _HALVES
+        for tiling in group + [_LARGEST_TILING] * (is_plain and group is _TILINGS):
             tiling = _adapted(tiling, swaps, problem.dtype, problem.promotes)
             spec = spec_for(tiling)
             if spec.accumulator_registers <= spec.max_accumulator_registers and spec.stages > 1:
@@ -136,8 +153,10 @@ def _spreads(
     most_splits = 1 if whole_k else ceil_div(model.k_steps, 2)
     few_splits = math.isqrt(most_splits) + 1
     spec, spreads = model.spec, []
+    is_long = model.busy > _LONG_CALL
+    sizes = CLUSTER_SIZES if is_long else CLUSTER_SIZES[:-1]
     for shapes, clusters, workers in _seatings(
-        card, max_sms, spec.tile_m, spec.tile_n, spec.a.max_sharers, spec.b.max_sharers
+        card, max_sms, sizes, spec.tile_m, spec.tile_n, spec.a.max_sharers, spec.b.max_sharers
     ):
         # Of the shapes of one size, the first that wastes the fewest tiles.
         counts = list(map(model.blocks, shapes))
@@ -155,21 +174,29 @@ def _spreads(
             splits = remainder and min(max_splits, workers / remainder)
             guess = model.guess(cluster, waves, splits)
             spreads.append((guess, (cluster, clusters, workers, max_splits)))
-        if waves >= _LONG_WAVES:
+        # Smaller clusters need more energy, and gain little time once hardly a tile is wasted.
+        size, smallest = cluster[0] * cluster[1], 8 if waves >= _LONG_WAVES else 2
+        if is_long and size <= smallest and blocks * size < _SNUG * model.tiles:
             break
     return sorted(spreads)
 
 
 @functools.cache
 def _seatings(
-    card: Card, max_sms: int | None, tile_m: int, tile_n: int, a_sharers: int, b_sharers: int
+    card: Card,
+    max_sms: int | None,
+    sizes: tuple[int, ...],
+    tile_m: int,
+    tile_n: int,
+    a_sharers: int,
+    b_sharers: int,
 ) -> list[tuple[list[tuple[int, int]], int, int]]:
     """Each size of cluster that fits, largest first: its shapes, by L2 traffic, and workers."""
     seatings = []
-    for size in reversed(CLUSTER_SIZES):
+    for size in reversed(sizes):
         shapes = [
             (rows, size // rows)
-            for rows in CLUSTER_SIZES
+            for rows in sizes
             if rows <= min(size, b_sharers) and size // rows <= a_sharers
         ]
         shapes.sort(key=lambda shape: tile_m * shape[0] + tile_n * shape[1])

@@ -13,6 +13,7 @@ from hopper_gemm.runtime import driver
 
 _HOPPER = (9, 0)
 _MIN_CUDA = 13
+_PORTABLE_CLUSTER = 8
 
 # Occupancy depends on a launch's threads, shared memory and cluster, not on its code. Asking with
 # an empty kernel lets the planner choose a config before any has been compiled.
@@ -54,8 +55,10 @@ def is_hopper(device: int) -> bool:
 def cluster_capacity(function: Any, threads: int, smem_bytes: int, cluster_size: int) -> int:
     """How many clusters of such a launch the current context can run at once."""
     api = driver.api()
-    limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    driver.call("cuFuncSetAttribute", function, limit, smem_bytes)
+    settings = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": smem_bytes, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED": 1}
+    for name, value in settings.items():
+        attribute = getattr(api.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+        driver.call("cuFuncSetAttribute", function, attribute, value)
     cluster = api.CUlaunchAttribute()
     cluster.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     shape = cluster.value.clusterDim
@@ -65,7 +68,12 @@ def cluster_capacity(function: Any, threads: int, smem_bytes: int, cluster_size:
     launch.blockDimX, launch.blockDimY, launch.blockDimZ = threads, 1, 1
     launch.sharedMemBytes = smem_bytes
     launch.attrs, launch.numAttrs = [cluster], 1
-    return int(driver.call("cuOccupancyMaxActiveClusters", function, launch))
+    try:
+        return int(driver.call("cuOccupancyMaxActiveClusters", function, launch))
+    except RuntimeError:
+        if cluster_size <= _PORTABLE_CLUSTER:
+            raise
+        return 0  # a MIG slice, say, need not offer it
 
 
 def _context() -> int:
