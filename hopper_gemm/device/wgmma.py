@@ -35,17 +35,21 @@ def multiply_stage(
     depth = _K_BYTES // spec.a.item_bytes
     a_start = _start_field(a + _offset(spec.a, first_row, 0))
     b_start = _start_field(b)
+    # Tracing an access to a tensor is slow, so the sums pass from one WGMMA to the next as values.
+    sums = [_read(acc[None, slab]) for slab in range(slabs)]
     warpgroup.fence()
     for k in range(0, spec.tile_k, depth):
         for slab in range(slabs):
-            _update(
+            sums[slab] = ptx.emit(
                 _instruction(spec, 2 * values, depth),
-                acc[None, slab],
                 a_start + _low_word(spec.a, slab * WGMMA_ROWS, k),
                 b_start + _low_word(spec.b, first_col, k),
                 Int32(accumulate if k == 0 else 1),
+                updates=sums[slab],
             )
     warpgroup.commit_group()
+    for slab in range(slabs):
+        _write(acc[None, slab], sums[slab])
 
 
 def wait_all(acc: cute.Tensor) -> None:
@@ -58,9 +62,16 @@ def clear(acc: cute.Tensor) -> None:
     _update("".join(f"mov.f32 ${index}, 0f00000000;" for index in range(cute.size(acc))), acc)
 
 
-def _update(code: str, registers: cute.Tensor, *inputs: Int32) -> None:
-    values = [registers[index] for index in range(cute.size(registers))]
-    for index, value in enumerate(ptx.emit(code, *inputs, updates=values)):
+def _update(code: str, registers: cute.Tensor) -> None:
+    _write(registers, ptx.emit(code, updates=_read(registers)))
+
+
+def _read(registers: cute.Tensor) -> list[Float32]:
+    return [registers[index] for index in range(cute.size(registers))]
+
+
+def _write(registers: cute.Tensor, values: list[Float32]) -> None:
+    for index, value in enumerate(values):
         registers[index] = value
 
 
