@@ -20,7 +20,8 @@ import hopper_gemm as hg
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-BATCH, LENGTH = (16, 1024) if ON_GPU else (2, 16)
+# With 16 sequences a step is so short that a slow host, not the card, can set the pace.
+BATCH, LENGTH = (32, 1024) if ON_GPU else (2, 16)
 SIZES = {} if ON_GPU else {"n_embd": 32, "n_layer": 2, "n_head": 2}
 
 Loss = Callable[[GPT2LMHeadModel, torch.Tensor], torch.Tensor]

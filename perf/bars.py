@@ -20,17 +20,20 @@ from perf.fit_planner import HEAVY_FLOPS, random_shapes
 
 PLANNED = {OURS: None}
 # Of a suite's mean, and of its worst shape.
-_FLOORS = {"decode": (1.0, 0.9), "mid": (1.0, 0.9), "train": (1.03, 0.95), "unaligned": (3, 2)}
+_FLOORS = {"decode": (1.0, 0.9), "mid": (1.0, 0.9), "train": (1.06, 0.95), "unaligned": (3, 2)}
 _FLOORS["unseen"] = (1.0, 0.75)
+_FOR_JOULES = Method("sustained", 4.4, 4)  # the energy counter steps only ten times a second
 
 
 def squares(runner: Runner) -> Iterator[Bar]:
-    for size, least in {4096: 1.02, 8192: 1.04, 16384: 1.025}.items():
+    for size, least in {4096: 1.05, 8192: 1.08, 16384: 1.05}.items():
         pairs = {"clusters of 2": hg.Config(cluster=2, hybrid=False)} if size == 8192 else {}
         again = {"cuBLAS again": cublas} if pairs else {}
-        case = runner.gemm(_cube(size), {**PLANNED, **pairs}, LONG, again)
+        case = runner.gemm(_cube(size), {**PLANNED, **pairs}, _FOR_JOULES if pairs else LONG, again)
         yield Bar(f"{size} cubed, over cuBLAS", ratio(case), least)
         if pairs:
+            theirs, own = (x.tflop_per_joule or math.nan for x in case.measurements[:2])
+            yield Bar("8192, TFLOP per joule, over cuBLAS's", own / theirs, 1.08)
             yield Bar("8192, over clusters of 2", ratio(case) / ratio(case, *pairs), 1.015)
             yield Bar("8192, cuBLAS over itself", ratio(case, *again), 0.99, 1.01)
     for gemm in [

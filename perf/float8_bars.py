@@ -23,7 +23,7 @@ TENSOR, ROW, TILE = (WHOLE, WHOLE), (1, WHOLE), (256, 256)
 
 def float8(runner: Runner) -> Iterator[Bar]:
     modes = {
-        "unscaled, fast": (TENSOR, TENSOR, 1.03),
+        "unscaled, fast": (TENSOR, TENSOR, 1.06),
         "unscaled": (TENSOR, TENSOR, 1.0),
         "row-wise": (ROW, ROW, 1.0),
         "1x128 by 128x128": ((1, 128), (128, 128), 1.05),

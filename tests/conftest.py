@@ -15,7 +15,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 NO_GPU = "needs a Hopper GPU"
-NO_CARD_NEEDED = "slow, and needs no card"
+NO_CARD_NEEDED = "needs no card"
 
 
 def pytest_configure(config):
@@ -26,6 +26,10 @@ def pytest_configure(config):
         os.environ.setdefault("HOPPER_GEMM_CACHE_DIR", str(ROOT / ".pytest_cache/kernels"))
         os.environ["HOPPER_GEMM_TUNING_FILE"] = f"{folder}/tuning.json"
     torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name != "test_sanitizer.py")  # the longest starts first
 
 
 def pytest_runtest_setup(item):
@@ -47,7 +51,7 @@ def pytest_runtest_teardown():
 def pytest_terminal_summary(terminalreporter):
     notes = {
         NO_GPU: "No Hopper GPU here: {} GPU tests were skipped, and no kernel was run.",
-        NO_CARD_NEEDED: "{} slow tests that need no card were skipped. "
+        NO_CARD_NEEDED: "{} tests that need no card were skipped. "
         "To run them: CUDA_VISIBLE_DEVICES= scripts/test",
     }
     for reason, note in notes.items():
@@ -56,7 +60,12 @@ def pytest_terminal_summary(terminalreporter):
             terminalreporter.write_line(note.format(count), yellow=True)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", marks=pytest.mark.cardless),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
 def device(request):
     return request.param
 

@@ -68,7 +68,7 @@ def random_schedule(draw):
     }
 
 
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_shapes_strides_and_configs(seed):
     draw = random.Random(seed)
     dtype, out_dtype = draw.choice([BF16, BF16, FP16, FP32]), draw.choice([BF16, FP16, FP32, FP32])

@@ -1,0 +1,63 @@
+"""The kernel with some of its work left out. Its results are wrong; the time saved is the point."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import cutlass.cute as cute
+from cutlass import Boolean, Uint32
+
+from hopper_gemm.device import tma
+from hopper_gemm.device.pipeline import Pipeline
+from hopper_gemm.device.store import Output
+from hopper_gemm.plan.schedule import Tile
+from hopper_gemm.plan.spec import GemmSpec
+from hopper_gemm.runtime import compiler
+
+_load, _fill = tma.load, Pipeline.fill
+
+
+def _is_never_needed(output: Output, tile: Tile) -> Boolean:
+    return Boolean(tile.row == 1 << 30)  # with a constant, the compiler could drop the product
+
+
+def _load_within_l2(tensor_map: tma.TensorMap, corner: Sequence[int], *rest: Any) -> None:
+    along, across, *batch = corner
+    _load(tensor_map, (along % 1024, across % 2048, *batch), *rest)
+
+
+@cute.jit
+def _fill_once(pipeline: Pipeline, tick: Uint32, maps: Any, scales: Any, tile: Any, k: Any) -> None:
+    """Only without clusters: nothing else would keep their CTAs in step, and they would hang."""
+    if tick < pipeline.spec.stages:
+        _fill(pipeline, tick, maps, scales, tile, k)
+    else:
+        pipeline._wait_empty(tick)
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(pipeline._full(tick % pipeline.spec.stages))
+
+
+PATCHES: dict[str, tuple[object, str, object]] = {
+    "backlog": (GemmSpec, "has_backlog", False),
+    "stores": (Output, "is_needed", _is_never_needed),
+    "DRAM": (tma, "load", _load_within_l2),
+    "loads": (Pipeline, "fill", _fill_once),
+}
+
+
+def leaving_out(*parts: str) -> contextlib.ExitStack:
+    """Whatever is compiled within this lacks those parts, so it must never reach the cache."""
+    stack = contextlib.ExitStack()
+    for part in parts:
+        stack.enter_context(mock.patch.object(*PATCHES[part]))
+    return stack
+
+
+@functools.cache
+def launcher_without(parts: tuple[str, ...], spec: GemmSpec) -> Callable[..., None]:
+    with leaving_out(*parts):
+        launcher: Callable[..., None] = compiler.build(dataclasses.replace(spec))
+        return launcher

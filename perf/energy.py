@@ -1,0 +1,59 @@
+"""Where the energy goes, and what each lever is worth. At the power limit, time is energy."""
+
+import functools
+from collections.abc import Iterator
+from unittest import mock
+
+import torch
+
+from hopper_gemm import Config
+from hopper_gemm.bench.meter import Contender, Method, Unusual
+from hopper_gemm.bench.runner import Runner, plan_of
+from hopper_gemm.bench.shapes import Shape
+from hopper_gemm.bench.workloads import Gemm
+from hopper_gemm.runtime import cache, gpu
+from hopper_gemm.runtime.launch import BoundGemm
+from perf.bar import Bar, ratio
+
+_CUBE, _SHORT_K = Gemm(Shape(8192, 8192, 8192)), Gemm(Shape(65536, 3072, 768))
+_METHOD = Method("sustained", 2.4, 4)
+_BASE = "default"
+_LEVERS = [
+    "cluster=4x4",
+    "tile_m=256,tile_n=192,cluster=4x4",
+    "tile_m=256,tile_n=208,cluster=2x8",
+    "reverse_k=false",
+]
+_ALONE = Config(cluster=None, sms=128)  # as many SMs as the hybrid launch takes
+_ABLATIONS = {
+    "no stores": (("stores",), Config()),
+    "no stores or DRAM": (("stores", "DRAM"), Config()),
+    "no stores, DRAM or clusters": (("stores", "DRAM"), _ALONE),
+    "no stores or loads": (("stores", "loads"), _ALONE),
+}
+
+
+def energy(runner: Runner) -> Iterator[Bar]:
+    configs = {text: Config.parse(text) for text in (_BASE, *_LEVERS)}
+    ablated = {name: _without(_CUBE, *ablation) for name, ablation in _ABLATIONS.items()}
+    case = runner.gemm(_CUBE, configs, _METHOD, ablated)
+    for name in (*configs, *ablated):
+        yield Bar(f"8192 cubed, {name}, over cuBLAS", ratio(case, name))
+
+    ablated = {"no backlog": _without(_SHORT_K, ("backlog",), Config())}
+    case = runner.gemm(_SHORT_K, {_BASE: Config()}, Method("sustained", 1.2, 4), ablated)
+    yield Bar("K of 768, the backlog over none", ratio(case, _BASE) / ratio(case, *ablated))
+
+
+def _without(gemm: Gemm, parts: tuple[str, ...], config: Config) -> Contender:
+    from perf import ablations  # it imports the DSL
+
+    device = torch.cuda.current_device()
+    with mock.patch.object(cache, "launcher", functools.partial(ablations.launcher_without, parts)):
+        bound = BoundGemm(plan_of(gemm, config), device)
+
+    def run(*tensors: torch.Tensor) -> tuple[()]:
+        gpu.run_on(device, bound, *(x.data_ptr() for x in tensors), None)
+        return ()
+
+    return Unusual(run, expected=lambda *_: ())
