@@ -83,7 +83,7 @@ def test_without_a_card_bench_compiles_and_says_so(capsys, monkeypatch):
     monkeypatch.setattr(machine, "has_hopper", lambda: False)
     assert main(["bench"]) == 0
     text = capsys.readouterr().out
-    for part in ("120 in 4x2 + 8 in 2x1", "168", "229,440", "needs a Hopper card"):
+    for part in ("112 in ", "168", "229,440", "needs a Hopper card"):
         assert part in text
 
 

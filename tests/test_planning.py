@@ -35,7 +35,25 @@ def test_only_a_plain_product_with_a_k_major_b_gets_the_largest_tile():
     a, b = meta(16384, 16384, 16384)
     assert hg.explain(a, b).config.tile_n == 208
     assert hg.explain(a, b.contiguous()).config.tile_n != 208
+    assert hg.explain(a, b, out_dtype=FP32).config.tile_n != 208
     assert hg.explain(a, b, epilogue=hg.epilogues.Relu()).config.tile_n != 208
+
+
+@pytest.mark.parametrize("max_sms", [7, 15, 31, 124])
+def test_a_limit_on_sms_is_used_nearly_whole(max_sms):
+    with hg.options(max_sms=max_sms):
+        plan = plan_of(Gemm(Shape(8192, 8192, 8192)), None)
+    used = plan.schedule.workers.value * math.prod(plan.config.cluster)
+    assert 0.85 * max_sms <= used <= max_sms
+
+
+def test_only_tall_blocks_of_fp8_need_ctas_to_pair_up_along_m():
+    def cluster(m, block):
+        epilogue = hg.epilogues.Quantize(block)
+        return hg.explain(*meta(m, 28672, 4096), epilogue=epilogue).config.cluster
+
+    assert cluster(128, (1, 128))[0] == 1
+    assert cluster(128, (256, 256))[0] == cluster(640, (256, 256))[0] == 2
 
 
 def test_decode_swaps_the_operands():

@@ -12,26 +12,25 @@ from cutlass import Constexpr, Float32, Int32, Int64
 
 from hopper_gemm.device import buffer
 from hopper_gemm.device.chunk import Chunk
-from hopper_gemm.plan.spec import GemmSpec
+from hopper_gemm.plan.spec import WARP, GemmSpec
 
 
 @dataclass(frozen=True)
 class Backlog:
-    """One warp's."""
+    """One warp's chunks, side by side in one slab. Tensors can change within traced loops."""
 
     spec: Constexpr[GemmSpec]
     tensor_map: Int64
     buffers: Int32
     words: cute.Tensor  # a column for each chunk
     corner: cute.Tensor  # of the chunk at the head
-    count: cute.Tensor
+    count: cute.Tensor  # of the chunks that still wait
 
     @staticmethod
     def allocate(spec: GemmSpec, tensor_map: Int64, buffers: Int32) -> "Backlog":
-        shapes = (spec.chunk_cols // 4, spec.chunks), 4, 1
-        backlog = Backlog(
-            spec, tensor_map, buffers, *(cute.make_rmem_tensor(x, Int32) for x in shapes)
-        )
+        words = cute.make_rmem_tensor((spec.chunk_bytes // WARP // 4, spec.chunks), Int32)
+        corner, count = cute.make_rmem_tensor(4, Int32), cute.make_rmem_tensor(1, Int32)
+        backlog = Backlog(spec, tensor_map, buffers, words, corner, count)
         backlog.clear()
         return backlog
 
@@ -41,6 +40,7 @@ class Backlog:
             registers.fill(0)
 
     def put(self, index: int, chunk: Chunk, values: list[Float32]) -> None:
+        """Takes a tile's chunks in order, once the last tile's have all been sent."""
         self.words[None, index].store(buffer.rounded(self.spec, values).load())
         self.count[0] = index + 1
         if index == 0:
@@ -61,7 +61,7 @@ class Backlog:
         spec = self.spec
         cute.arch.cp_async_bulk_wait_group(0, read=True)
         cute.arch.sync_warp()
-        buffer.stage_words(spec, self.words[None, 0], self.buffers)
+        buffer.write_words(spec, self.words[None, 0], self.buffers)
         buffer.store_by_tma(
             spec, [self.tensor_map], [self.corner[i] for i in range(4)], [self.buffers]
         )

@@ -14,7 +14,7 @@ from hopper_gemm.plan.schedule import Tile, select
 from hopper_gemm.plan.spec import ITEM_BYTES, WARP, WARP_ROWS, GemmSpec
 
 
-def stage(spec: GemmSpec, values: list[Float32], buffer: Int32) -> None:
+def write(spec: GemmSpec, values: list[Float32], buffer: Int32) -> None:
     """Rounds a lane's values, and writes them to shared memory."""
     lane = Uint32(cute.arch.lane_idx())
     if spec.out_dtype == "float32":
@@ -26,7 +26,7 @@ def stage(spec: GemmSpec, values: list[Float32], buffer: Int32) -> None:
         for pair, packed in enumerate(float8.pairs(values, spec.out_dtype)):
             ptx.emit("st.shared.b16 [$0], $1;", buffer + _pair_offset(spec, lane, pair), packed)
         return
-    stage_words(spec, rounded(spec, values), buffer)
+    write_words(spec, rounded(spec, values), buffer)
 
 
 def rounded(spec: GemmSpec, values: list[Float32]) -> cute.Tensor:
@@ -39,7 +39,7 @@ def rounded(spec: GemmSpec, values: list[Float32]) -> cute.Tensor:
     return cute.recast_tensor(narrow, Int32)
 
 
-def stage_words(spec: GemmSpec, words: cute.Tensor, buffer: Int32) -> None:
+def write_words(spec: GemmSpec, words: cute.Tensor, buffer: Int32) -> None:
     lane = Uint32(cute.arch.lane_idx())
     for square in range(cute.size(words) // 4):
         offset = _swizzled(spec, lane % 16, square * 16 + lane // 16 * 8)

@@ -31,8 +31,8 @@ def sharers(launch: Launch) -> tuple[Sharers, Sharers]:
     _, row, col = map(Uint32, cute.arch.block_in_cluster_idx())
     height, width = launch.cluster_m, launch.cluster_n
     rank = Uint32(cute.arch.lane_idx())
-    row_mask = cute.arch.vote_ballot_sync((rank < height * width) & (rank & height - 1 == row))
-    col_mask = (Uint32(1) << height) - 1 << col * height
+    row_mask = cute.arch.vote_ballot_sync((rank < height * width) & ((rank & (height - 1)) == row))
+    col_mask = ((Uint32(1) << height) - 1) << (col * height)
     return (
         Sharers.of(width, Uint32(row_mask), launch.a_lines, own=col),
         Sharers.of(height, col_mask, launch.b_lines, own=row),

@@ -51,7 +51,10 @@ def multiply(
     turn: Turn,
     backlog: Backlog | None,
 ) -> None:
-    """Sets `acc` to the product of the work's stages, which start at `tick`."""
+    """Sets `acc` to the product of the work's stages, which start at `tick`.
+
+    Meanwhile it stores all of any backlog, even where K has fewer steps than that has chunks.
+    """
     spec = pipeline.spec
     # The first WGMMA overwrites `acc`, but ptxas cannot tell. Left unset, `acc` stays live through
     # the epilogue, and makes it spill; and with promotion, the WGMMAs are serialised.
@@ -80,7 +83,7 @@ def multiply(
     if cutlass.const_expr(spec.promotes):
         _promote(pipeline, acc, first_row, tick + steps, tick + work.steps)
         turn.pass_on()
-    if not is_zeroed and steps == 0:
+    if not is_zeroed and steps == 0:  # a piece of Stream-K can be empty
         wgmma.clear(acc)
 
 

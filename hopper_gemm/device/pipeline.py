@@ -103,7 +103,7 @@ class Pipeline:
         """Consumer: thread r of each reader tells rank r, if that CTA sends to this one."""
         rank = Uint32(cute.arch.thread_idx()[0]) % self._reader_threads()
         senders = self.a_sharers.mask | self.b_sharers.mask
-        if condition & (senders >> min(rank, 31) & 1 == 1):
+        if condition & (((senders >> min(rank, 31)) & 1) == 1):
             cute.arch.mbarrier_arrive(self._empty(tick % self.spec.stages), rank)
 
     def _reader_threads(self) -> int:
@@ -116,7 +116,7 @@ class Pipeline:
     def _wait_empty(self, tick: Uint32) -> None:
         # A new barrier counts as having completed phase 1, so the first lap does not wait.
         stages = self.spec.stages
-        cute.arch.mbarrier_wait(self._empty(tick % stages), tick // stages % 2 ^ 1)
+        cute.arch.mbarrier_wait(self._empty(tick % stages), (tick // stages % 2) ^ 1)
 
     def _full(self, stage: Uint32) -> cute.Pointer:
         return self.barriers + Int32(stage)

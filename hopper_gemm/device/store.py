@@ -1,6 +1,6 @@
 """From a warp's accumulators, through the epilogue and shared memory, to the outputs.
 
-Each warp stages and stores its own 16 rows, so warps wait for one another only for an absmax.
+Each warp buffers and stores its own 16 rows, so warps wait for one another only for an absmax.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,12 +13,14 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 from hopper_gemm.device import elementwise, float8, ptx, tma
 from hopper_gemm.device.absmax import Exchange
 from hopper_gemm.device.backlog import Backlog
-from hopper_gemm.device.buffer import stage, store_by_thread, store_by_tma
+from hopper_gemm.device.buffer import store_by_thread, store_by_tma, write
 from hopper_gemm.device.chunk import Chunk, Strided, Words, unpack
 from hopper_gemm.device.totals import Totals
 from hopper_gemm.plan.program import DISCARD
 from hopper_gemm.plan.schedule import Tile
 from hopper_gemm.plan.spec import WGMMA_ROWS, GemmSpec
+
+_FEW_SUMS = 144  # a thread that holds no more has registers for a second chunk's inputs
 
 
 class EpilogueArguments(NamedTuple):
@@ -78,6 +80,7 @@ class Output:
                     first.prefetch(form, source, spec.out_cols, "L2" if matrices else "L1")
 
     def store(self, tile: Tile, item: Uint32, acc: cute.Tensor) -> None:
+        """Runs the epilogue, and sends its results on their way, or else into the backlog."""
         spec, program = self.spec, self.spec.epilogue.program
         self.prefetch(tile, matrices=True)
         chunks = [self._chunk(tile, index) for index in range(spec.chunks)]
@@ -100,11 +103,12 @@ class Output:
                 totals.add(chunk, nodes[node], ends_rows)
 
     def skip(self) -> None:
+        """In place of `store`. The backlog is empty already, and this only frees its registers."""
         if self.backlog:
             self.backlog.clear()
 
     def finish(self) -> None:
-        """Keeps shared memory alive until TMA has read it."""
+        """Stores what still waits, and keeps shared memory alive until TMA has read it."""
         if self.backlog:
             self.backlog.flush()
         cute.arch.cp_async_bulk_wait_group(0, read=True)
@@ -122,8 +126,8 @@ class Output:
         spec = self.spec
         requested: list[list[Words]] = []
         for index, chunk in enumerate(chunks):
-            # Loads run a chunk ahead, once the accumulators leave registers for them.
-            has_room = (spec.slabs * spec.tile_n // 2) - index * len(chunk.places) <= 144
+            # Loads run a chunk ahead where they can.
+            has_room = (spec.slabs * spec.tile_n // 2) - index * len(chunk.places) <= _FEW_SUMS
             for ahead in range(len(requested), min(index + 1 + has_room, len(chunks))):
                 # What is the same all along a row is loaded once.
                 starts_rows = ahead % spec.row_chunks == 0
@@ -196,7 +200,7 @@ class Output:
         first = index % spec.chunk_buffers * len(matrices)
         buffers = [self.buffers + (first + n) * spec.chunk_bytes for n in range(len(matrices))]
         for values, buffer in zip(matrices, buffers, strict=True):
-            stage(spec, values, buffer)
+            write(spec, values, buffer)
         if spec.tma_store:
             store_by_tma(spec, self.maps, chunk.corner, buffers)
         else:

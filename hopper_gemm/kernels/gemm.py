@@ -1,6 +1,7 @@
 """The GEMM kernel: `out = epilogue(A @ B.T)`, persistent and warp-specialised.
 
-Warpgroup 0 is the producer, of which one warp works. The others are consumers.
+Warpgroup 0 is the producer, of which one warp works. The others are consumers. Workers, seats,
+shares and items are explained in `plan/schedule.py`, and ticks in `device/pipeline.py`.
 """
 
 import cutlass
@@ -64,11 +65,11 @@ def gemm(
     else:
         if cutlass.const_expr(spec.register_split):
             cute.arch.setmaxregister_increase(spec.register_split[1])
-        warp -= _GROUP_WARPS
-        own_buffers = Int32(buffers.toint()) + warp * spec.warp_buffer_bytes
-        own_row = _group_row(spec, warp) + warp % _GROUP_WARPS * WARP_ROWS
+        consumer_warp = warp - _GROUP_WARPS
+        own_buffers = Int32(buffers.toint()) + consumer_warp * spec.warp_buffer_bytes
+        own_row = _group_row(spec, consumer_warp) + consumer_warp % _GROUP_WARPS * WARP_ROWS
         output = Output.open(spec, epilogue, maps, own_buffers, own_row, exchange)
-        _consume(pipeline, output, workspace, schedule, seat, share, warp)
+        _consume(pipeline, output, workspace, schedule, seat, share, consumer_warp)
 
 
 @cute.jit
@@ -105,6 +106,7 @@ def _consume(
     tick = Uint32(0)
     for item in cutlass.range(share.items, unroll=1):
         work = schedule.work(share, item)
+        # In ping-pong there are two teams, which take the items in turn.
         if item % teams == Uint32(warp) // team_warps % teams:
             output.prefetch(schedule.tile(work.block, seat), matrices=False)
             acc = wgmma.accumulator(spec)
@@ -114,13 +116,14 @@ def _consume(
             )
             tile = schedule.tile(work.block, seat)
             # A tile outside the matrix was multiplied too: its CTA's peers count on its loads.
-            is_done = Boolean(output.is_needed(tile))
-            if is_done & work.is_piece:
+            should_store = Boolean(output.is_needed(tile))
+            if should_store & work.is_piece:
                 meeting = schedule.meeting(share, work.block, seat)
-                is_done = reduction.gather(spec, workspace, meeting, warp % team_warps, acc)
-                # Worked out anew, since the largest tile has no registers to keep it in.
+                should_store = reduction.gather(spec, workspace, meeting, warp % team_warps, acc)
+                # The largest tile has no registers to keep this in meanwhile. The shuffle stops
+                # the compiler from seeing that it is the same.
                 tile = schedule.tile(Uint32(cute.arch.make_warp_uniform(work.block)), seat)
-            if is_done:
+            if should_store:
                 output.store(tile, item, acc)
             else:
                 output.skip()

@@ -70,7 +70,8 @@ def custom_op(name: str) -> Callable[[Callable[..., Any]], CustomOpDef]:
 def _shortcut(forward: Callable[..., Any], backend: Any, usual: Any) -> Callable[..., Any]:
     def kernel(keys: Any, *arguments: Any) -> Any:
         is_last = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() == backend
-        if is_last and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+        records = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+        if is_last and not records and forward_ad._current_level < 0:
             return forward(*arguments)
         return usual.call_boxed(keys, *arguments)
 

@@ -123,9 +123,10 @@ class Model:
         # No spread beats one that balances perfectly, and reads each byte from DRAM once.
         dram = job.batch * (self._a_bytes + self._b_bytes + self._out_bytes)
         l2 = tiles * self.k_steps * loaded / max(CLUSTER_SIZES)
-        self.busy = tiles / card.sms * self.k_steps * self._step
-        least = self._fixed + self._phase(self.busy, l2, dram, card.sms)
+        steps = tiles / card.sms * self.k_steps
+        least = self._fixed + self._phase(steps * self._step, l2, dram, card.sms)
         self.floor = self._throttled(least, l2, dram)
+        self.multiplying = steps * useful * clocks / rates.clock
 
     def blocks(self, cluster: tuple[int, int]) -> int:
         return (-self.tiles_m // cluster[0]) * (-self.tiles_n // cluster[1]) * self.job.batch

@@ -13,6 +13,7 @@ from hopper_gemm.plan.plan import check_sizes, resident_workers, spec_maker
 from hopper_gemm.plan.problem import Problem
 from hopper_gemm.plan.program import PLAIN
 from hopper_gemm.plan.schedule import ceil_div
+from hopper_gemm.plan.spec import ITEM_BYTES
 from hopper_gemm.plan.staging import Operands, stage
 
 # Each is one kernel to compile, so the list is short.
@@ -27,16 +28,15 @@ _TILINGS = [
     Config(tile_m=64, tile_n=128),
     Config(tile_m=64, tile_n=64, tile_k=128),
 ]
-# It loads the least, and fits powers of two. But it leaves an epilogue no registers, and a B that
-# is not K-major would come 32 bytes at a time.
+# It loads the least, and fits powers of two. But it has no registers for an epilogue or a wider
+# result, and a B that is not K-major would come 32 bytes at a time.
 _LARGEST_TILING = Config(tile_m=256, tile_n=208)
 # For decode. Its stages take under half of an SM, so the next call can start beside them.
 _NARROW_TILING = Config(tile_m=64, tile_n=16, tile_k=128, stages=5)
-_HALVES = ("bfloat16", "float16")
 _STREAM_K_WAVES = 6  # past that, idle SMs in the last wave save as much energy as they cost time
 _LONG_WAVES = 16  # past that, a partial last wave hardly counts
-_LONG_CALL = 60  # microseconds. In a shorter one, clusters of 16 cost more time than they save.
-_SNUG = 1.06  # tiles that the blocks cover, over those of the matrix
+_LONG_CALL = 60  # microseconds of multiplying. In less, clusters of 16 cost more than they save.
+_SNUG = 1.09  # time that a spread takes, over that with no tile or SM wasted
 _STREAM_K_MARGIN = 1.01  # it takes a workspace, so it has to win clearly
 _SHORTLIST = 3  # spreads of each tiling that the full model is asked about
 _VARIETY = 0.02  # `ranked` marks each further spread of one tiling down by this much
@@ -84,12 +84,15 @@ def tilings(problem: Problem, card: Card) -> list[Config]:
 
 
 def _for_blocks(problem: Problem, card: Card, max_sms: int | None) -> Config:
-    """The widest tile finishes whole blocks of FP8, where K is whole and CTAs pair up along M."""
+    """Where K is whole, the widest tile finishes blocks of FP8; tall ones, in pairs along M."""
     operands = stage(problem)
     tiling = _adapted(_TILINGS[0], False, problem.dtype, problem.promotes)
     model = cost.Model(cost.Job.of(problem, operands), spec_maker(problem, operands)(tiling), card)
-    paired = [spread for _, spread in _spreads(model, card, max_sms, True) if spread[0][0] > 1]
-    return _config(tiling, min(paired, key=lambda x: _time(model, x))) if paired else tiling
+    least_rows = 2 if model.spec.epilogue.exchanges else 1
+    spreads = [spread for _, spread in _spreads(model, card, max_sms, True, least_rows)]
+    if not spreads:  # a single row of tiles
+        return dataclasses.replace(tiling, cluster=2)
+    return _config(tiling, min(spreads, key=functools.partial(_time, model)))
 
 
 def _time(model: cost.Model, spread: Spread) -> float:
@@ -124,7 +127,8 @@ def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]
             else operands
         )
         job, spec_for = cost.Job.of(oriented, staged), spec_maker(oriented, staged)
-        is_plain = problem.program == PLAIN and staged.b[0].k_major and problem.dtype in _HALVES
+        is_narrow = ITEM_BYTES[problem.dtype] == ITEM_BYTES[problem.out_dtype] == 2
+        is_plain = is_narrow and problem.program == PLAIN and staged.b[0].k_major
         for tiling in group + [_LARGEST_TILING] * (is_plain and group is _TILINGS):
             tiling = _adapted(tiling, swaps, problem.dtype, problem.promotes)
             spec = spec_for(tiling)
@@ -147,16 +151,21 @@ def _adapted(tiling: Config, swaps: bool, dtype: str, promotes: bool) -> Config:
 
 
 def _spreads(
-    model: cost.Model, card: Card, max_sms: int | None = None, whole_k: bool = False
+    model: cost.Model,
+    card: Card,
+    max_sms: int | None = None,
+    whole_k: bool = False,
+    least_rows: int = 1,
 ) -> list[tuple[float, Spread]]:
     """The ways to spread the model's tiles over the card, each with a guess at its time."""
     most_splits = 1 if whole_k else ceil_div(model.k_steps, 2)
     few_splits = math.isqrt(most_splits) + 1
-    spec, spreads = model.spec, []
-    is_long = model.busy > _LONG_CALL
+    spec, spreads, sms = model.spec, [], min(max_sms or card.sms, card.sms)
+    is_long = model.multiplying > _LONG_CALL
     sizes = CLUSTER_SIZES if is_long else CLUSTER_SIZES[:-1]
+    limits = least_rows, spec.b.max_sharers, spec.a.max_sharers
     for shapes, clusters, workers in _seatings(
-        card, max_sms, sizes, spec.tile_m, spec.tile_n, spec.a.max_sharers, spec.b.max_sharers
+        card, max_sms, sizes, spec.tile_m, spec.tile_n, *limits
     ):
         # Of the shapes of one size, the first that wastes the fewest tiles.
         counts = list(map(model.blocks, shapes))
@@ -174,9 +183,9 @@ def _spreads(
             splits = remainder and min(max_splits, workers / remainder)
             guess = model.guess(cluster, waves, splits)
             spreads.append((guess, (cluster, clusters, workers, max_splits)))
-        # Smaller clusters need more energy, and gain little time once hardly a tile is wasted.
+        # Smaller clusters need more energy, and gain little time once few tiles and SMs are wasted.
         size, smallest = cluster[0] * cluster[1], 8 if waves >= _LONG_WAVES else 2
-        if is_long and size <= smallest and blocks * size < _SNUG * model.tiles:
+        if is_long and size <= smallest and blocks * sms < _SNUG * model.tiles * workers:
             break
     return sorted(spreads)
 
@@ -188,8 +197,9 @@ def _seatings(
     sizes: tuple[int, ...],
     tile_m: int,
     tile_n: int,
-    a_sharers: int,
-    b_sharers: int,
+    least_rows: int,
+    most_rows: int,
+    most_cols: int,
 ) -> list[tuple[list[tuple[int, int]], int, int]]:
     """Each size of cluster that fits, largest first: its shapes, by L2 traffic, and workers."""
     seatings = []
@@ -197,7 +207,7 @@ def _seatings(
         shapes = [
             (rows, size // rows)
             for rows in sizes
-            if rows <= min(size, b_sharers) and size // rows <= a_sharers
+            if least_rows <= rows <= min(size, most_rows) and size // rows <= most_cols
         ]
         shapes.sort(key=lambda shape: tile_m * shape[0] + tile_n * shape[1])
         clusters, workers = resident_workers(card, max_sms, size, hybrid=True)

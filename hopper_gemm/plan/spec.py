@@ -251,6 +251,7 @@ class GemmSpec:
         if self.consumers < 3:
             return 208
         # ptxas fits each WGMMA into the 128 registers that a thread starts with, and needs 26.
+        # With promotion, the sums are shared between two sets of registers.
         return 128 if self.promotes else 96
 
     @cached_property
