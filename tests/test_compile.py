@@ -112,8 +112,8 @@ def test_it_compiles_quietly_to_tensor_core_code_without_spills(spec, capfd):
     sass = precompile.disassemble(spec, sass=True)
     assert capfd.readouterr() == ("", "")
     used = precompile.resources(sass)
-    if "exponential" in spec.name and compiler.dsl().__version__ != "4.8.1":
-        # DSL 4.9 spills a few registers in this epilogue, once a tile. The mainloop must not.
+    if spec.name.endswith("exponential_onlyif_pad") and compiler.dsl().__version__ != "4.8.1":
+        # DSL 4.9 spills three registers in this epilogue, once a tile. The mainloop must not.
         assert used.spilled_bytes <= 16 and not re.search(SPILL, sass[: sass.rindex("GMMA")])
     else:
         assert used.spilled_bytes == 0 and not re.search(SPILL, sass)

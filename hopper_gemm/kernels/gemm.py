@@ -23,6 +23,7 @@ from hopper_gemm.plan.spec import (
 )
 
 _GROUP_WARPS = WARPGROUP // WARP
+_ROOMY_TILE = 256 * 192
 
 
 @cute.kernel
@@ -120,9 +121,9 @@ def _consume(
             if should_store & work.is_piece:
                 meeting = schedule.meeting(share, work.block, seat)
                 should_store = reduction.gather(spec, workspace, meeting, warp % team_warps, acc)
-                # The largest tile has no registers to keep this in meanwhile. The shuffle stops
-                # the compiler from seeing that it is the same.
-                tile = schedule.tile(Uint32(cute.arch.make_warp_uniform(work.block)), seat)
+                if cutlass.const_expr(spec.tile_m * spec.tile_n > _ROOMY_TILE):
+                    # No registers were left to keep it in. The shuffle makes it a new value.
+                    tile = schedule.tile(Uint32(cute.arch.make_warp_uniform(work.block)), seat)
             if should_store:
                 output.store(tile, item, acc)
             else:
