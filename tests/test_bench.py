@@ -7,7 +7,7 @@ import torch
 import hopper_gemm as hg
 from hopper_gemm.bench import machine, soak, table
 from hopper_gemm.bench.cli import main
-from hopper_gemm.bench.meter import Method
+from hopper_gemm.bench.meter import Method, Window
 from hopper_gemm.bench.results import Case, Measurement, Results
 from hopper_gemm.bench.runner import open_runner
 from hopper_gemm.bench.shapes import Shape
@@ -34,6 +34,12 @@ def test_a_soak_counts_every_result_whose_bits_change():
     for _ in range(4):
         contender()
     assert (contender.calls, contender.changes) == (4, 1)
+
+
+@pytest.mark.parametrize(("length", "count"), [(1, 6), (0.5, 12), (2.5, 3), (9, 1)])
+def test_a_soak_lasts_its_time_whatever_its_windows_take(length, count):
+    windows = (Window(1e-3, Reading(None, None, None), length * n) for n in range(1, 99))
+    assert len(list(soak.lasting(windows, 6))) == count
 
 
 def test_refused_queries_leave_their_figures_out():
@@ -147,11 +153,12 @@ def test_soak(capsys, monkeypatch, tmp_path, is_faulty):
     status = main(["soak", "512", "--seconds=2", f"--json={tmp_path / 'soak.json'}"])
     [[measurement]] = (case.measurements for case in Results.load(tmp_path / "soak.json").cases)
     text = capsys.readouterr().out
-    assert status == is_faulty and text.count("TFLOP/s") == 2
+    assert status == is_faulty
     if is_faulty:
         assert "BITS CHANGED" in text and measurement.error.startswith("1 of ")
     else:
-        assert "the same bits" in text and len(measurement.round_ends) == 2
+        assert "the same bits" in text and text.count("TFLOP/s") == len(measurement.round_ends)
+        assert measurement.round_ends[-1] >= 2
 
 
 @pytest.mark.gpu

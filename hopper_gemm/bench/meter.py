@@ -59,7 +59,7 @@ class Unusual:
 class Window(NamedTuple):
     seconds: float  # of one call
     reading: Reading
-    end: float  # in seconds since the meter was made
+    end: float  # in seconds since the meter was made, or began to watch
 
 
 class _Graph(NamedTuple):
@@ -111,8 +111,11 @@ class Meter:
             sets = [workload.new_tensors()]
             expected = workload.expected(sets[0])
             graph = self._checked(contender, workload, sets, expected, Method.of("sustained"))
+        self._start = time.monotonic()
         while True:
-            yield self._window(graph, seconds)
+            window = self._window(graph, seconds)
+            yield window
+            graph = graph._replace(seconds=window.seconds * graph.calls)  # it may have throttled
 
     def _checked(
         self,

@@ -1,6 +1,6 @@
 """A long run of one GEMM, which shows throttling as it comes and checks every result's bits."""
 
-import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -48,11 +48,9 @@ def run_soak(gemm: Gemm, config: Config | None, seconds: float, output: Path) ->
         length = min(seconds, max(_WINDOW_SECONDS, seconds / _MOST_WINDOWS))
         watched = Meter(telemetry).watch(gemm, contender, length)
         try:
-            for window in itertools.islice(watched, round(seconds / length)):
+            for window in lasting(watched, seconds):
                 windows.append(window)
-                print(
-                    _line(gemm, window, len(windows) * length, int(contender.changes)), flush=True
-                )
+                print(_line(gemm, window, int(contender.changes)), flush=True)
         finally:
             if windows:
                 measurement = _measurement(gemm, windows, contender)
@@ -64,6 +62,14 @@ def run_soak(gemm: Gemm, config: Config | None, seconds: float, output: Path) ->
     return measurement.error is not None
 
 
+def lasting(windows: Iterable[Window], seconds: float) -> Iterator[Window]:
+    """By the clock, since a card that throttles stretches its windows."""
+    for window in windows:
+        yield window
+        if window.end >= seconds:
+            return
+
+
 def _measurement(gemm: Gemm, windows: list[Window], contender: Repeatable) -> Measurement:
     measurement = summary("ours", gemm, windows, None)
     if changes := int(contender.changes):
@@ -72,10 +78,10 @@ def _measurement(gemm: Gemm, windows: list[Window], contender: Repeatable) -> Me
     return measurement
 
 
-def _line(gemm: Gemm, window: Window, elapsed: float, changes: int) -> str:
+def _line(gemm: Gemm, window: Window, changes: int) -> str:
     watts, clock_mhz, _, throttles = window.reading
     figures = [
-        f"{elapsed:6.0f} s",
+        f"{window.end:6.0f} s",
         f"{gemm.flops / window.seconds / 1e12:7.1f} TFLOP/s",
         f"{number(watts, '.0f'):>4} W",
         f"{number(clock_mhz, '.0f'):>4} MHz",
