@@ -14,11 +14,13 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import hopper_gemm as hg
-from hopper_gemm.ops import memo, product
+from hopper_gemm.ops import memo, planning, product
 from hopper_gemm.ops.classifier import shards, statistics
-from hopper_gemm.ops.classifier.head import Head, Wanted
-from hopper_gemm.ops.classifier.objective import Classes, Objective, Settings
+from hopper_gemm.ops.classifier.head import Gradients, Head, Measured, Wanted
+from hopper_gemm.ops.classifier.objective import Classes, Objective, Settings, Statistics
+from hopper_gemm.ops.classifier.tokens import scratch_matrix
 from hopper_gemm.plan import planner
+from hopper_gemm.plan.card import H200
 from hopper_gemm.plan.route import AHEAD, KEEP, RECOMPUTE, Sizes
 from tests.helpers import BF16, FP16, FP32, assert_same, error
 from tests.losses import (
@@ -401,6 +403,25 @@ def test_the_last_of_more_than_two_to_the_31_logits_within_the_budget(budget):
     want = torch.autograd.grad(exact_linear_loss(*exact, target[-64:]), exact)
     assert_gradient(grads[0][-64:], want[0])
     assert_gradient(grads[1], want[1])
+
+
+@pytest.mark.parametrize(("tokens", "cuts"), [(4096, False), (256, True)])
+def test_a_gradients_gemm_takes_a_workspace_only_for_a_large_gain(tokens, cuts, monkeypatch):
+    plans = []
+
+    def plan(a, b, out, fusion):
+        problem = planning.Parts(a, b, out, [(out.shape, out.dtype)], fusion).problem
+        plans.append(planning.plan_for(problem, None, H200))
+        return lambda *_: []
+
+    monkeypatch.setattr("hopper_gemm.ops.classifier.head.bound_product", plan)
+    x, weight = (torch.empty(rows, 768, dtype=BF16, device="meta") for rows in (tokens, 50257))
+    each = x.new_empty(tokens, dtype=FP32)
+    slopes, into = Statistics(each, each, None, None), Gradients(x, weight.float(), None)
+    Head(weight, None, None, 0, 1).differentiate(
+        x, scratch_matrix(x, tokens, 50257), Measured(slopes, each, each), slopes, into
+    )
+    assert [plan.workspace_bytes > 0 for plan in plans] == [cuts, False]
 
 
 @given(st.integers(1, 10**6), st.integers(1, 300_000), st.integers(1, 8192), st.integers(1, 2**33))

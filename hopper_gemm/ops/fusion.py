@@ -28,10 +28,11 @@ class Fusion(NamedTuple):
     fast_accum: bool = False
     delivery: str = STORE
     keeps_partials: bool = False  # a reduction comes back as its partial results, along axis 0
+    saves_memory: bool = False
 
     def form(self) -> object:
         """What its plan depends on, apart from its tensors."""
-        choices = self.fast_accum, self.delivery, self.keeps_partials
+        choices = self.fast_accum, self.delivery, self.keeps_partials, self.saves_memory
         return self.recipe, self.up is None, len(self.scales), choices
 
     def operands(self) -> Sequence[torch.Tensor]:

@@ -73,6 +73,7 @@ class Parts:
             b_dtype="" if b.dtype == a.dtype else ALL_DTYPE_NAMES[b.dtype],
             fast_accum=fusion.fast_accum,
             scales=scales,
+            saves_memory=fusion.saves_memory,
         )
 
     def _add(self, owner: int, tensor: torch.Tensor, is_wide: bool) -> list[View]:

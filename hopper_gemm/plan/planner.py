@@ -38,6 +38,7 @@ _LONG_WAVES = 16  # past that, a partial last wave hardly counts
 _LONG_CALL = 60  # microseconds of multiplying. In less, clusters of 16 cost more than they save.
 _SNUG = 1.09  # time that a spread takes, over that with no tile or SM wasted
 _STREAM_K_MARGIN = 1.01  # it takes a workspace, so it has to win clearly
+_THRIFTY_MARGIN = 1.05  # the same, for a problem that saves memory
 _SHORTLIST = 3  # spreads of each tiling that the full model is asked about
 _VARIETY = 0.02  # `ranked` marks each further spread of one tiling down by this much
 
@@ -56,11 +57,12 @@ def choose(
     ):
         return _for_blocks(problem, card, max_sms)
     best_time, best = math.inf, None
+    margin = _THRIFTY_MARGIN if problem.saves_memory else _STREAM_K_MARGIN
     for model, tiling in sorted(_models(problem, card), key=lambda pair: pair[0].floor):
         if model.floor >= best_time:
             break
         for guess, spread in _spreads(model, card, max_sms, whole_k)[:_SHORTLIST]:
-            if guess < 1.05 * best_time and (time := _time(model, spread)) < best_time:
+            if guess < 1.05 * best_time and (time := _time(model, spread, margin)) < best_time:
                 best_time, best = time, (tiling, spread)
     assert best is not None
     return _config(*best)
@@ -95,9 +97,9 @@ def _for_blocks(problem: Problem, card: Card, max_sms: int | None) -> Config:
     return _config(tiling, min(spreads, key=functools.partial(_time, model)))
 
 
-def _time(model: cost.Model, spread: Spread) -> float:
+def _time(model: cost.Model, spread: Spread, margin: float = _STREAM_K_MARGIN) -> float:
     *_, max_splits = spread
-    return model.time(*spread) * (_STREAM_K_MARGIN if max_splits > 1 else 1)
+    return model.time(*spread) * (margin if max_splits > 1 else 1)
 
 
 @functools.lru_cache(maxsize=1024)

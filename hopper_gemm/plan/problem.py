@@ -59,6 +59,7 @@ class Problem(NamedTuple):
     b_dtype: str = ""  # where it differs
     fast_accum: bool = False  # FP8 stays in the tensor cores' short accumulator
     scales: tuple[ScaleGrid, ...] = ()  # of the blocks of `a` and of each part of `b`
+    saves_memory: bool = False  # its caller has a budget, so a workspace must gain more
 
     @staticmethod
     def of(

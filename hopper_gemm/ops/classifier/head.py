@@ -236,7 +236,7 @@ def new_gradients(
 
 def _fusion(pieces: Sequence[Epilogue], delivery: str) -> Fusion:
     key, tensors, scalars = flatten(Chain(tuple(pieces)))
-    return Fusion(recipe_of(key), tensors, scalars, delivery=delivery)
+    return Fusion(recipe_of(key), tensors, scalars, delivery=delivery, saves_memory=True)
 
 
 def _multiply(
