@@ -42,11 +42,6 @@ def float8(runner: Runner) -> Iterator[Bar]:
     contenders = {"unscaled": _unscaled, OURS: lambda *x: hg.scaled_mm(*x, epilogue=epilogue)[0]}
     case = measure(runner, "tiles in and out", CUBE, product(TILE, TILE), contenders, dtype="fp8")
     yield Bar("FP8 256x256 in and out, over our unscaled", ratio(case), 0.95)
-
-    contenders = {"unscaled": _unscaled, OURS: hg.scaled_mm}
-    step = product((1, 128), (1, 128))
-    case = measure(runner, "1x128 by 1x128", CUBE, step, contenders, dtype="fp8")
-    yield Bar("FP8 1x128 by 1x128, over our unscaled", ratio(case), 0.65)
     yield from mlp_step(runner, DEFAULT_RECIPE, 1.45)
 
 
@@ -72,6 +67,11 @@ def accuracy(runner: Runner) -> Iterator[Bar]:
 
 def recipes(runner: Runner) -> Iterator[Bar]:
     """Each one's loss; and the speed of those that are not the default, which is the fastest."""
+    contenders: dict[str, Contender] = {"unscaled": _unscaled, OURS: hg.scaled_mm}
+    step = product((1, 128), (1, 128))
+    case = measure(runner, "1x128 by 1x128", CUBE, step, contenders, dtype="fp8")
+    yield Bar("FP8 1x128 by 1x128, over our unscaled", ratio(case), 0.65)
+
     stock = convergence.final_loss(None)
     for recipe in RECIPES:
         figure = convergence.final_loss(recipe) / stock
