@@ -89,7 +89,8 @@ def test_without_a_card_bench_compiles_and_says_so(capsys, monkeypatch):
     monkeypatch.setattr(machine, "has_hopper", lambda: False)
     assert main(["bench"]) == 0
     text = capsys.readouterr().out
-    for part in ("112 in ", "168", "229,440", "needs a Hopper card"):
+    launches = "112 in 4x4 + 16 in 2x1", "112 in 2x8 + 16 in 1x2"
+    for part in (*launches, "168", "229,440", "needs a Hopper card"):
         assert part in text
 
 
