@@ -13,10 +13,9 @@ from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.runtime import cache, gpu
 from hopper_gemm.runtime.launch import BoundGemm
-from perf.bar import Bar, ratio
+from perf.bar import LONG, Bar, ratio
 
 _CUBE, _SHORT_K = Gemm(Shape(8192, 8192, 8192)), Gemm(Shape(65536, 3072, 768))
-_METHOD = Method("sustained", 2.4, 4)
 _BASE = "default"
 _LEVERS = [
     "cluster=4x4",
@@ -36,7 +35,7 @@ _ABLATIONS = {
 def energy(runner: Runner) -> Iterator[Bar]:
     configs = {text: Config.parse(text) for text in (_BASE, *_LEVERS)}
     ablated = {name: _without(_CUBE, *ablation) for name, ablation in _ABLATIONS.items()}
-    case = runner.gemm(_CUBE, configs, _METHOD, ablated)
+    case = runner.gemm(_CUBE, configs, LONG, ablated)
     for name in (*configs, *ablated):
         yield Bar(f"8192 cubed, {name}, over cuBLAS", ratio(case, name))
 

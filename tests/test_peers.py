@@ -11,6 +11,7 @@ from perf import peer_bars, peers
 from perf.bar import OURS
 from perf.peers import cutlass_build, heat
 from perf.peers.optional import MissingPeerError
+from perf.peers.variant import Variant
 
 
 class StatedTimes:
@@ -84,7 +85,7 @@ def test_cutlass_is_built_once_and_a_failed_build_is_not_kept(monkeypatch, tmp_p
     nvcc.write_text('#!/bin/sh\nfor last; do :; done\necho "$@" > "$last"\n')
     nvcc.chmod(0o755)
     toolchain = cutlass_build.Toolchain(str(nvcc), tmp_path, "one")
-    variant = cutlass_build.Variant(64, 256, 2, 1, pingpong=True)
+    variant = Variant(64, 256, 2, 1, pingpong=True)
     library = cutlass_build.build(toolchain, variant)
     assert (
         "-DTILE_M=64 -DTILE_N=256 -DCLUSTER_M=2 -DCLUSTER_N=1 -DPINGPONG=1" in library.read_text()

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from hopper_gemm.runtime import cache
 from perf.peers.optional import MissingPeerError
+from perf.peers.variant import Variant
 
 HEADERS_VARIABLE = "HOPPER_GEMM_CUTLASS_INCLUDE"
 _SOURCE = Path(__file__).with_name("cutlass_gemm.cu")
@@ -26,20 +27,6 @@ _FLAGS = [
     "-Xcompiler=-fPIC,-fvisibility=hidden",
     "-Xptxas=-v",
 ]
-
-
-class Variant(NamedTuple):
-    """What is fixed at compile time. Each field is a macro of the source."""
-
-    tile_m: int
-    tile_n: int
-    cluster_m: int
-    cluster_n: int
-    pingpong: bool
-
-    def __str__(self) -> str:
-        schedule = "ping-pong" if self.pingpong else "cooperative"
-        return f"{self.tile_m}x{self.tile_n} {schedule}, cluster {self.cluster_m}x{self.cluster_n}"
 
 
 class Toolchain(NamedTuple):

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from hopper_gemm.bench.meter import Contender
-from perf.peers.cutlass_build import Variant, build, find_toolchain
+from perf.peers.cutlass_build import build, find_toolchain
+from perf.peers.variant import Variant
 
 # For each kernel, the raster orders and swizzles to try it with.
 _ORDERS = {

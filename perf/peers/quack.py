@@ -6,14 +6,15 @@ import torch
 
 from hopper_gemm.bench.meter import Contender
 from perf.peers.optional import module, refusing, require
+from perf.peers.variant import Variant
 
-# The large tiles among those that its tuner tries: tile, cluster, and whether it is ping-pong.
-_CONFIGS = [
-    ((128, 256), (2, 1), False),
-    ((128, 256), (1, 2), False),
-    ((256, 192), (1, 2), False),
-    ((128, 192), (2, 1), True),
-    ((128, 208), (2, 1), True),
+# The large tiles among those that its tuner tries.
+_VARIANTS = [
+    Variant(128, 256, 2, 1, pingpong=False),
+    Variant(128, 256, 1, 2, pingpong=False),
+    Variant(256, 192, 1, 2, pingpong=False),
+    Variant(128, 192, 2, 1, pingpong=True),
+    Variant(128, 208, 2, 1, pingpong=True),
 ]
 
 
@@ -34,16 +35,10 @@ def candidates() -> dict[str, Contender]:
         return out
 
     found: dict[str, Contender] = {}
-    for (tile_m, tile_n), (cluster_m, cluster_n), pingpong in _CONFIGS:
+    for variant in _VARIANTS:
         config = require("quack.gemm_config").GemmConfig(
-            tile_m=tile_m,
-            tile_n=tile_n,
-            cluster_m=cluster_m,
-            cluster_n=cluster_n,
-            pingpong=pingpong,
+            **variant._asdict(),
             is_dynamic_persistent=False,  # as in all of its own configurations for Hopper
         )
-        schedule = "ping-pong" if pingpong else "cooperative"
-        name = f"{tile_m}x{tile_n} {schedule}, cluster {cluster_m}x{cluster_n}"
-        found[name] = functools.partial(run, config)
+        found[str(variant)] = functools.partial(run, config)
     return found
