@@ -53,7 +53,7 @@ def _fake(
 
 
 # An operator, so that no cached backward graph holds on to an epilogue that has since been edited.
-@torch.library.custom_op("hopper_gemm::epilogue_gradient", mutates_args=())
+@custom_op("epilogue_gradient")
 def _through_epilogue(
     sums: torch.Tensor,
     tensors: list[torch.Tensor],

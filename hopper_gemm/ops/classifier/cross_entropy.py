@@ -15,7 +15,7 @@ from hopper_gemm.ops.classifier.arguments import (
     flat_weights,
 )
 from hopper_gemm.ops.classifier.objective import Classes, Objective, Statistics
-from hopper_gemm.ops.dispatch import is_plain, operator, refuse_second_derivatives
+from hopper_gemm.ops.dispatch import custom_op, is_plain, operator, refuse_second_derivatives
 
 Tensor = torch.Tensor
 
@@ -143,6 +143,7 @@ def _classify(
     return losses
 
 
+# Not our own `custom_op`: its short way would skip what PyTorch does for mutated arguments.
 _classify_operator = torch.library.custom_op(
     "hopper_gemm::fused_classifier", _classify, mutates_args=("logits", "probs")
 )
@@ -181,7 +182,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return rows.differentiate(*arguments, ctx.inplace), None, None, None, None
 
 
-@torch.library.custom_op("hopper_gemm::softmax_gradient", mutates_args=())
+@custom_op("softmax_gradient")
 def _gradient_operator(
     logits: Tensor,
     target: Tensor,

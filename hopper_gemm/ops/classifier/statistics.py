@@ -7,7 +7,13 @@ import torch
 
 from hopper_gemm.ops.classifier.head import Gradients, Head, Measured, Wanted, new_gradients
 from hopper_gemm.ops.classifier.objective import Statistics
-from hopper_gemm.ops.dispatch import is_plain, operator, refuse_second_derivatives, wanted
+from hopper_gemm.ops.dispatch import (
+    custom_op,
+    is_plain,
+    operator,
+    refuse_second_derivatives,
+    wanted,
+)
 from hopper_gemm.plan.route import pitch_of
 
 Tensor = torch.Tensor
@@ -126,9 +132,7 @@ def _gradients(
     return [grad.to(x.dtype) for grad in grads]
 
 
-_gradients_operator = torch.library.custom_op(
-    "hopper_gemm::head_gradients", _gradients, mutates_args=()
-)
+_gradients_operator = custom_op("head_gradients")(_gradients)
 _gradients_operator.register_fake(lambda x, weight, *rest: new_gradients(x, weight, rest[-1]))
 _measure = operator(
     "head_statistics", _measure_forward, _measure_fake, _measure_save, _measure_backward, tensors=5
