@@ -28,9 +28,7 @@ _TILINGS = [
     Config(tile_m=64, tile_n=128),
     Config(tile_m=64, tile_n=64, tile_k=128),
 ]
-# It loads the least, and fits powers of two. But it has no registers for an epilogue or a wider
-# result, and a B that is not K-major would come 32 bytes at a time.
-_LARGEST_TILING = Config(tile_m=256, tile_n=208)
+_LARGEST_TILING = Config(tile_m=256, tile_n=208)  # it loads the least, and fits powers of two
 # For decode. Its stages take under half of an SM, so the next call can start beside them.
 _NARROW_TILING = Config(tile_m=64, tile_n=16, tile_k=128, stages=5)
 _STREAM_K_WAVES = 6  # past that, idle SMs in the last wave save as much energy as they cost time
@@ -116,7 +114,8 @@ def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]
     check_sizes(problem, operands)
     # Wide tiles lie so that the output's rows are contiguous, and narrow ones along its short side.
     layout, shortest = problem.out.layout, min(problem.m, problem.n)
-    groups = [(layout.row_stride < layout.col_stride and shortest > 1, _TILINGS)]
+    is_transposed = layout.row_stride < layout.col_stride and shortest > 1
+    groups = [(is_transposed, [*_TILINGS, _LARGEST_TILING])]
     if problem.program.is_gated:
         groups = [(False, _TILINGS)]
     elif shortest <= _NARROW_TILING.tile_n:
@@ -129,13 +128,20 @@ def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]
             else operands
         )
         job, spec_for = cost.Job.of(oriented, staged), spec_maker(oriented, staged)
-        is_narrow = ITEM_BYTES[problem.dtype] == ITEM_BYTES[problem.out_dtype] == 2
-        is_plain = is_narrow and problem.program == PLAIN and staged.b[0].k_major
-        for tiling in group + [_LARGEST_TILING] * (is_plain and group is _TILINGS):
+        for tiling in group:
+            if tiling is _LARGEST_TILING and not _suits_largest_tiling(problem, staged):
+                continue
             tiling = _adapted(tiling, swaps, problem.dtype, problem.promotes)
             spec = spec_for(tiling)
             if spec.accumulator_registers <= spec.max_accumulator_registers and spec.stages > 1:
                 yield cost.Model(job, spec, card), tiling
+
+
+def _suits_largest_tiling(problem: Problem, operands: Operands) -> bool:
+    """It has no registers for an epilogue or a wider result, and would load a B that is not
+    K-major 32 bytes at a time."""
+    is_16_bit = ITEM_BYTES[problem.dtype] == ITEM_BYTES[problem.out_dtype] == 2
+    return is_16_bit and problem.program == PLAIN and operands.b[0].k_major
 
 
 @functools.cache
