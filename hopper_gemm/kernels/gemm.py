@@ -8,7 +8,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, GridConstant, Int32, Uint32
 
-from hopper_gemm.device import cluster, mainloop, reduction, tma, wgmma
+from hopper_gemm.device import cluster, mainloop, overlap, reduction, tma, wgmma
 from hopper_gemm.device.absmax import Exchange
 from hopper_gemm.device.pipeline import SWIZZLE_PERIOD, Pipeline
 from hopper_gemm.device.scales import Scales
@@ -39,6 +39,7 @@ def gemm(
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if warp == 0:
         tma.prefetch_maps(maps)
+    overlap.inherit(launch, warp)
     smem = cutlass.memory.SmemAllocator()
     buffers = smem.allocate(spec.consumers * _GROUP_WARPS * spec.warp_buffer_bytes, SWIZZLE_PERIOD)
     pipeline = Pipeline.allocate(smem, spec, *cluster.sharers(launch))
@@ -48,11 +49,7 @@ def gemm(
     share = schedule.share(seat.worker)
     pipeline.start()
 
-    # All of the above may overlap the stream's previous kernel. The second launch of a hybrid pair
-    # starts only once the first is past this wait, so it has nothing to wait for here.
-    if launch.first_worker == 0:
-        cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
+    overlap.wait_for_inputs(launch, warp)  # all of the above may overlap the previous kernel
     if cutlass.const_expr(spec.epilogue.program.is_conditional):
         share = share._replace(items=share.items * epilogue.condition())
 
@@ -61,8 +58,7 @@ def gemm(
             cute.arch.setmaxregister_decrease(spec.register_split[0])
         if warp == 0:
             _produce(pipeline, maps, scales, schedule, seat, share)
-            # Later work waits only for the second launch, which must therefore outlast the first.
-            cute.arch.griddepcontrol_wait()
+            overlap.outlast_partner()
     else:
         if cutlass.const_expr(spec.register_split):
             cute.arch.setmaxregister_increase(spec.register_split[1])

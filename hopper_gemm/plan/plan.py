@@ -213,7 +213,12 @@ def _launches(
 ) -> tuple[Launch, ...]:
     def launch(first: int, last: int, rows: int, cols: int) -> Launch:
         lines = spec.a.lines_for(problem.m, cols), spec.b.lines_for(problem.n, rows)
-        return Launch(first, last - first, rows, cols, *lines)
+        leads_pair = last < workers
+        # Started early, the next kernel would wait on the very SMs that a cap is to keep free.
+        lets_next_start = leads_pair or (config.sms or card.sms) >= card.sms
+        return Launch(
+            first, last - first, rows, cols, *lines, int(leads_pair), int(lets_next_start)
+        )
 
     rows, cols = cluster_of(config)
     clusters, resident = resident_workers(card, config.sms, rows * cols, config.hybrid)
