@@ -110,6 +110,21 @@ def test_it_is_pytorchs_loss(device, reduction, smoothing, is_weighted):
         assert_matches(ours, exact, [logits])
 
 
+@pytest.mark.parametrize("offset", [2.0**20, -(2.0**22)])
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_label_smoothing_loses_nothing_to_a_common_offset(device, offset, is_weighted):
+    for vocab in (1, 9, 1001, 50257):
+        logits = 3 * torch.randn(64, vocab, device=device) + offset
+        logits[::2, 0] -= 1e4  # a masked class
+        target = targets((64,), vocab, device)
+        weight = torch.rand(vocab, device=device) + 0.5 if is_weighted else None
+        options = {"reduction": "none", "label_smoothing": 0.3}
+        exact_weight = weight if weight is None else weight.double()
+        want = functional.cross_entropy(logits.double(), target, exact_weight, **options)
+        got = hg.cross_entropy(logits, target, weight, **options)
+        torch.testing.assert_close(got.double(), want, rtol=6e-7, atol=1e-7)
+
+
 def test_fp16_and_very_long_rows(device):
     for vocab in (1001, 600_001):
         logits, target = torch.randn(3, vocab, device=device).half(), targets((3,), vocab, device)

@@ -21,7 +21,7 @@ from hopper_gemm.device import memory, ptx, tma
 from hopper_gemm.device.arguments import typed
 from hopper_gemm.device.elementwise import OPERATIONS, either
 from hopper_gemm.device.memory import read, write
-from hopper_gemm.device.summary import Board, Summary, exp, larger
+from hopper_gemm.device.summary import Board, Summary, Total, exp, larger
 from hopper_gemm.device.words import PACKED_KINDS, floats_in, words_of
 from hopper_gemm.plan.softmax import (
     MAX_WARPS,
@@ -52,7 +52,7 @@ class Arguments(NamedTuple):
     probabilities: Matrix
     targets: Int64
     weights: Int64  # of the classes
-    # A pass that only summarises writes each row's `Summary`. One that only differentiates reads
+    # A pass that only summarises writes each row's summary. One that only differentiates reads
     # it, and its gradient in the same layout. One that does both takes a loss's gradient, or else
     # `default_upstream`, and writes the loss.
     results: Int64
@@ -112,7 +112,7 @@ class _Terms(NamedTuple):
 @cute.kernel
 def softmax(spec: Constexpr[SoftmaxSpec], arguments: Arguments) -> None:
     spread = arguments.spread
-    board = Board.allocate(spec.is_clustered, spread.ctas, spread.warps)
+    board = Board.allocate(spec.is_clustered, spec.has_total, spread.ctas, spread.warps)
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
     row = _find_row(spec, arguments)
@@ -121,7 +121,7 @@ def softmax(spec: Constexpr[SoftmaxSpec], arguments: Arguments) -> None:
         upstream = _read_upstream(row, arguments)
 
     # The lap that is kept comes last, so that the others can have its registers.
-    summary = Summary.empty()
+    summary = Summary.empty(spec.has_total)
     if cutlass.const_expr(spec.summarizes):
         for lap in cutlass.range(1, Int32(spread.laps), unroll=1):
             summary = _add_body(summary, row, lap, _load(row, lap, arguments), arguments)
@@ -213,33 +213,49 @@ def _add_body(
     spec = row.spec
     packed = functools.partial(ptx.compute, "max", result=Uint32, kind=PACKED_KINDS[spec.dtype])
     largest = functools.reduce(packed, (Uint32(words[i]) for i in range(cute.size(words))))
-    maximum, powers, total, target = summary.reaching(
+    maximum, powers, target, total = summary.reaching(
         functools.reduce(larger, floats_in(largest, spec.dtype))
     )
     first, vectors = row.body(lap)
     for vector, (further, is_body) in enumerate(vectors):
         logits = _logits(spec, _vector(words, vector))
         powers += sum(exp(logit - maximum) for logit in logits)
-        if spec.has_total:
-            placed = enumerate(logits, further)
-            own = sum(x * _weight(row, first, at, is_body, arguments) for at, x in placed)
-            total += either(is_body, own, Float32(0))
-    return Summary(maximum, powers, total, target)
+        if total:
+            places = range(further, further + len(logits))
+            weights = [_weight(row, first, at, is_body, arguments) for at in places]
+            total = total.plus(_total_of(logits, weights, maximum, is_body))
+    return Summary(maximum, powers, target, total)
 
 
 def _add_fringe(summary: Summary, row: _Row, logit: Float32, arguments: Arguments) -> Summary:
     (col, has_one), none = row.fringe(), Float32(-math.inf)
     other = either(col == row.target, none, logit)
-    maximum, powers, total, _ = summary.reaching(other)
-    if row.spec.has_total:
-        total += either(has_one, logit * _weight(row, col, 0, has_one, arguments), Float32(0))
+    maximum, powers, _, total = summary.reaching(other)
+    if total:
+        weight = _weight(row, col, 0, has_one, arguments)
+        total = total.plus(_total_of([logit], [weight], maximum, has_one & (col != row.target)))
     target = either(col == row.target, logit, none)
-    return Summary(maximum, powers + exp(other - maximum), total, target)
+    return Summary(maximum, powers + exp(other - maximum), target, total)
+
+
+def _total_of(
+    logits: list[Float32], weights: list[Any], maximum: Float32, counts: Boolean
+) -> Total:
+    below = sum((logit - maximum) * weight for logit, weight in zip(logits, weights, strict=True))
+    return Total(either(counts, below, 0), either(counts, sum(weights), 0))
 
 
 def _write_summary(summary: Summary, row: _Row, arguments: Arguments) -> None:
-    address = arguments.results + row.index * 16
-    ptx.emit(f"st.global.v4.f32 [$0], {ptx.vector(1, 4)};", address, *summary)
+    """The total that is written has the target's logit too, and counts from the row's largest."""
+    whole, below = summary.reaching(summary.target), Float32(0)
+    if whole.total:
+        has_target = row.target >= 0
+        weight = _weight(row, row.target, 0, has_target, arguments)
+        below = whole.total.plus(
+            _total_of([whole.target], [weight], whole.maximum, has_target)
+        ).below
+    address, fields = arguments.results + row.index * 16, (*summary[:2], below, summary.target)
+    ptx.emit(f"st.global.v4.f32 [$0], {ptx.vector(1, 4)};", address, *fields)
 
 
 def _read_terms(row: _Row, arguments: Arguments) -> _Terms:
@@ -267,7 +283,7 @@ def _loss_terms(
     spec: SoftmaxSpec, summary: Summary, upstream: Float32, arguments: Arguments
 ) -> list[tuple[Matrix, _Terms]]:
     """Each output, and what it is made of."""
-    maximum, others, zero, target = summary
+    (maximum, others, target, _), zero = summary, Float32(0)
     own = exp(OPERATIONS["min"](target - maximum, Float32(_LARGEST_EXPONENT)))
     each = OPERATIONS["div"](Float32(1), others + own)
     outputs = [

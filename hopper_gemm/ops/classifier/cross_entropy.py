@@ -53,7 +53,7 @@ def cross_entropy(
 
     has_total = settings.label_smoothing > 0
     summary = _summarize(logits.reshape(-1, vocab), target, weight, has_total, bool(inplace))
-    statistics = _statistics(summary, classes, has_total)
+    statistics = _statistics(summary, has_total)
     loss = Objective(target, classes, None, settings).loss(statistics)
     return loss.view(shape) if reduction == "none" else loss
 
@@ -92,13 +92,13 @@ def fused_classifier(
     return run(logits, target, dlosses, probs, vocab, ignore_index).view(shape)
 
 
-def _statistics(summary: Tensor, classes: Classes, has_total: bool) -> Statistics:
+def _statistics(summary: Tensor, has_total: bool) -> Statistics:
     """Of the logits less their maximum, which changes no loss, and keeps huge logits exact."""
     maximum, powers, total, target = summary.unbind(1)
     maximum = maximum.detach()
     largest = torch.maximum(maximum, target.detach())
-    own_total = total - largest * classes.total_weight if has_total else None
-    return Statistics(target - largest, maximum - largest + powers.log(), own_total)
+    others = maximum - largest + powers.log()
+    return Statistics(target - largest, others, total if has_total else None)
 
 
 def _check_writable(name: str, tensor: Tensor) -> None:

@@ -1,7 +1,8 @@
 """The softmax kernel's three passes over a matrix of logits, each with its CPU reference.
 
 A row's *summary* is four floats: the maximum of the logits other than the target's, the sum of
-their exponentials below that maximum, the weighted total of all logits, and the target's logit.
+their exponentials below that maximum, the weighted total of all logits, each less the row's
+largest, and the target's logit.
 """
 
 import torch
@@ -122,8 +123,9 @@ def _summary(logits: Tensor, target: Tensor, weights: Tensor | None, has_total: 
     others = logits.masked_fill(is_target, -torch.inf)
     maximum = others.amax(1).clamp(min=torch.finfo(torch.float32).min)
     powers = (others - maximum[:, None]).exp().sum(1).clamp(min=SMALLEST_SUM)
-    total = (logits if weights is None else logits * weights).sum(1)
     own = logits.masked_fill(~is_target, -torch.inf).amax(1)
+    below = logits - torch.maximum(maximum, own)[:, None]
+    total = (below if weights is None else below * weights).sum(1)
     return torch.stack([maximum, powers, total if has_total else torch.zeros_like(total), own], 1)
 
 
