@@ -11,7 +11,7 @@ from hopper_gemm.bench.meter import Contender, Method, Unusual
 from hopper_gemm.bench.runner import Runner, plan_of
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
-from hopper_gemm.runtime import cache, gpu
+from hopper_gemm.runtime import cache, streams
 from hopper_gemm.runtime.launch import BoundGemm
 from perf.bar import LONG, Bar, ratio
 
@@ -49,10 +49,10 @@ def _without(gemm: Gemm, parts: tuple[str, ...], config: Config) -> Contender:
 
     device = torch.cuda.current_device()
     with mock.patch.object(cache, "launcher", functools.partial(ablations.launcher_without, parts)):
-        bound = BoundGemm(plan_of(gemm, config), device)
+        bound = BoundGemm(plan_of(gemm, config))
 
     def run(*tensors: torch.Tensor) -> tuple[()]:
-        gpu.run_on(device, bound, *(x.data_ptr() for x in tensors), None)
+        streams.current(device).run(bound, *(x.data_ptr() for x in tensors), None)
         return ()
 
     return Unusual(run, expected=lambda *_: ())

@@ -18,6 +18,10 @@ NO_GPU = "needs a Hopper GPU"
 NO_CARD_NEEDED = "needs no card"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stress-seconds", type=float, default=8, help="of the threads' stress test")
+
+
 def pytest_configure(config):
     # The workers inherit these. Kernels are kept from run to run, but apart from the user's own.
     if not hasattr(config, "workerinput"):

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import hopper_gemm as hg
 from hopper_gemm.plan.card import H100, Card
+from hopper_gemm.runtime import driver
 
 ROOT = Path(__file__).parent.parent
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -93,6 +94,17 @@ def with_gradients(function, tensors, dtype=None):
     generator = torch.Generator().manual_seed(1)
     upstream = torch.randint(-2, 3, result.shape, generator=generator).to(result)
     return [result.detach(), *torch.autograd.grad(result, leaves, upstream)]
+
+
+def new_stream():
+    """One of the driver's. PyTorch never destroys its own."""
+    flags = driver.api().CUstream_flags.CU_STREAM_NON_BLOCKING
+    torch.cuda.current_stream().query()  # gives a new thread its context
+    return torch.cuda.ExternalStream(int(driver.call("cuStreamCreate", flags)))
+
+
+def destroy_stream(stream):
+    driver.call("cuStreamDestroy", stream.cuda_stream)
 
 
 def start_python(code, *arguments, **environment):

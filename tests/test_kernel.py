@@ -12,7 +12,7 @@ from hopper_gemm import Config
 from hopper_gemm.ops import planning
 from hopper_gemm.plan import planner
 from hopper_gemm.plan.card import CLUSTER_SIZES
-from hopper_gemm.runtime import compiler, driver, gpu
+from hopper_gemm.runtime import compiler, driver, gpu, streams
 from tests.helpers import BF16, FP16, FP32, assert_exact, assert_same, integers, meta, operands
 from tests.test_schedule import CLUSTERS
 
@@ -107,7 +107,7 @@ def test_random_shapes_under_the_planner(seed):
 
 @pytest.mark.parametrize("index", range(11))
 def test_each_of_the_planners_tilings_with_stream_k(index):
-    card = gpu.card(0)
+    card = streams.current(0).context.card
     tiling = planner.tilings(planning.problem_of(*meta(16, 4096, 4096), BF16), card)[index]
     config = dataclasses.replace(tiling, cluster=2, stream_k=True)
     assert_exact(*operands(2504, 3000, 1096), config=config)
@@ -132,7 +132,7 @@ def test_a_data_parallel_plan_allocates_only_its_output():
 
 
 def test_the_card_fits_the_real_kernel_as_it_fits_the_probe(tmp_path):
-    card = gpu.card(0)
+    card = streams.current(0).context.card
     plan = planning.plan_for(planning.problem_of(*meta(8, 8, 8), BF16), Config(), card)
     compiler.build(plan.kernels()[0], keep_cubin_in=tmp_path)
     [cubin] = tmp_path.glob("*.cubin")

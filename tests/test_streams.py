@@ -8,8 +8,18 @@ import torch
 
 import hopper_gemm as hg
 from hopper_gemm import Config
-from hopper_gemm.runtime import driver
-from tests.helpers import BF16, FP32, assert_same, exact, integers, operands, run_python
+from hopper_gemm.runtime import counters, driver, streams
+from tests.helpers import (
+    BF16,
+    FP32,
+    assert_same,
+    destroy_stream,
+    exact,
+    integers,
+    new_stream,
+    operands,
+    run_python,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -64,11 +74,11 @@ def test_each_call_sees_all_of_the_one_before(config, m):
 def test_streams_do_not_share_a_workspace():
     config = Config(cluster=None, stream_k=True, workers=30)
     pairs = [operands(384, 512, 8192) for _ in range(4)]
-    streams = [torch.cuda.Stream() for _ in pairs]
+    sides = [torch.cuda.Stream() for _ in pairs]
     torch.cuda.synchronize()
     results = []
     for _ in range(20):
-        for pair, stream in zip(pairs, streams, strict=True):
+        for pair, stream in zip(pairs, sides, strict=True):
             with torch.cuda.stream(stream):
                 results.append((pair, hg.matmul(*pair, out_dtype=FP32, config=config)))
     torch.cuda.synchronize()
@@ -82,6 +92,88 @@ def test_threads_may_call_at_once():
         results = list(pool.map(lambda pair: hg.matmul(*pair), pairs))
     for pair, result in zip(pairs, results, strict=True):
         assert_same(result, exact(*pair))
+
+
+@pytest.mark.parametrize(
+    ("shape", "config"), [((1024, 1024, 2048), CONFIGS[1]), ((768, 3072, 4096), None)], ids=str
+)
+def test_threads_may_share_a_stream_and_a_hybrid_stream_k(shape, config):
+    def wrong_results(pair):
+        want = exact(*pair)
+        return sum((hg.matmul(*pair, config=config) != want).any() for _ in range(320))
+
+    pairs = [operands(*shape) for _ in range(4)]
+    hg.matmul(*pairs[0], config=config)
+    with ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(wrong_results, pairs)) == 0
+
+
+def test_streams_that_are_destroyed_while_they_run():
+    config = Config(cluster=None, stream_k=True, workers=30)  # several such calls fit at once
+    pairs = [operands(384, 512, 65536) for _ in range(2)]
+    hg.matmul(*pairs[0], out_dtype=FP32, config=config)
+    torch.cuda.synchronize()
+    handles, results = set(), []
+    for turn in range(400):
+        with torch.cuda.stream(stream := new_stream()):
+            results += [hg.matmul(*pairs[turn % 2], out_dtype=FP32, config=config) for _ in "ab"]
+        handles.add(stream.cuda_stream)
+        destroy_stream(stream)
+    torch.cuda.synchronize()
+    assert len(handles) < 400
+    wants = [exact(*pair, FP32) for pair in pairs]
+    assert all(torch.equal(got, wants[index // 2 % 2]) for index, got in enumerate(results))
+
+
+def test_graphs_that_have_gone_give_their_counters_back(monkeypatch):
+    (a, b), config = operands(256, 256, 4096), CONFIGS[1]
+    want, kept, slabs, new_slab = exact(a, b), [], [], counters._new_slab
+    hg.matmul(a, b, config=config)
+    monkeypatch.setattr(counters, "_new_slab", lambda: slabs.append(1) or new_slab())
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        for turn in range(600):  # a slab has 170 sets
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool=kept[0][0].pool() if kept else None)
+            result = hg.matmul(a, b, config=config)
+            address = streams.current(0).counters()
+            graph.capture_end()
+            assert address not in [own for _, own in kept]
+            kept += [(graph, address)] * (turn % 100 == 0)
+            graph.replay()
+            assert torch.equal(result, want)
+    assert len(slabs) <= 1
+
+
+GREEN = """
+from torch.cuda.green_contexts import GreenContext
+pairs = [operands(*shape) for shape in [(4096, 4096, 1024), (768, 3072, 4096), (16, 4096, 8192)]]
+wants = [exact(*pair) for pair in pairs]
+
+def check():
+    results = [hg.matmul(*pair) for pair in pairs]
+    logits = torch.zeros(8, 200_000, device="cuda")  # a row takes a cluster of 8
+    loss = hg.cross_entropy(logits, torch.zeros(8, dtype=torch.int64, device="cuda"))
+    assert all(map(torch.equal, results, wants)) and abs(loss.exp() - 200_000) < 1
+    print(str(hg.explain(*pairs[0])).split(" SMs")[0].split()[-1])
+    torch.cuda.current_stream().synchronize()
+
+check()
+for sms in (16, 64, 24):
+    context = GreenContext.create(num_sms=sms, device_id=0)
+    context.set_context()
+    check()
+    context.pop_context()
+    with torch.cuda.stream(context.Stream()):  # while the primary context is current
+        check()
+    check()
+"""
+
+
+def test_each_green_context_is_planned_for():
+    whole = str(torch.cuda.get_device_properties(0).multi_processor_count)
+    seen = run_python(PRELUDE + GREEN).split()
+    assert seen == [whole, "16", "16", whole, "64", "64", whole, "24", "24", whole]
 
 
 def test_a_stream_k_graph_replays_the_same_bits():
@@ -155,19 +247,50 @@ again:
 }\0"""
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=str)
-def test_another_kernel_holding_20_sms(config):
-    a, b = operands(2600, 2600, 1024)
-    out = hg.matmul(a, b, config=config).zero_()
+def load_holder():
+    """Returns a function that launches it. Each CTA takes a whole SM, as NCCL's would."""
     hold = driver.call("cuModuleGetFunction", driver.call("cuModuleLoadData", HOLDER), b"hold")
     smem = 200 << 10
     attribute = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     driver.call("cuFuncSetAttribute", hold, attribute, smem)
+
+    def launch(sms, flag, stream):
+        arguments = (flag.data_ptr(),), (ctypes.c_void_p,)
+        grid = sms, 1, 1, 32, 1, 1
+        driver.call("cuLaunchKernel", hold, *grid, smem, stream.cuda_stream, arguments, 0)
+
+    return launch
+
+
+@pytest.mark.parametrize("config", [None, Config(cluster=2)], ids=str)
+def test_a_cap_keeps_the_spare_sms_free_between_calls(config):
+    """A count of the calls that end first, not a time, so other processes cannot spoil it."""
+    (a, b), hold, calls = operands(8192, 8192, 4096), load_holder(), 200
+    released, other = torch.ones(1, dtype=torch.int32, device="cuda"), torch.cuda.Stream()
+    outs = torch.zeros(2, 8192, 8192, dtype=BF16, device="cuda")
+    with hg.options(max_sms=torch.cuda.get_device_properties(0).multi_processor_count - 16):
+        hg.matmul(a, b, out=outs[0], config=config)
+        with torch.cuda.stream(other):  # loading a kernel, or allocating, would synchronise
+            hold(8, released, other)
+            outs[1, :128, :256].clone()
+        torch.cuda.synchronize()
+        for call in range(calls):  # nothing may come between them, not even an event
+            hg.matmul(a, b, out=outs[call // (calls // 2)], config=config)
+    with torch.cuda.stream(other):
+        hold(8, released, other)
+        had_reached_the_second_half = outs[1, :128, :256].clone()
+    torch.cuda.synchronize()
+    assert not had_reached_the_second_half.any() and outs[1].any()
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=str)
+def test_another_kernel_holding_20_sms(config):
+    (a, b), hold = operands(2600, 2600, 1024), load_holder()
+    out = hg.matmul(a, b, config=config).zero_()
     flag = torch.zeros(1, dtype=torch.int32).pin_memory()
     other = torch.cuda.Stream()
     torch.cuda.synchronize()
-    arguments = ((flag.data_ptr(),), (ctypes.c_void_p,))
-    driver.call("cuLaunchKernel", hold, 20, 1, 1, 32, 1, 1, smem, other.cuda_stream, arguments, 0)
+    hold(20, flag, other)
     hg.matmul(a, b, out=out, config=config)
     torch.cuda.current_stream().synchronize()
     was_held_throughout = not other.query()

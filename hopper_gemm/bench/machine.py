@@ -10,7 +10,7 @@ import torch
 import hopper_gemm
 from hopper_gemm.bench.telemetry import Telemetry
 from hopper_gemm.plan.card import CLUSTER_SIZES, H100, Card
-from hopper_gemm.runtime import gpu
+from hopper_gemm.runtime import gpu, streams
 
 _LIBRARIES = ("torch", "nvidia-cublas", "nvidia-cutlass-dsl", "cuda-bindings", "apache-tvm-ffi")
 
@@ -21,7 +21,7 @@ def has_hopper() -> bool:
 
 def planning_card() -> Card:
     """The current GPU if it is a Hopper, and otherwise an H100."""
-    return gpu.card(torch.cuda.current_device()) if has_hopper() else H100
+    return streams.current(torch.cuda.current_device()).context.card if has_hopper() else H100
 
 
 def describe(telemetry: Telemetry) -> dict[str, Any]:

@@ -14,11 +14,12 @@ from hopper_gemm.plan.problem import View
 from hopper_gemm.plan.program import DISCARD, FULL, SCALES
 from hopper_gemm.runtime import gpu
 from hopper_gemm.runtime.launch import BoundGemm
+from hopper_gemm.runtime.streams import Stream
 
 
 class Call:
-    def __init__(self, plan: Plan, signature: Signature, parts: Parts, device: int) -> None:
-        self._gemm = BoundGemm(plan, device)
+    def __init__(self, plan: Plan, signature: Signature, parts: Parts) -> None:
+        self._gemm = BoundGemm(plan)
         self._slots = parts.slots
         self._shapes = [shape for shape, _ in signature]
         self._new_out, *self._new_others = (
@@ -38,7 +39,7 @@ class Call:
 
     def __call__(
         self,
-        stream: int,
+        stream: Stream,
         a: torch.Tensor,
         b: torch.Tensor,
         out: torch.Tensor | None = None,

@@ -20,7 +20,7 @@ from hopper_gemm.ops.float8 import for_weight_gradient, product_in
 from hopper_gemm.ops.fusion import Fusion, Signature, signature
 from hopper_gemm.ops.mm import gradient_like, mm, refuse_float8_gradients
 from hopper_gemm.ops.product import planned_call
-from hopper_gemm.runtime import gpu
+from hopper_gemm.runtime import streams
 
 Tensor = torch.Tensor
 
@@ -105,7 +105,7 @@ def run_linear(
     operands = [] if bias is None else [bias]
     if up is not None:
         operands.append(up)
-    results: list[Tensor] = gpu.run_on(x.get_device(), call, x, weight, None, operands)
+    results: list[Tensor] = streams.current(x.get_device()).run(call, x, weight, None, operands)
     return results
 
 

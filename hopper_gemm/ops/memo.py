@@ -10,6 +10,7 @@ import torch
 from hopper_gemm.ops.options import limits
 from hopper_gemm.ops.planning import allows_tf32
 from hopper_gemm.plan.spec import TMA_ALIGNMENT
+from hopper_gemm.runtime import streams
 
 Key = tuple[Any, ...]
 
@@ -24,7 +25,8 @@ forget = _calls.clear  # has every later call planned again, as after a change t
 def key(choices: object, *tensors: Any) -> Key:
     """Any tensor but the first may be None. One without strides or storage raises."""
     rounds = tensors[0].dtype is torch.float32 and allows_tf32(torch.float32)
-    parts: Key = choices, limits(), _is_deterministic(), rounds
+    context = streams.current(tensors[0].get_device()).context if tensors[0].is_cuda else None
+    parts: Key = choices, context, limits(), _is_deterministic(), rounds
     for x in tensors:
         if x is None:
             parts += (None,)

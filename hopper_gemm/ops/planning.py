@@ -15,7 +15,7 @@ from hopper_gemm.plan.plan import Plan, UnsupportedError, make_plan
 from hopper_gemm.plan.problem import Problem, View
 from hopper_gemm.plan.program import FULL
 from hopper_gemm.plan.spec import TMA_ALIGNMENT, ScaleGrid
-from hopper_gemm.runtime import gpu, tuning
+from hopper_gemm.runtime import streams, tuning
 
 
 def view_of(tensor: torch.Tensor) -> View:
@@ -23,7 +23,7 @@ def view_of(tensor: torch.Tensor) -> View:
 
 
 def card_of(tensor: torch.Tensor) -> Card:
-    return gpu.card(tensor.get_device()) if tensor.is_cuda else H100
+    return streams.current(tensor.get_device()).context.card if tensor.is_cuda else H100
 
 
 class Parts:

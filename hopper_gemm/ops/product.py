@@ -14,7 +14,7 @@ from hopper_gemm.ops.quantize import run_quantize
 from hopper_gemm.plan import outputs
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.program import ADD, STORE
-from hopper_gemm.runtime import gpu
+from hopper_gemm.runtime import streams
 
 
 class _Request(NamedTuple):
@@ -71,7 +71,7 @@ def product(
         return _indirectly(_Request(a, b, out, out_dtype, config, fusion))
     if out is not None:
         torch.autograd.graph.increment_version(out)
-    results: list[torch.Tensor] = gpu.run_on(a.get_device(), call, a, b, out, *more)
+    results: list[torch.Tensor] = streams.current(a.get_device()).run(call, a, b, out, *more)
     return results
 
 
@@ -100,7 +100,7 @@ def bound_product(
         if call is None:
             return product(a, b, out, out_dtype, None, fusion._replace(tensors=tensors, outs=outs))
         arguments = a, b, out, tensors, fusion.scalars, outs
-        results: list[torch.Tensor] = gpu.run_on(a.get_device(), call, *arguments)
+        results: list[torch.Tensor] = streams.current(a.get_device()).run(call, *arguments)
         return results
 
     return run
@@ -121,7 +121,7 @@ def _prepare(request: _Request) -> _Prepared:
     plan = outputs.can_address(parts.problem) and planning.fused_plan(parts.problem, config, card)
     if not plan:
         return _Prepared(None, [])
-    call = Call(plan, results, parts, a.get_device())
+    call = Call(plan, results, parts)
     if out is None:
         return _Prepared(call, [])
     # An epilogue's input may be `out` itself: a warp reads each element before it writes it.

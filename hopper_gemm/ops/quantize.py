@@ -12,7 +12,7 @@ from hopper_gemm.ops.planning import view_of
 from hopper_gemm.plan.float8 import Quantization, scales_shape
 from hopper_gemm.plan.problem import MAX_SIZE, Matrix, View, broadcast_layout
 from hopper_gemm.plan.quantize import plan_quantize
-from hopper_gemm.runtime import gpu
+from hopper_gemm.runtime import streams
 from hopper_gemm.runtime.launch import BoundQuantize
 
 Tensor = torch.Tensor
@@ -51,9 +51,10 @@ def quantize(
 def run_quantize(x: Tensor, form: Quantization, transposed: bool = False) -> list[Tensor]:
     if not x.is_cuda or x.numel() == 0:
         return [y for each in (x, x.T)[: 1 + transposed] for y in reference(each, form)]
-    launch = _bound(view_of(x), DTYPE_NAMES[x.dtype], form, transposed, x.get_device())
+    stream = streams.current(x.get_device())
+    launch = _bound(view_of(x), DTYPE_NAMES[x.dtype], form, transposed)
     results = _allocate(x, form, transposed)
-    gpu.run_on(x.get_device(), launch, x.data_ptr(), results)
+    stream.run(launch, x.data_ptr(), results)
     return results
 
 
@@ -66,10 +67,7 @@ def _allocate(x: Tensor, form: Quantization, transposed: bool) -> list[Tensor]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _bound(
-    view: View, dtype: str, form: Quantization, transposed: bool, device: int
-) -> BoundQuantize:
-    gpu.card(device)  # refuses any other GPU
+def _bound(view: View, dtype: str, form: Quantization, transposed: bool) -> BoundQuantize:
     matrix = Matrix(broadcast_layout(view, ()), view.aligned)
     return BoundQuantize(*plan_quantize(matrix, dtype, form.dtype, form.block, transposed))
 

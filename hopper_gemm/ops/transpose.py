@@ -10,7 +10,7 @@ from hopper_gemm.ops.dispatch import operator
 from hopper_gemm.ops.planning import view_of
 from hopper_gemm.plan.problem import MAX_SIZE, Matrix, View, broadcast_layout, coalesce
 from hopper_gemm.plan.staging import dense, plan_copy
-from hopper_gemm.runtime import gpu
+from hopper_gemm.runtime import streams
 from hopper_gemm.runtime.launch import BoundCopy
 
 
@@ -32,8 +32,9 @@ def _transpose(x: torch.Tensor) -> torch.Tensor:
     if not x.is_cuda:
         return out.copy_(x.mT)
     if x.numel():
-        copy = _bound_copy(view_of(x), x.element_size(), x.get_device())
-        gpu.run_on(x.get_device(), copy, x.data_ptr(), out.data_ptr())
+        stream = streams.current(x.get_device())
+        copy = _bound_copy(view_of(x), x.element_size())
+        stream.run(copy, x.data_ptr(), out.data_ptr())
     return out
 
 
@@ -42,8 +43,7 @@ def _allocate(x: torch.Tensor) -> torch.Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
-def _bound_copy(view: View, item_bytes: int, device: int) -> BoundCopy:
-    gpu.card(device)  # refuses any other GPU
+def _bound_copy(view: View, item_bytes: int) -> BoundCopy:
     [layout] = coalesce([broadcast_layout(view, view.shape[:-2]).transposed()])
     target = dense(layout.rows, layout.cols, layout.cols, layout.batches)
     return BoundCopy(plan_copy(Matrix(layout, view.aligned), target, item_bytes))

@@ -26,11 +26,13 @@ def call(name: str, *arguments: Any) -> Any:
 
 
 @contextlib.contextmanager
-def outside_capture() -> Iterator[None]:
-    """Allows one-off set-up, such as an allocation, while a CUDA graph is being captured."""
+def within(context: Any) -> Iterator[None]:
+    """For one-off set-up in a context, such as an allocation, even while a graph is captured."""
     relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     previous = call("cuThreadExchangeStreamCaptureMode", relaxed)
+    call("cuCtxPushCurrent", context)
     try:
         yield
     finally:
+        call("cuCtxPopCurrent")
         call("cuThreadExchangeStreamCaptureMode", previous)

@@ -1,7 +1,6 @@
-"""The device layer: which GPU is current, its stream, and what its card offers."""
+"""Whether a GPU can run our kernels, and what its card offers."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,32 +19,8 @@ _PORTABLE_CLUSTER = 8
 _PROBE = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry probe() { ret; }\n\0"
 _PROBE_THREADS = 3 * WARPGROUP
 
-_cards: dict[int, Card] = {}
-_thread = threading.local()
-
 # `torch.empty_strided` on the current GPU, at a third of its host time. Inductor's code calls it.
 empty_strided: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-
-
-def run_on(device: int, action: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls `action(stream, *arguments)` with `device` current, and on its current stream."""
-    previous = torch.cuda._exchange_device(device)
-    try:
-        if not hasattr(_thread, "has_context"):
-            if not _context():  # PyTorch has not needed one in this thread yet
-                driver.call("cuCtxSetCurrent", _primary_context(device))
-            _thread.has_context = True
-        return action(torch._C._cuda_getCurrentRawStream(device), *arguments)
-    finally:
-        if previous != device:
-            torch.cuda._maybe_exchange_device(previous)
-
-
-def card(device: int) -> Card:
-    """Describes a Hopper GPU. Any other gets an error that says what is needed."""
-    check_supported(device)
-    found: Card = run_on(device, lambda _: _current_card(device))
-    return found
 
 
 def is_hopper(device: int) -> bool:
@@ -76,15 +51,6 @@ def cluster_capacity(function: Any, threads: int, smem_bytes: int, cluster_size:
         return 0  # a MIG slice, say, need not offer it
 
 
-def _context() -> int:
-    return int(driver.call("cuCtxGetCurrent"))
-
-
-@functools.cache
-def _primary_context(device: int) -> Any:
-    return driver.call("cuDevicePrimaryCtxRetain", device)
-
-
 @functools.cache
 def check_supported(device: int) -> None:
     if not is_hopper(device):
@@ -106,25 +72,19 @@ def check_supported(device: int) -> None:
         )
 
 
-def _current_card(device: int) -> Card:
-    context = _context()
-    if context not in _cards:
-        with driver.outside_capture():
-            # The module stays loaded: unloading would synchronise the device.
-            module = driver.call("cuModuleLoadData", _PROBE)
-            probe = driver.call("cuModuleGetFunction", module, b"probe")
-            clusters = [
-                cluster_capacity(probe, _PROBE_THREADS, SMEM_BYTES, n) for n in CLUSTER_SIZES
-            ]
-        bus_bytes = _attribute(device, "GLOBAL_MEMORY_BUS_WIDTH") / 8
-        transfers = 2e3 * _attribute(device, "MEMORY_CLOCK_RATE")  # kHz, on both clock edges
-        _cards[context] = Card(
-            name=torch.cuda.get_device_name(device),
-            clusters=tuple(clusters),
-            l2_bytes=_attribute(device, "L2_CACHE_SIZE"),
-            dram_bytes_per_second=bus_bytes * transfers,
-        )
-    return _cards[context]
+def current_card(device: int) -> Card:
+    """Describes the current context's part of the card."""
+    module = driver.call("cuModuleLoadData", _PROBE)  # unloading it would synchronise the device
+    probe = driver.call("cuModuleGetFunction", module, b"probe")
+    clusters = [cluster_capacity(probe, _PROBE_THREADS, SMEM_BYTES, n) for n in CLUSTER_SIZES]
+    bus_bytes = _attribute(device, "GLOBAL_MEMORY_BUS_WIDTH") / 8
+    transfers = 2e3 * _attribute(device, "MEMORY_CLOCK_RATE")  # kHz, on both clock edges
+    return Card(
+        name=torch.cuda.get_device_name(device),
+        clusters=tuple(clusters),
+        l2_bytes=_attribute(device, "L2_CACHE_SIZE"),
+        dram_bytes_per_second=bus_bytes * transfers,
+    )
 
 
 def _attribute(device: int, name: str) -> int:

@@ -8,7 +8,8 @@ from hopper_gemm.plan.plan import Plan
 from hopper_gemm.plan.quantize import QuantizeArguments, QuantizeSpec
 from hopper_gemm.plan.scales import Packing
 from hopper_gemm.plan.staging import Copy
-from hopper_gemm.runtime import cache, compiler, counters, gpu
+from hopper_gemm.runtime import cache, compiler, gpu, streams
+from hopper_gemm.runtime.streams import Stream
 
 
 class BoundCopy:
@@ -17,10 +18,10 @@ class BoundCopy:
         self._arguments = (compiler.freeze(copy.source), compiler.freeze(copy.target), copy.ctas)
         self._bytes = copy.bytes
 
-    def __call__(self, stream: int, source: int, target: int) -> None:
-        self._launch(*self._arguments, source, target, stream)
+    def __call__(self, stream: Stream, source: int, target: int) -> None:
+        self._launch(*self._arguments, source, target, stream.handle)
 
-    def into_scratch(self, stream: int, source: int, scratch: list[torch.Tensor]) -> int:
+    def into_scratch(self, stream: Stream, source: int, scratch: list[torch.Tensor]) -> int:
         scratch.append(_new_bytes(self._bytes))
         target = scratch[-1].data_ptr()
         self(stream, source, target)
@@ -32,7 +33,7 @@ class BoundQuantize:
         self._launches = list(map(cache.launcher, specs))
         self._arguments = compiler.freeze(arguments)
 
-    def __call__(self, stream: int, source: int, results: list[torch.Tensor]) -> None:
+    def __call__(self, stream: Stream, source: int, results: list[torch.Tensor]) -> None:
         """`results` has the data and then the scales of each target."""
         data, scales = results[::2], results[1::2]
         maxima = list(map(torch.zeros_like, scales)) if len(self._launches) > 1 else scales
@@ -40,7 +41,7 @@ class BoundQuantize:
             [x.data_ptr() for x in each] for each in zip(data, scales, maxima, strict=True)
         ]
         for launch in self._launches:
-            launch(self._arguments, source, addresses, stream)
+            launch(self._arguments, source, addresses, stream.handle)
 
 
 class BoundPacking:
@@ -51,16 +52,16 @@ class BoundPacking:
         first = len(packing.sources) - 2  # after any second B
         self._places = slice(first, first + len(packing.sources))
 
-    def into_scratch(self, stream: int, more: list[Any], scratch: list[torch.Tensor]) -> None:
+    def into_scratch(self, stream: Stream, more: list[Any], scratch: list[torch.Tensor]) -> None:
         """Replaces the scales' addresses, in `more`, by that of their packed copy."""
         scratch.append(_new_bytes(self._bytes))
         target = scratch[-1].data_ptr()
-        self._launch(*self._arguments, more[self._places][:: self._order], target, stream)
+        self._launch(*self._arguments, more[self._places][:: self._order], target, stream.handle)
         more[self._places] = [target]
 
 
 class BoundGemm:
-    def __init__(self, plan: Plan, device: int) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._launch = cache.launcher(plan.spec)
         self._arguments = compiler.freeze(plan.arguments())
         copies = [copy and BoundCopy(copy) for copy in plan.operands.copies]
@@ -69,9 +70,8 @@ class BoundGemm:
         self._packing = plan.packing and BoundPacking(plan.packing, plan.config.swap_ab)
         self._workspace_bytes = plan.workspace_bytes
         self._is_atomic = plan.spec.atomic
-        self._device = device
 
-    def __call__(self, stream: int, a: int, b: int, out: int, more: Any) -> None:
+    def __call__(self, stream: Stream, a: int, b: int, out: int, more: Any) -> None:
         """Takes addresses. `more` is `gemm_launch.launch`'s, but with each operand's own scales."""
         # Freed on return. PyTorch hands the memory on only to later work on the same stream.
         scratch: list[torch.Tensor] = []
@@ -90,15 +90,14 @@ class BoundGemm:
             workspace = _new_bytes(self._workspace_bytes)
             if self._is_atomic:
                 workspace.zero_()
-            partials, arrivals = workspace.data_ptr(), counters.address(self._device, stream)
-        self._launch(self._arguments, a, b, out, more, partials, arrivals, stream)
+            partials, arrivals = workspace.data_ptr(), stream.counters()
+        self._launch(self._arguments, a, b, out, more, partials, arrivals, stream.handle)
 
 
 def launch_on(device: int, kernel: compiler.Kernel, *arguments: Any) -> None:
     """For a kernel that needs no plan."""
-    gpu.check_supported(device)
-    launch = cache.launcher(kernel)
-    gpu.run_on(device, lambda stream: launch(arguments, stream))
+    stream, launch = streams.current(device), cache.launcher(kernel)
+    stream.run(lambda _: launch(arguments, stream.handle))
 
 
 def addresses(*tensors: torch.Tensor | None) -> list[int]:

@@ -1,0 +1,131 @@
+"""The stream that a call runs on, and the state that outlives the call there.
+
+docs/design.md, "Calls that overlap", says who owns that state and what orders it.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from hopper_gemm.runtime import contexts, driver
+from hopper_gemm.runtime.contexts import Context
+from hopper_gemm.runtime.graphs import GraphLifetime
+
+Result = TypeVar("Result")
+
+
+class Stream:
+    """One of PyTorch's own streams in a primary context. It lasts as long as the process."""
+
+    def __init__(self, context: Context, handle: int) -> None:
+        self.context, self.handle = context, handle
+        self._lock = threading.RLock()
+        self._counters = 0  # their address, once a call has needed them
+        self._capture: int | None = None  # the id of the last capture that needed some, and
+        self._capture_counters = 0  # their address
+
+    def run(self, launches: Callable[..., Result], *arguments: Any) -> Result:
+        """Calls `launches(self, *arguments)` with the device current, as one unit on the stream.
+
+        A launch releases the GIL, so without the lock another thread's call could come between
+        two launches that share the counters.
+        """
+        device = self.context.device
+        previous = torch.cuda._exchange_device(device)
+        try:
+            with self._lock:
+                return launches(self, *arguments)
+        finally:
+            if previous != device:
+                torch.cuda._maybe_exchange_device(previous)
+
+    def counters(self) -> int:
+        """The address of Stream-K's counters for the next launch. Call this within `run`."""
+        if self._is_capturing():
+            # The graph may be replayed on any stream, beside this one's later calls.
+            _, capture, graph, *_ = driver.call("cuStreamGetCaptureInfo", self.handle)
+            if int(capture) != self._capture:
+                self._capture_counters = self.context.counters.lend(GraphLifetime(graph).has_ended)
+                self._capture = int(capture)
+            return self._capture_counters
+        if not self._counters:
+            self._counters = self.context.counters.lend(self._gives_up_counters)
+        return self._counters
+
+    def _gives_up_counters(self) -> bool:
+        return False
+
+    def _is_capturing(self) -> bool:
+        return bool(driver.call("cuStreamIsCapturing", self.handle))
+
+
+class _ExternalStream(Stream):
+    """A handle whose stream, or whose context, others made and may destroy while it still runs.
+
+    The next stream may then get the same handle. PyTorch's allocator takes the two for one, and
+    lends the new one a workspace that the old one is still using. So the new one waits for the old.
+    """
+
+    def __init__(self, context: Context, handle: int) -> None:
+        super().__init__(context, handle)
+        self._identity: int | None = None
+        self._last_call = context.new_event()
+
+    def run(self, launches: Callable[..., Result], *arguments: Any) -> Result:
+        with self._lock:
+            if self._is_capturing():  # nothing runs yet, and the driver refuses `cuStreamGetId`
+                return super().run(launches, *arguments)
+            identity = int(driver.call("cuStreamGetId", self.handle))
+            if identity != self._identity:
+                driver.call("cuStreamWaitEvent", self.handle, self._last_call, 0)
+                self._identity = identity
+            try:
+                return super().run(launches, *arguments)
+            finally:
+                driver.call("cuEventRecord", self._last_call, self.handle)
+
+    def _gives_up_counters(self) -> bool:
+        """Nothing says when a stream is destroyed, so an idle one gives them up until next time."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            [is_busy] = driver.api().cuEventQuery(self._last_call)
+            if not is_busy:
+                self._counters = 0
+            return not is_busy
+        finally:
+            self._lock.release()
+
+
+# By the id of the stream's context, and its handle.
+_lasting: dict[tuple[int, int], Stream] = {}
+_external: dict[tuple[int, int], Stream] = {}
+_lock = threading.Lock()
+
+
+def current(device: int) -> Stream:
+    """PyTorch's current stream on a GPU. One that is no Hopper gets an error that says so."""
+    previous = torch.cuda._exchange_device(device)
+    try:
+        handle = torch._C._cuda_getCurrentRawStream(device)
+        _, context_id = driver.api().cuCtxGetId(0)  # None, in a thread that has no context yet
+        return _lasting.get((context_id, handle)) or _find(device, handle)
+    finally:
+        if previous != device:
+            torch.cuda._maybe_exchange_device(previous)
+
+
+def _find(device: int, handle: int) -> Stream:
+    context = contexts.of_stream(device, handle)
+    key = context.id, handle
+    with _lock:
+        if key not in _lasting and key not in _external:
+            # PyTorch numbers its own streams, and knows any other by its handle.
+            is_external = handle != 0 and torch.cuda.current_stream(device).stream_id == handle
+            if is_external or not context.is_primary:
+                _external[key] = _ExternalStream(context, handle)
+            else:
+                _lasting[key] = Stream(context, handle)
+        return _lasting.get(key) or _external[key]

@@ -1,0 +1,113 @@
+"""One call of every op, in each of its routes, for tests of what all ops must have in common."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import hopper_gemm as hg
+from hopper_gemm import epilogues as ep
+from tests.helpers import BF16, E4M3, FP32, integers
+
+
+class Call(NamedTuple):
+    function: Callable
+    tensors: list[torch.Tensor]
+    trained: int = 0  # how many of the tensors, from the first, get a gradient
+
+    def run(self, tensors=None):
+        """Its results, and then its gradients."""
+        tensors = list(tensors or self.tensors)
+        leaves = [x.detach().requires_grad_() for x in tensors[: self.trained]]
+        results = self.function(*leaves, *tensors[self.trained :])
+        results = list(results) if isinstance(results, tuple) else [results]
+        if leaves:
+            results += torch.autograd.grad(results[0], leaves, torch.ones_like(results[0]))
+        return [x.detach().float() for x in results]
+
+
+def _overwriting(function):
+    """Its first tensor is written to, so each run takes a copy, with the same negative bit."""
+
+    def run(written, *others):
+        own = torch._neg_view(-written) if written.is_neg() else written.clone()
+        return function(own, *others), own
+
+    return run
+
+
+def _accumulating(x, weight, buffer):
+    own = torch._neg_view(-buffer) if buffer.is_neg() else buffer.clone()
+    result = hg.linear(x, weight.detach().requires_grad_(), weight_grad=own)
+    result.backward(torch.ones_like(result))
+    return result, own
+
+
+def _float8_layer(x, weight):
+    layer = hg.nn.Float8Linear(*weight.shape[::-1], bias=False, device="meta")
+    return torch.func.functional_call(layer, {"weight": weight}, x)
+
+
+def every_op(device):
+    def new(*shape, dtype=BF16):
+        return integers(*shape, device=device, dtype=dtype)
+
+    def positive(*shape):
+        return torch.rand(shape, device=device, dtype=FP32) + 0.5
+
+    m, n, k = 1100 if device == "cuda" else 40, 264, 256
+    x, w, bias, full = new(m, k), new(n, k) / 8, new(n), new(m, n)
+    x8, w8 = x.to(E4M3), w.to(E4M3)
+    target, weight, of_tokens = torch.randint(n, (m,), device=device), positive(n), positive(m)
+
+    def head(**options):
+        def loss(x, w, bias, target, weight, of_tokens):
+            named = {"linear_bias": bias, "weight": weight, "token_weight": of_tokens}
+            return hg.linear_cross_entropy(x, w, target, **named, label_smoothing=0.1, **options)
+
+        return Call(loss, [x, w, bias, target, weight, of_tokens], 3)
+
+    def loss(logits, target, weight):
+        return hg.cross_entropy(logits, target, weight, label_smoothing=0.1)
+
+    def frozen_head(x, target, weight):
+        options = {"weight": weight, "label_smoothing": 0.1, "workspace_bytes": 300_000}
+        return hg.linear_cross_entropy(x, w, target, **options)
+
+    def fused(a, b, bias, residual):
+        return hg.matmul(a, b, epilogue=ep.Bias(bias) >> ep.Residual(residual) >> ep.RowSum())
+
+    return {
+        "matmul": Call(hg.matmul, [x, w.T], 2),
+        "matmul, repacked": Call(hg.matmul, [x[:, 1:], w.T[1:]]),
+        "matmul, into out": Call(
+            _overwriting(lambda out, a, b: hg.matmul(a, b, out=out)), [full, x, w.T]
+        ),
+        "matmul, with an epilogue": Call(fused, [x, w.T, bias, full]),
+        "addmm": Call(hg.addmm, [full, x, w.T], 3),
+        "linear": Call(hg.linear, [x, w, bias], 3),
+        "linear, gated": Call(lambda x, *w: hg.linear(x, w, activation="swiglu"), [x, w, -w], 3),
+        "linear, with weight_grad": Call(_accumulating, [x, w, positive(n, k)]),
+        "transpose": Call(hg.transpose, [x], 1),
+        "quantize": Call(lambda x: hg.quantize(x, block=None, transposed=True), [x]),
+        "scaled_mm, by row": Call(
+            lambda *x: hg.scaled_mm(x8, w8.T, *x[:2], bias=x[2]),
+            [positive(m, 1), positive(1, n), bias],
+        ),
+        "scaled_mm, by block": Call(
+            lambda *scales: hg.scaled_mm(x8, w8.T, *scales), [positive(m, 2), positive(2, 3)]
+        ),
+        "Float8Linear": Call(_float8_layer, [x, w], 2),
+        "cross_entropy": Call(loss, [full, target, weight], 1),
+        "fused_classifier": Call(_overwriting(hg.fused_classifier), [full, target, of_tokens]),
+        "fused_classifier, with probs": Call(
+            _overwriting(lambda probs, x: hg.fused_classifier(x.clone(), target, probs=probs)),
+            [full, full],
+        ),
+        "linear_cross_entropy, keeping": head(),
+        "linear_cross_entropy, recomputing": head(workspace_bytes=1),
+        "linear_cross_entropy, ahead": Call(frozen_head, [x, target, weight], 1),
+    }
+
+
+NAMES = list(every_op("meta"))
