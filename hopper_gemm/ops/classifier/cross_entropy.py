@@ -88,8 +88,15 @@ def fused_classifier(
     dlosses = flat_weights("dlosses", dlosses, shape, logits.device)
     if probs is not None:
         _check_probs(probs, logits)
-    run = _classify if is_plain(logits, target, dlosses, probs) else _classify_operator
-    return run(logits, target, dlosses, probs, vocab, ignore_index).view(shape)
+    if is_plain(logits, target, dlosses, probs):
+        return _classify(logits, target, dlosses, probs, vocab, ignore_index).view(shape)
+    # PyTorch resolves an operator's negated inputs, but not those that it writes to.
+    own_logits, own_probs = logits.resolve_neg(), None if probs is None else probs.resolve_neg()
+    losses: Tensor = _classify_operator(own_logits, target, dlosses, own_probs, vocab, ignore_index)
+    for given, own in ((logits, own_logits), (probs, own_probs)):
+        if given is not None and own is not None and own is not given:
+            given.copy_(own)
+    return losses.view(shape)
 
 
 def _statistics(summary: Tensor, has_total: bool) -> Statistics:
@@ -175,7 +182,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     refuse_second_derivatives("cross_entropy")
     logits, target, weight, summary = ctx.saved_tensors
     arguments = logits.detach(), target, weight, ctx.has_total, summary, grad
-    if not is_plain(logits, grad):  # a compiler decides for itself what memory to reuse
+    if not is_plain(logits, target, weight, grad):  # a compiler decides what memory to reuse
         return _gradient_operator(*arguments), None, None, None, None
     if ctx.inplace:
         torch.autograd.graph.increment_version(logits)

@@ -33,7 +33,7 @@ class Shards:
         return target - self._firsts[self._rank]
 
     def classes(self, own: Classes) -> Classes:
-        vocab = self._sizes.sum()
+        vocab = self._sizes.sum().double()  # dividing by an integer would give the default dtype
         if own.of_target is None:
             return Classes(vocab, None, vocab)
         assert isinstance(own.total_weight, Tensor)

@@ -93,7 +93,7 @@ def _measure_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, .
     slopes = of_target, of_others, grads[2] if total else None, grads[3] if entropy else None
     needed = wanted(ctx)[:3]
     arguments = x, weight, bias, class_weight, outputs, *slopes, cap, scale, keeps, budget, needed
-    run = _gradients if is_plain(x, weight, bias, *slopes) else _gradients_operator
+    run = _gradients if is_plain(x, weight, bias, class_weight, *slopes) else _gradients_operator
     results = zip(run(*arguments), needed, strict=True)
     return *(grad if is_needed else None for grad, is_needed in results), *[None] * 9
 

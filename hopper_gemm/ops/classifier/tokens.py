@@ -34,7 +34,7 @@ def find_targets(
         logits = (x.float() * weight[rows]).sum(1)
         logits += 0 if bias is None else bias[rows].where(has_target, 0)
         logits = scale * (cap * (logits / cap).tanh() if cap else logits)
-        shifts = (logits + softmax.HEADROOM * has_target).clamp(min=softmax.LOWEST_SHIFT)
+        shifts = logits.add(has_target, alpha=softmax.HEADROOM).clamp(min=softmax.LOWEST_SHIFT)
         columns, flags = rows.where(has_target, -1).float(), logits.new_tensor([1, 0])
         return Targets(logits.where(has_target, -torch.inf), shifts, columns, flags)
     found = Targets(*(x.new_empty(size, dtype=torch.float32) for size in (x.shape[0],) * 3 + (2,)))
