@@ -59,16 +59,16 @@ class Recipe:
     def reference(
         self, product: torch.Tensor, tensors: Sequence[torch.Tensor], scalars: Sequence[float]
     ) -> list[torch.Tensor]:
-        """Every output, in fp32, from the fp32 product. The recipe must not quantise."""
+        """Every output, in the product's dtype. The recipe must not quantise."""
         products = product.tensor_split(2, -1) if self.is_gated else (product,)
         inputs = (
-            part.float().expand_as(products[0])
+            part.to(product.dtype).expand_as(products[0])
             for slot, tensor in zip(self.inputs, tensors, strict=True)
             for part in halves(tensor, slot.is_wide)
         )
         groups = self._run(products, inputs, iter(scalars), lambda piece: piece.reference)
         return [
-            reduce(slot.name, join([part.float().expand_as(products[0]) for part in parts]))
+            reduce(slot.name, join([x.to(product.dtype).expand_as(products[0]) for x in parts]))
             for slot, parts in zip(self.outputs, groups, strict=True)
         ]
 

@@ -4,7 +4,7 @@ import torch
 import hopper_gemm as hg
 from hopper_gemm.ops import planning
 from hopper_gemm.ops.options import Limits, limits
-from tests.helpers import BF16, FP32, assert_exact, assert_same, meta, operands
+from tests.helpers import BF16, FORMULAS, FP32, assert_exact, assert_same, meta, operands
 
 
 def test_a_with_block_restores_only_what_it_set():
@@ -56,14 +56,25 @@ def test_a_cap_on_sms_is_exact(max_sms):
         assert_exact(*operands(1500, 2600, 1024))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, FP32])
-def test_a_rows_bits_do_not_depend_on_the_batch(dtype):
-    x, w = (torch.randn(rows, 4104, device="cuda").to(dtype) for rows in (5000, 2048))
+def test_a_rows_bits_do_not_depend_on_the_batch(device, dtype):
+    tokens, n, k = (5000, 2048, 4104) if device == "cuda" else (130, 71, 300)
+    x, w = (torch.randn(rows, k, device=device).to(dtype) for rows in (tokens, n))
     with hg.options(batch_invariant=True):
         whole = hg.matmul(x, w.T, out_dtype=FP32)
         for m in (1, 16, 17, 64, 129, 700, 2048):
             assert_same(hg.matmul(x[-m:], w.T, out_dtype=FP32), whole[-m:])
+        assert_same(hg.matmul(x[0], w.T, out_dtype=FP32), whole[0])
+
+
+@pytest.mark.parametrize("activation", FORMULAS)
+def test_nor_do_they_after_an_activation_on_the_cpu(activation):
+    x, w, bias = torch.randn(2, 35, 50), torch.randn(46, 50) / 7, torch.randn(46)
+    with hg.options(batch_invariant=True):
+        whole = hg.linear(x, w, bias, activation=activation)
+        rows = [hg.linear(row, w, bias, activation=activation) for row in x.flatten(0, 1)]
+    assert_same(torch.stack(rows).view_as(whole), whole)
+    torch.testing.assert_close(whole, FORMULAS[activation](x @ w.T + bias))
 
 
 @pytest.mark.gpu

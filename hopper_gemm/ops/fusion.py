@@ -10,9 +10,11 @@ from hopper_gemm.epilogues.quantize import FLOAT8_NAMES, converted, new_scales
 from hopper_gemm.epilogues.recipe import Recipe, join, recipe_of
 from hopper_gemm.epilogues.scale import ColumnScale
 from hopper_gemm.ops.checks import check_broadcast, check_like, check_product, check_values
+from hopper_gemm.ops.options import limits
 from hopper_gemm.ops.scales import Scaled
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.float8 import Quantization, scales_shape
+from hopper_gemm.plan.problem import product_shape
 from hopper_gemm.plan.program import FULL, SCALES, STORE
 
 Signature = list[tuple[tuple[int, ...], torch.dtype]]  # the shape and dtype of each output
@@ -130,9 +132,26 @@ def reference(
         operands = [left, *(right.T for right in rights)]
     a, b = operands[0].float(), join([x.float() for x in operands[1:]])
     with torch.autocast("cpu", enabled=False):
-        results = [a.new_zeros(check_product(a, b, None)[0]) if a.is_cuda else a @ b]
+        if a.is_cuda or (a.is_cpu and limits().batch_invariant):
+            results = [_summed_in_order(a, b)]
+        else:
+            results = [a @ b]
         if fusion is not None:
             results = fusion.recipe.reference(results[0], fusion.tensors, fusion.scalars)
     if fusion is not None and fusion.keeps_partials:
         results[1:] = [result[None] for result in results[1:]]
     return [converted(result, dtype) for result, (_, dtype) in zip(results, outputs, strict=True)]
+
+
+def _summed_in_order(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """`a @ b` in float64, one step of K at a time. BLAS would choose its order by the sizes.
+
+    The result stays in float64 for the epilogue, since PyTorch's fp32 activations round the last
+    elements of a tensor differently from the others.
+    """
+    shape = check_product(a, b, None)[0]
+    a, b = torch.atleast_2d(a).double(), (b if b.dim() > 1 else b.unsqueeze(1)).double()
+    sums = a.new_zeros(product_shape(a.shape, b.shape))
+    for k in range(a.shape[-1] if sums.numel() else 0):
+        sums.addcmul_(a[..., k, None], b[..., k, None, :])  # each product is exact
+    return sums.view(shape)
