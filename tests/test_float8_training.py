@@ -88,6 +88,18 @@ def test_it_compiles_whole_under_autocast(device):
         torch.testing.assert_close(*results, rtol=0.01, atol=1e-3)
 
 
+@pytest.mark.parametrize("spoiler", [3.0, 1e6, torch.inf, torch.nan])
+def test_by_default_a_tokens_result_depends_on_no_other_token(device, spoiler):
+    model = nn.Sequential(nn.Linear(256, 256), hg.nn.GatedMLP(256, 384))
+    layer = hg.nn.Float8Linear(256, 256)
+    x = torch.randn(2, 150, 256, device=device).to(BF16)
+    spoilt = x.clone()
+    spoilt[:, -1] *= spoiler
+    for module in (hg.nn.convert(model, float8=True), layer):
+        module.to(device, BF16)
+        assert_same(module(spoilt)[:, :-1], module(x)[:, :-1])
+
+
 def test_an_unknown_recipe_changes_nothing():
     model = nn.Linear(8, 8)
     with pytest.raises(ValueError, match=r"float8 is 'tensor'.*'tile'"):

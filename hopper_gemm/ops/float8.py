@@ -11,7 +11,7 @@ from hopper_gemm.ops.quantize import run_quantize
 from hopper_gemm.plan.float8 import WHOLE, Quantization
 
 RECIPES = ("tile", "block", "row")
-DEFAULT_RECIPE = "tile"
+DEFAULT_RECIPE = "row"  # a token shares no scale with another, so a causal model stays causal
 # The blocks of `a`, and of `b.T`. A weight gradient has no weight among its operands.
 _BLOCKS = {
     "tile": ((256, 256), (256, 256)),
