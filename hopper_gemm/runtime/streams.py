@@ -110,7 +110,7 @@ def current(device: int) -> Stream:
     previous = torch.cuda._exchange_device(device)
     try:
         handle = torch._C._cuda_getCurrentRawStream(device)
-        _, context_id = driver.api().cuCtxGetId(0)  # None, in a thread that has no context yet
+        _, context_id = driver.api().cuCtxGetId(None)  # None again, if the thread has none yet
         return _lasting.get((context_id, handle)) or _find(device, handle)
     finally:
         if previous != device:
