@@ -134,6 +134,17 @@ def test_sizes_past_the_limit_are_refused(sizes, dtype):
         hg.matmul(*meta(*sizes, dtype=dtype))
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32", "tf32", "fp8"])
+@pytest.mark.parametrize("size", ["m", "n", "k", "batch"])
+def test_the_documented_limit_plans_and_one_more_does_not(size, dtype):
+    limit = (2**31 - 2**12) // (6 if (size, dtype) == ("k", "fp32") else 1)
+    for others in (Shape(1, 1, 1), Shape(8, 8, 8, "tn"), Shape(64, 64, 64)):
+        plan = plan_of(Gemm(dataclasses.replace(others, **{size: limit}), dtype), None)
+        assert plan.schedule.cutters.value * plan.schedule.k_steps < 2**31
+        with pytest.raises(ValueError, match=f"the limit is {limit:,}"):
+            plan_of(Gemm(dataclasses.replace(others, **{size: limit + 1}), dtype), None)
+
+
 def test_fp32_follows_pytorchs_setting(request):
     operands = meta(512, 512, 512, FP32)
     assert "promoted" in hg.explain(*operands).kernel_name

@@ -147,7 +147,7 @@ class Model:
         blocks_m, blocks_n = ceil_div(self.tiles_m, rows), ceil_div(self.tiles_n, cols)
         blocks = blocks_m * blocks_n * job.batch
         waves, remainder = divmod(blocks, workers)
-        cutters = cut(blocks, workers, max_splits)[1] or remainder
+        cutters = cut(blocks, workers, max_splits, self.k_steps)[1] or remainder
 
         # The bytes that an average block moves. What stays in L2 comes from DRAM once.
         l2 = self._a_bytes / blocks_m + self._b_bytes / blocks_n

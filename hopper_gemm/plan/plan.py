@@ -65,7 +65,7 @@ def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
         config = _for_gates(config)
     problem = problem.swapped() if config.swap_ab else problem
     operands = stage(problem)
-    check_sizes(problem, operands)
+    check_sizes(problem)
     schedule = _schedule(problem, operands.k, config, card)
     spec = spec_maker(problem, operands)(config)
     _check_kernel(spec, config)
@@ -124,12 +124,14 @@ def _for_gates(config: Config) -> Config:
     return config
 
 
-def check_sizes(problem: Problem, operands: Operands) -> None:
-    sizes = {"M": problem.m, "N": problem.n, "K": operands.k, "the batch": problem.batch}
+def check_sizes(problem: Problem) -> None:
+    # Split fp32 multiplies several products, end to end along K.
+    max_k = MAX_SIZE // SPLIT_PRODUCTS if problem.dtype == "float32" else MAX_SIZE
+    sizes = {"M": problem.m, "N": problem.n, "K": problem.k, "the batch": problem.batch}
     for name, size in sizes.items():
-        if size > MAX_SIZE:
+        if size > (limit := max_k if name == "K" else MAX_SIZE):
             raise UnsupportedError(
-                f"a and b are too large: {name} comes to {size:,}, and the limit is {MAX_SIZE:,}. "
+                f"a and b are too large: {name} comes to {size:,}, and the limit is {limit:,}. "
                 "Multiply them in parts."
             )
 
@@ -143,10 +145,11 @@ def resident_workers(card: Card, sms: int | None, size: int, hybrid: bool) -> tu
     return clusters, max(clusters, min(sms, 2 * card.capacity(2)) // size)
 
 
-def cut(blocks: int, workers: int, max_splits: int) -> tuple[int, int]:
+def cut(blocks: int, workers: int, max_splits: int, k_steps: int) -> tuple[int, int]:
     """How many blocks Stream-K cuts, and among how many workers."""
     remainder = blocks % workers
-    cutters = min(workers, remainder * max_splits)
+    # The kernel divides `cutters * k_steps`, so a K near the limit is cut among fewer workers.
+    cutters = min(workers, remainder * max_splits, (2**31 - 1) // k_steps)
     return (remainder, cutters) if cutters > remainder else (0, 0)
 
 
@@ -170,7 +173,7 @@ def _schedule(problem: Problem, k: int, config: Config, card: Card) -> Schedule:
     blocks = blocks_m * blocks_n * problem.batch
     k_steps = ceil_div(k, config.tile_k)
     max_splits = min(config.max_splits or k_steps, k_steps) if config.stream_k else 1
-    cut_blocks, cutters = cut(blocks, workers, max_splits)
+    cut_blocks, cutters = cut(blocks, workers, max_splits, k_steps)
     whole_blocks = blocks - cut_blocks
     if config.persistent:
         workers = max(min(workers, whole_blocks), cutters)
@@ -178,7 +181,7 @@ def _schedule(problem: Problem, k: int, config: Config, card: Card) -> Schedule:
         raise UnsupportedError("config: a launch with persistent=False takes every SM. Drop sms.")
     else:
         workers = whole_blocks + cutters
-    if max(2 * blocks + workers, cutters * k_steps) >= 2**31:
+    if blocks + 3 * workers >= 2**31:
         raise UnsupportedError(
             "a and b are too large for this config's 32-bit schedule. Multiply them in parts."
         )

@@ -111,7 +111,7 @@ def _config(tiling: Config, spread: Spread) -> Config:
 
 def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]:
     operands = stage(problem)
-    check_sizes(problem, operands)
+    check_sizes(problem)
     # Wide tiles lie so that the output's rows are contiguous, and narrow ones along its short side.
     layout, shortest = problem.out.layout, min(problem.m, problem.n)
     is_transposed = layout.row_stride < layout.col_stride and shortest > 1

@@ -5,7 +5,7 @@ block: a cluster, or several pairs of a hybrid launch. Blocks are numbered in tr
 Workers take the first `whole_blocks` in turn, and the rest are cut along K (Stream-K).
 
 The kernel traces these functions with `Uint32`, and the tests run them with `int`. So they have no
-branches, and no value that they use is negative or past 2^31.
+branches, and no value that they use is negative or past 2^32, nor past 2^31 where they divide it.
 """
 
 from typing import NamedTuple
