@@ -1,5 +1,7 @@
 import errno
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,8 +12,9 @@ from hopper_gemm.ops import planning
 from hopper_gemm.ops.fusion import Fusion
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.repack import RepackSpec
-from hopper_gemm.runtime import cache, compiler
+from hopper_gemm.runtime import cache, compiler, precompile
 from tests.helpers import ROOT, meta, output_of, run_python, start_python
+from tests.test_compile import shipped_kernels
 
 pytestmark = pytest.mark.dsl
 
@@ -76,6 +79,50 @@ def test_an_edited_kernel_is_compiled_again(tmp_path):
     with (tmp_path / "hopper_gemm/device/store.py").open("a") as source:
         source.write("EDITED = True\n")
     assert run_python(COUNT_BUILDS, tmp_path, HOPPER_GEMM_CACHE_DIR=folder) == "1"
+
+
+@pytest.mark.cardless
+def test_all_of_our_code_that_runs_in_a_trace_is_in_the_key():
+    # Of each kind of kernel, the one with the most features.
+    kernels = {type(x): x for x in sorted(shipped_kernels(), key=lambda x: len(x.name))}
+    assert set(kernels) == set(compiler._MODULES)
+    ran = set()
+    sys.setprofile(lambda frame, *_: ran.add(frame.f_code.co_filename))
+    try:
+        for kernel in kernels.values():
+            compiler.build(kernel)
+    finally:
+        sys.setprofile(None)
+    modules = (x for name, x in list(sys.modules.items()) if name.startswith("hopper_gemm"))
+    ours = {Path(x.__file__) for x in modules if x.__file__ in ran}
+    assert len(ours) > 20 and ours <= set(cache.traceable_sources())
+
+
+@pytest.mark.parametrize("name", ["kernels/new/deep.py", "plan/new.py", "new/new.py", "link/a.py"])
+def test_a_source_in_any_new_place_is_in_the_key(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(cache, "_PACKAGE", package := tmp_path / "package")
+    monkeypatch.setattr(cache, "_sources", cache._sources.__wrapped__)
+    package.mkdir()
+    (tmp_path / "outside").mkdir()
+    (package / "link").symlink_to(tmp_path / "outside")
+    (source := package / name).parent.mkdir(parents=True, exist_ok=True)
+    entries = {cache.entry_path(KERNEL)}
+    for text in ("STAGES = 1", "STAGES = 2"):
+        source.write_text(text)
+        entries.add(cache.entry_path(KERNEL))
+    assert len(entries) == 3
+
+
+def test_workers_fill_the_cache_and_their_errors_reach_the_caller(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOPPER_GEMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(precompile, "_KERNELS_PER_PROCESS", 1)
+    with pytest.raises(KeyError, match="Unknown"):
+        precompile.fill_cache([KERNEL, Unknown()])
+    assert cache.is_whole(cache.entry_path(KERNEL))
+
+
+class Unknown:
+    name = "unknown"
 
 
 def test_another_dsl_version_is_compiled_again(builds, monkeypatch):

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -41,18 +42,47 @@ def test_options_and_configs_override_the_file(tuning_file):
         assert hg.explain(*OPERANDS).config.sms == 1
 
 
-def test_an_entry_that_cannot_run_is_passed_over(tuning_file):
+def test_an_entry_that_cannot_run_warns_once_and_is_passed_over(tuning_file):
+    planned = hg.explain(*OPERANDS).config
     tuning.record(H100, {PROBLEM: hg.Config(stages=9)})
-    assert hg.explain(*OPERANDS).config.stages != 9
+    with pytest.warns(UserWarning, match="1000x2000x3000.* cannot run.*fewer stages") as caught:
+        assert hg.explain(*OPERANDS).config == hg.explain(*OPERANDS).config == planned
+    assert len(caught) == 1
+
+
+def with_cards(cards, version=1):
+    return f'{{"format": "hopper-gemm tuning", "version": {version}, "cards": {cards}}}'
+
+
+def test_recording_keeps_what_was_typed(tuning_file):
+    tuning_file.write_text(with_cards('{"X": {"8x8x8": {"tile_m": 64}}}, "note": "mine"'))
+    tuning.record(H100, {PROBLEM: TUNED})
+    document = json.loads(tuning_file.read_text())
+    assert document["note"] == "mine" and document["cards"]["X"] == {"8x8x8": {"tile_m": 64}}
+    with pytest.warns(UserWarning, match="no product has the key '8x8x8'"):
+        assert tuning.lookup(PROBLEM, H100) == TUNED
+
+
+def test_recording_refuses_to_choose_between_repeated_keys(tuning_file):
+    tuning_file.write_text(with_cards('{"X": {}, "X": {}}'))
+    with pytest.raises(ValueError, match="X twice"):
+        tuning.record(H100, {PROBLEM: TUNED})
 
 
 @pytest.mark.parametrize(
-    "text", ["{", "[]", '{"format": "x"}', '{"format": "hopper-gemm tuning", "version": 99}']
+    "text",
+    [
+        *("", "{", "[]", "[" * 100_000, '{"format": "x"}'),
+        *(with_cards("{}", version) for version in (99, 0, "NaN", '"1"', "9" * 5000)),
+        *map(with_cards, ["[]", '{"X": 1}', '{"X": {"y": null}}', '{"X": {"y": {"\\u001b": 1}}}']),
+    ],
+    ids=lambda text: text[-30:],
 )
 def test_a_bad_file_warns_and_is_never_overwritten(tuning_file, text):
     tuning_file.write_text(text)
-    with pytest.warns(UserWarning, match="cannot read the tuning file"):
-        assert hg.explain(*OPERANDS).config is not None
+    with pytest.warns(UserWarning, match="cannot read the tuning file") as caught:
+        assert hg.explain(*OPERANDS).config and hg.explain(*meta(8, 8, 8)).config
+    assert len(caught) == 1 and str(caught[0].message).isprintable()
     with pytest.raises(ValueError, match="Mend or delete"):
         tuning.record(H100, {PROBLEM: TUNED})
     assert tuning_file.read_text() == text

@@ -13,22 +13,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from hopper_gemm.runtime import compiler
+from hopper_gemm.runtime import compiler, files
 from hopper_gemm.runtime.compiler import Kernel
 
-_TRACED_SOURCES = (
-    "device/*.py",
-    "kernels/*.py",
-    "plan/float8.py",
-    "plan/program.py",
-    "plan/quantize.py",
-    "plan/repack.py",
-    "plan/scales.py",
-    "plan/schedule.py",
-    "plan/softmax.py",
-    "plan/spec.py",
-    "runtime/compiler.py",
-)
+_PACKAGE = Path(__file__).parent.parent
+_CALLERS = ("bench", "nn", "ops")  # the layers above this one, which no kernel may import
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -54,11 +43,10 @@ def launcher(kernel: Kernel) -> Callable[..., None]:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch) / path.name
-            compiler.export(compiled, draft)
-            code = draft.read_bytes()
-            draft.write_bytes(code + hashlib.sha256(code).digest())
-            draft.replace(path)
+            exported = Path(scratch) / path.name
+            compiler.export(compiled, exported)
+            code = exported.read_bytes()
+        files.write(path, code + hashlib.sha256(code).digest())
     return _load(path) or compiled
 
 
@@ -68,6 +56,19 @@ def is_whole(path: Path) -> bool:
     except OSError:
         return False
     return hashlib.sha256(entry[:-_DIGEST_BYTES]).digest() == entry[-_DIGEST_BYTES:]
+
+
+def traceable_sources() -> list[Path]:
+    """Every module of the package, at any depth, but for the layers that only call kernels."""
+    walk = os.walk(_PACKAGE, followlinks=True)
+    paths = (Path(parent, name) for parent, _, names in walk for name in names)
+    return sorted(
+        path
+        for path in paths
+        if path.suffix == ".py"
+        and path.is_file()  # an editor's lock is a link to nowhere
+        and path.relative_to(_PACKAGE).parts[0] not in _CALLERS
+    )
 
 
 def _load(path: Path) -> Callable[..., None] | None:
@@ -81,9 +82,11 @@ def _load(path: Path) -> Callable[..., None] | None:
 
 @functools.cache
 def _sources() -> str:
-    package = Path(__file__).parent.parent
-    paths = sorted(path for pattern in _TRACED_SOURCES for path in package.glob(pattern))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+    digest = hashlib.sha256()
+    for path in traceable_sources():
+        digest.update(bytes(path.relative_to(_PACKAGE)))
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
 
 
 @functools.cache

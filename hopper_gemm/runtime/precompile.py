@@ -5,10 +5,12 @@ import multiprocessing
 import os
 import re
 import shutil
+import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable
-from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,13 +29,8 @@ def fill_cache(kernels: Iterable[Kernel]) -> int:
     """Compiles those that are not on disk yet, in parallel, and returns how many they were."""
     missing = [k for k in dict.fromkeys(kernels) if not cache.is_whole(cache.entry_path(k))]
     processes = min(len(os.sched_getaffinity(0)), len(missing) // _KERNELS_PER_PROCESS)
-    if processes > 1:
-        # The DSL does not survive a fork.
-        with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(_fill, missing))
-    else:
-        for kernel in missing:
-            _fill(kernel)
+    for kernel in _fill_in_parallel(missing, processes) if processes > 1 else missing:
+        _fill(kernel)
     return len(missing)
 
 
@@ -56,6 +53,39 @@ def disassemble(kernel: Kernel, sass: bool = False) -> str:
 def resources(report: str) -> Resources:
     usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", report)}
     return Resources(usage["REG"], usage["STACK"] + usage["LOCAL"])
+
+
+def _fill_in_parallel(kernels: list[Kernel], processes: int) -> list[Kernel]:
+    """Returns the shares of the workers that failed, so that the caller meets the error itself."""
+    context = multiprocessing.get_context("spawn")  # the DSL does not survive a fork
+    shares = [kernels[first::processes] for first in range(processes)]
+    workers = [context.Process(target=_fill_share, args=(share,)) for share in shares]
+    resource_tracker.ensure_running()  # now, since starting it unblocks signals
+    try:
+        # A terminal sends Ctrl-C to the workers too. They inherit this mask, and so leave it to us.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            for worker in workers:
+                worker.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for worker in workers:
+            worker.join()
+    finally:
+        for worker in workers:
+            if worker.is_alive():
+                worker.kill()
+    return [
+        x for worker, share in zip(workers, shares, strict=True) if worker.exitcode for x in share
+    ]
+
+
+def _fill_share(kernels: list[Kernel]) -> None:
+    try:
+        for kernel in kernels:
+            _fill(kernel)
+    except Exception:
+        sys.exit(1)
 
 
 def _fill(kernel: Kernel) -> None:

@@ -4,10 +4,13 @@ import dataclasses
 import functools
 import json
 import os
-import tempfile
+import re
+import stat
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -18,9 +21,14 @@ from hopper_gemm.plan.plan import UnsupportedError, make_plan
 from hopper_gemm.plan.problem import Problem
 from hopper_gemm.plan.spec import SHORT_NAMES
 from hopper_gemm.plan.staging import stage
+from hopper_gemm.runtime import files
 
 FORMAT = "hopper-gemm tuning"
 VERSION = 1
+_MAX_FILE_BYTES = (
+    1 << 28
+)  # far above any table's, so that a checkpoint named by mistake is not read
+_PROBLEM_KEY = re.compile(r"([0-9]+x){3}[0-9]+ [nt]{2} [a-z0-9]+->[a-z0-9]+( unaligned)?")
 
 Table = dict[str, dict[str, Config]]  # by card, then by problem
 
@@ -32,7 +40,7 @@ def file_path() -> Path:
 @functools.cache
 def _path(chosen: str | None, config_home: str | None, home: str | None) -> Path:
     if chosen:
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))
     return Path(config_home or os.path.expanduser("~/.config")) / "hopper-gemm" / "tuning.json"
 
 
@@ -46,7 +54,11 @@ def lookup(problem: Problem, card: Card) -> Config | None:
         return None
     try:
         make_plan(problem, config, card)
-    except UnsupportedError:  # edited by hand, or tuned on a chip that fits other clusters
+    except UnsupportedError as error:  # edited by hand, or tuned on a chip that fits other clusters
+        _warn_once(
+            f"the entry {problem_key(problem)!r} of the tuning file {str(file_path())!r} cannot "
+            f"run ({error}) Tune that shape again."
+        )
         return None
     return config
 
@@ -67,54 +79,80 @@ def problem_key(problem: Problem) -> str:
 
 def read(path: Path) -> Table:
     """The file's table, empty if there is no file. Raises ValueError for one that is not ours."""
+    return _load(path)[1]
+
+
+def check_recordable() -> None:
+    """Raises what `record` would, as far as that can be known ahead."""
+    _load(file_path(), keeps_all=True)
+    files.target_of(file_path()).parent.mkdir(parents=True, exist_ok=True)
+    files.check_writable(file_path())
+
+
+def record(card: Card, winners: Mapping[Problem, Config]) -> None:
+    """Adds to the file. All else that it holds stays."""
+    check_recordable()
+    path = file_path()
+    with FileLock(f"{files.target_of(path)}.lock"):  # the same lock, through whichever link
+        document, _ = _load(path, keeps_all=True)
+        entries = document["cards"].setdefault(card_key(card), {})
+        entries.update({problem_key(x): dataclasses.asdict(best) for x, best in winners.items()})
+        files.write(path, f"{json.dumps(document, indent=1)}\n".encode())
+    _read_once.cache_clear()
+
+
+def _load(path: Path, keeps_all: bool = False) -> tuple[dict[str, Any], Table]:
+    """The JSON and its table. `keeps_all` refuses a file that writing it back would cut."""
     try:
-        document = json.loads(path.read_bytes())
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_FILE_BYTES:
+            raise ValueError("it is too large, or not a file")
+        hook = _without_repeats if keeps_all else dict
+        document = json.loads(path.read_bytes(), object_pairs_hook=hook)
         if document["format"] != FORMAT:
             raise ValueError(f"its format is {document['format']!r}")
         if document["version"] > VERSION:
             raise ValueError(f"its version, {document['version']}, needs a newer hopper-gemm")
-        return {
-            card: {problem: _config(fields) for problem, fields in configs.items()}
+        if document["version"] != VERSION:
+            raise ValueError(f"its version is {document['version']}")
+        return document, {
+            card: {problem: Config(**fields) for problem, fields in configs.items()}
             for card, configs in document["cards"].items()
         }
     except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        return {"format": FORMAT, "version": VERSION, "cards": {}}, {}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        # As reprs, since the cause may quote the file, control characters and all.
         raise ValueError(
-            f"cannot read the tuning file {path} ({type(error).__name__}: {error}). Mend or "
-            "delete it, or point HOPPER_GEMM_TUNING_FILE at another."
+            f"cannot read the tuning file {str(path)!r} ({type(error).__name__}: "
+            f"{str(error)[:300]!r}). Mend or delete it, or point HOPPER_GEMM_TUNING_FILE at "
+            "another."
         ) from error
 
 
-def record(card: Card, winners: Mapping[Problem, Config]) -> None:
-    """Adds to the file. Other cards' and other problems' entries stay."""
-    path = file_path()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock"), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        table = read(path)
-        configs = table.setdefault(card_key(card), {})
-        configs.update({problem_key(problem): config for problem, config in winners.items()})
-        cards = {
-            name: {problem: dataclasses.asdict(config) for problem, config in entries.items()}
-            for name, entries in table.items()
-        }
-        draft = Path(scratch) / path.name
-        draft.write_text(
-            json.dumps({"format": FORMAT, "version": VERSION, "cards": cards}, indent=1)
-        )
-        draft.replace(path)
-    _read_once.cache_clear()
-
-
-def _config(fields: dict[str, object]) -> Config:
-    return Config(**fields)  # type: ignore[arg-type]
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"it has the key {repeated[0]} twice")
+    return dict(pairs)
 
 
 @functools.cache
 def _read_once(path: Path) -> Table:
     try:
-        return read(path)
+        table = read(path)
     except ValueError as error:
-        # Tuning only affects speed, so a bad file must not stop a program.
-        warnings.warn(f"hopper-gemm: {error} Using the planner meanwhile.", stacklevel=2)
+        _warn_once(str(error))
         return {}
+    keys = (key for configs in table.values() for key in configs)
+    if misspelt := [key for key in keys if not _PROBLEM_KEY.fullmatch(key)]:
+        _warn_once(
+            f"in the tuning file {str(path)!r}, no product has the key "
+            f"{' or '.join(map(repr, misspelt))}. Keys look like '1x8x8x8 nt bf16->bf16'."
+        )
+    return table
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """Tuning only affects speed, so a bad file must not stop a program."""
+    warnings.warn(f"hopper-gemm: {message} Using the planner meanwhile.", stacklevel=2)
