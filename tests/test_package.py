@@ -1,9 +1,11 @@
 import ast
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
 
 import hopper_gemm as hg
 from tests.helpers import ROOT, run_python
@@ -28,6 +30,16 @@ def test_imports_run_one_way(layer):
 
 def test_planning_needs_the_standard_library_alone():
     assert {name[0] for name in imports("plan")} - sys.stdlib_module_names == {"hopper_gemm"}
+
+
+@pytest.mark.parametrize(
+    "pin", ["nvidia-cutlass-dsl==4.8.0", "apache-tvm-ffi==0.1.11", "torch==2.14"]
+)
+def test_the_pins_of_vllm_are_in_our_ranges(pin):
+    name, version = pin.split("==")
+    lines = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    [ours] = (x for x in map(Requirement, lines) if x.name == name)
+    assert version in ours.specifier
 
 
 def test_the_public_names():

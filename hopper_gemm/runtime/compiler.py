@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
+from packaging.version import Version
+
 from hopper_gemm.plan.quantize import QuantizeSpec
 from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.plan.scales import PackSpec
@@ -49,14 +51,16 @@ class Kernel(Protocol):
 
 @functools.cache
 def dsl() -> Any:
-    cure = "pip install 'nvidia-cutlass-dsl[cu13]>=4.8.1,<4.10' apache-tvm-ffi"
+    cure = "pip install 'nvidia-cutlass-dsl[cu13]>=4.8.0,<4.10' 'apache-tvm-ffi>=0.1.11,<0.2'"
     try:
         import cutlass
-        import tvm_ffi  # noqa: F401
+        import tvm_ffi
     except ImportError as error:
         raise RuntimeError(f"GPU kernels need the CuTe DSL ({error}). Run: {cure}") from error
-    if not (4, 8, 1) <= _release(cutlass) < (4, 10):
+    if not (4, 8) <= _release(cutlass) < (4, 10):
         raise RuntimeError(f"CuTe DSL {cutlass.__version__} is not supported. Run: {cure}")
+    if not (0, 1, 11) <= _release(tvm_ffi) < (0, 2):
+        raise RuntimeError(f"apache-tvm-ffi {tvm_ffi.__version__} is not supported. Run: {cure}")
     return cutlass
 
 
@@ -107,5 +111,5 @@ def _options() -> str:
     return "--enable-tvm-ffi --gpu-arch sm_90a" + rounding
 
 
-def _release(cutlass: Any) -> tuple[int, ...]:
-    return tuple(int(part) for part in cutlass.__version__.split(".")[:3] if part.isdigit())
+def _release(library: Any) -> tuple[int, ...]:
+    return Version(library.__version__).release
