@@ -4,6 +4,9 @@ The names in `__all__`, and in that of `epilogues` and of `nn`, are the public i
 Everything else may change.
 """
 
+from hopper_gemm import _interrupts  # noqa: F401
+
+# isort: split
 import torch as _torch
 
 from hopper_gemm import epilogues, nn

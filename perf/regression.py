@@ -11,6 +11,7 @@ from pathlib import Path
 
 from hopper_gemm.bench import machine, table
 from hopper_gemm.bench.runner import open_runner
+from hopper_gemm.runtime import files
 from perf import bars, classifier_bars, energy, float8_bars, peer_bars
 from perf.bar import Bar
 
@@ -32,15 +33,19 @@ def main() -> int:
         parser.error(f"there is no group {unknown.pop()!r}. Choose from: {', '.join(GROUPS)}.")
     if not machine.has_hopper():
         parser.error("timing needs a Hopper card (H100, H200 or GH200).")
+    try:
+        files.check_writable(arguments.json)
+    except files.WriteError as error:
+        parser.error(str(error))
     measured: list[Bar] = []
-    with open_runner() as runner:
+    with open_runner() as runner, runner.results.saving(arguments.json) as save:
         for name, group in GROUPS.items():
             if name in (arguments.groups or _DEFAULT):
                 start = time.monotonic()
                 for bar in group(runner):
                     measured.append(bar)
                     print(f"{bar.name}: {bar.figure:.3f}", file=sys.stderr)
-                runner.results.save(arguments.json)
+                save()
                 print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
     table.print_results(runner.results)
     print()

@@ -1,17 +1,23 @@
 """The `hopper-gemm` command's arguments."""
 
 import argparse
+import contextlib
 import io
 import math
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import hopper_gemm
-from hopper_gemm.bench import commands, report, shapes
+from hopper_gemm import _interrupts
+from hopper_gemm.bench import columns, commands, report, shapes
 from hopper_gemm.bench.meter import Method
+from hopper_gemm.bench.text import print_message, printable
 from hopper_gemm.bench.workloads import DTYPES, Gemm
 from hopper_gemm.plan.config import Config
+from hopper_gemm.runtime import files
 
 _HEADLINE_SHAPES = ("4096", "8192", "16384")
 _HEADLINE_CONFIGS: commands.Configs = {
@@ -20,49 +26,82 @@ _HEADLINE_CONFIGS: commands.Configs = {
 }
 # Between them, these reach every kernel that the planner has for aligned operands.
 _COMPILE_SHAPES = ("4096", "16x4096x4096")
+_CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # it may quote a file's name
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a shape's name may be in any script
         sys.stdout.reconfigure(errors="replace")
     try:
-        return int(_run(arguments))
+        with _interrupts.unwinding():
+            status = int(_run(_parser().parse_args(argv)))
+            print(end="", flush=True)
+            return status
+    except BrokenPipeError:
+        return _CLOSED_PIPE
     except (ValueError, OSError, RuntimeError) as error:
-        print(f"hopper-gemm: {error}", file=sys.stderr)
+        with contextlib.suppress(OSError):
+            print_message(str(error))
         return 2
     except KeyboardInterrupt:
-        return 130
+        return _interrupts.STATUS
+    finally:
+        _drop_unwritable_output()
+
+
+def _drop_unwritable_output() -> None:
+    """Or Python would try again as it exits, and complain."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _listed_gemms(arguments: argparse.Namespace) -> list[Gemm]:
+    """Those of the suites and the CSV files."""
+    products = [(x, arguments.dtype) for name in arguments.suite for x in shapes.suite(name)]
+    for path in arguments.csv:
+        listing = shapes.read_listing(path, arguments.layout, arguments.dtype)
+        products += listing.products
+        for note in listing.notes:
+            print_message(note)
+    return [Gemm(shape, dtype) for shape, dtype in products]
 
 
 def _run(arguments: argparse.Namespace) -> int:
     if arguments.command == "report":
         return report.run(arguments.files, arguments.html, arguments.figure, arguments.compare)
-    chosen = [shapes.parse_shape(text, arguments.layout) for text in arguments.shapes]
-    listed = [shape for name in arguments.suite for shape in shapes.suite(name)]
-    listed += [shape for path in arguments.csv for shape in shapes.read_csv(path, arguments.layout)]
-    gemms = [Gemm(shape, arguments.dtype) for shape in chosen + listed]
-    configs: commands.Configs = {text: Config.parse(text) for text in arguments.config}
-    out_dtype = DTYPES.get(arguments.out_dtype)
+    if "json" in arguments:
+        files.check_distinct([arguments.json], arguments.csv)
 
-    def defaults(texts: Sequence[str]) -> list[Gemm]:
+    def gemms_of(texts: Sequence[str]) -> list[Gemm]:
         return [Gemm(shapes.parse_shape(text, arguments.layout), arguments.dtype) for text in texts]
 
+    listed = _listed_gemms(arguments)
+    gemms = gemms_of(arguments.shapes) + listed
+    configs: commands.Configs = {text: Config.parse(text) for text in arguments.config}
+    out_dtype = DTYPES.get(arguments.out_dtype)
     if arguments.command == "bench":
         method = Method.of(
             arguments.mode or ("burst" if listed else "sustained"), arguments.seconds
         )
         configs = configs or ({"ours": None} if gemms else _HEADLINE_CONFIGS)
-        return commands.bench(gemms or defaults(_HEADLINE_SHAPES), configs, method, arguments.json)
+        return commands.bench(gemms or gemms_of(_HEADLINE_SHAPES), configs, method, arguments.json)
     if arguments.command == "soak":
         configs = configs or {"ours": None}
         return commands.soak(
-            gemms or defaults(["8192"]), configs, arguments.seconds, arguments.json
+            gemms or gemms_of(["8192"]), configs, arguments.seconds, arguments.json
         )
     if arguments.command == "compile":
         configs = configs or {"ours": None}
         return commands.compile_ahead(
-            gemms or defaults(_COMPILE_SHAPES), configs, out_dtype, not gemms
+            gemms or gemms_of(_COMPILE_SHAPES), configs, out_dtype, not gemms
         )
     if not gemms:
         raise ValueError("name a shape such as 8192x4096x1024, a --suite or a --csv file.")
@@ -73,7 +112,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="hopper-gemm", description="GEMMs for NVIDIA Hopper.")
+    parser = _Parser(prog="hopper-gemm", description="GEMMs for NVIDIA Hopper.")
     parser.add_argument("--version", action="version", version=hopper_gemm.__version__)
     subparsers = parser.add_subparsers(dest="command", required=True)
     summaries = {
@@ -91,7 +130,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--suite", action="append", default=[], help=", ".join(shapes.suite_names()))
         add("--csv", action="append", default=[], type=Path, help="a file with columns m, n, k")
         add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
-        add("--layout", choices=shapes.LAYOUTS, default="nt", help="default: nt, which is x @ w.T")
+        add("--layout", choices=columns.LAYOUTS, default="nt", help="default: nt, which is x @ w.T")
         if name != "tune":
             add("--config", action="append", help="such as tile_n=192,cluster=2x1; may be repeated")
         if name in ("explain", "compile"):

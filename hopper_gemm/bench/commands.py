@@ -1,7 +1,6 @@
 """What the subcommands of `hopper-gemm` do. Each returns the exit status."""
 
 import itertools
-import os
 from pathlib import Path
 
 import torch
@@ -10,12 +9,13 @@ from hopper_gemm.bench import machine, table
 from hopper_gemm.bench.meter import Method
 from hopper_gemm.bench.runner import open_runner, plan_of, problem_of
 from hopper_gemm.bench.soak import run_soak
+from hopper_gemm.bench.text import print_line
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.plan import explanation, planner
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.plan import Plan, UnsupportedError, make_plan
 from hopper_gemm.plan.spec import GemmSpec
-from hopper_gemm.runtime import cache, precompile, tuning
+from hopper_gemm.runtime import cache, files, precompile, tuning
 
 Configs = dict[str, Config | None]
 
@@ -29,14 +29,14 @@ def bench(gemms: list[Gemm], configs: Configs, method: Method, output: Path) -> 
         _print_kernels(plans)
         print("\nThese kernels compiled. Timing them needs a Hopper card (H100, H200 or GH200).")
         return 0
-    _check_writable(output)
+    files.check_writable(output)
     precompile.fill_cache(kernel for _, _, plan in plans for kernel in plan.kernels())
-    with open_runner() as runner:
+    with open_runner() as runner, runner.results.saving(output) as save:
         for gemm in gemms:
             runner.gemm(gemm, configs, method)
-            runner.results.save(output)  # so that an interrupted run keeps what it has
+            save()  # so that an interrupted run keeps what it has
     table.print_results(runner.results)
-    print(f"Results are in {output}.")
+    print_line(f"Results are in {output}.")
     return any(result.error for case in runner.results.cases for result in case.measurements)
 
 
@@ -45,7 +45,7 @@ def soak(gemms: list[Gemm], configs: Configs, seconds: float, output: Path) -> i
         raise ValueError("a soak runs one shape, with one config. Name only one.")
     if not machine.has_hopper():
         raise ValueError("a soak needs a Hopper card (H100, H200 or GH200).")
-    _check_writable(output)
+    files.check_writable(output)
     return run_soak(gemms[0], next(iter(configs.values())), seconds, output)
 
 
@@ -72,14 +72,14 @@ def compile_ahead(
     compiled = precompile.fill_cache(kernels)
     if not all(cache.is_whole(cache.entry_path(kernel)) for kernel in kernels):
         raise ValueError(f"cannot write to {cache.folder()}. Set HOPPER_GEMM_CACHE_DIR.")
-    print(f"{len(kernels)} kernels are in {cache.folder()}; {compiled} of them are new.")
+    print_line(f"{len(kernels)} kernels are in {cache.folder()}; {compiled} of them are new.")
     return 0
 
 
 def tune(gemms: list[Gemm], count: int, method: Method) -> int:
     if not machine.has_hopper():
         raise ValueError("tuning times kernels, so it needs a Hopper card (H100, H200 or GH200).")
-    tuning.read(tuning.file_path())  # refuses a foreign file before any time is spent
+    tuning.check_recordable()  # before any time is spent
     card = machine.planning_card()
     problems = {gemm: problem_of(gemm) for gemm in gemms}
     candidates = {
@@ -102,17 +102,12 @@ def tune(gemms: list[Gemm], count: int, method: Method) -> int:
                 before = ratios.get(str(planned), 0)
                 best = configs[0] if ratios[str(configs[0])] > before * _TUNING_MARGIN else planned
                 tuning.record(card, {problems[gemm]: best})
-                rows.append(
-                    [str(gemm.shape), str(best), f"{before:.3f}", f"{ratios[str(best)]:.3f}"]
-                )
+                figures = f"{before:.3f}", f"{ratios[str(best)]:.3f}"
+                rows.append([f"{gemm.shape} {gemm.dtype}", str(best), *figures])
     table.print_table(("shape", "winner"), ("planner / cuBLAS", "winner / cuBLAS"), rows)
-    print(f"\n{len(rows)} of {len(candidates)} shapes were tuned, into {tuning.file_path()}.")
+    print()
+    print_line(f"{len(rows)} of {len(candidates)} shapes were tuned, into {tuning.file_path()}.")
     return not rows
-
-
-def _check_writable(output: Path) -> None:
-    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise ValueError(f"--json: cannot write {output}. Name a file in a folder that you own.")
 
 
 def _plans(gemms: list[Gemm], configs: Configs) -> list[tuple[Gemm, str, Plan]]:
@@ -126,7 +121,7 @@ def _plans(gemms: list[Gemm], configs: Configs) -> list[tuple[Gemm, str, Plan]]:
     if not plans:
         raise ValueError(refusals[0])
     for refusal in refusals:
-        print(refusal)
+        print_line(refusal)
     return plans
 
 

@@ -1,13 +1,16 @@
 """Benchmark results, and their file format."""
 
+import contextlib
 import dataclasses
 import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hopper_gemm.bench import records
 from hopper_gemm.bench.shapes import Shape
+from hopper_gemm.runtime import files
 
 FORMAT = "hopper-gemm results"
 VERSION = 1
@@ -55,7 +58,17 @@ class Results:
 
     def save(self, path: Path) -> None:
         document = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
-        path.write_text(json.dumps(document, indent=1) + "\n")
+        files.write(path, f"{json.dumps(document, indent=1)}\n".encode())
+
+    @contextlib.contextmanager
+    def saving(self, path: Path) -> Iterator[Callable[[], None]]:
+        """Gives a function that saves the cases so far. A pipe gets them once, at the end."""
+        is_stream = files.is_stream(path)
+        try:
+            yield lambda: None if is_stream else self.save(path)
+        finally:
+            if is_stream and self.cases:
+                self.save(path)
 
     @staticmethod
     def load(path: Path) -> "Results":

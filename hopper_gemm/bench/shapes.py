@@ -1,22 +1,18 @@
 """Shapes to benchmark: from the command line, a shipped suite, or a user's CSV file."""
 
-import codecs
-import csv
-import io
+import contextlib
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from hopper_gemm.plan.problem import MAX_SIZE
+from hopper_gemm.bench import columns, sheet
+from hopper_gemm.bench.columns import SIZES, parse_size
 
-LAYOUTS = ("nn", "nt", "tn", "tt")
-MAX_FILE_BYTES = 1 << 20
 _SUITES_FILE = Path(__file__).with_name("suites.csv")
-_DELIMITERS = ",;\t|"
-_SIZES = ("m", "n", "k")
-_TOTALS = frozenset({"total", "totals", "grand total"})  # a row that is no shape
-_COLUMNS = (*_SIZES, "layout", "batch", "name", "suite")
+_TOTALS = frozenset({"total", "totals", "grandtotal", "subtotal", "sum"})
+_LABELS = ("name", "suite")
+_FORMULA_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A")  # a spreadsheet's, which is no comment
 
 
 @dataclass(frozen=True)
@@ -36,12 +32,19 @@ class Shape:
         return f"{batch}{self.m}x{self.n}x{self.k} {self.layout}"
 
 
+class Listing(NamedTuple):
+    """What a CSV file holds."""
+
+    products: list[tuple[Shape, str]]  # each with its dtype
+    notes: list[str]  # on every column and row that was not read, or was read in doubt
+
+
 def parse_shape(text: str, layout: str = "nt") -> Shape:
     """Reads `8192` (a cube), `MxNxK` or `BxMxNxK`."""
     words = re.split("[x×]", text.lower())  # noqa: RUF001
     if len(words) not in (1, 3, 4):
         raise ValueError(f"cannot read the shape {text!r}. Write SIZE, MxNxK or BATCHxMxNxK.")
-    sizes = [_size(word, f"in the shape {text!r}, a size") for word in words]
+    sizes = [parse_size(word, f"in the shape {text!r}, a size") for word in words]
     *batch, m, n, k = sizes * 3 if len(sizes) == 1 else sizes
     return Shape(m, n, k, layout, *batch[:1])  # type: ignore[arg-type]
 
@@ -57,98 +60,142 @@ def suite(name: str) -> list[Shape]:
     return shapes
 
 
-def read_csv(path: Path, layout: str = "nt") -> list[Shape]:
-    """Reads a table with columns m, n and k, and optionally layout, batch, name and suite."""
-    rows = _rows_from_header(_read_text(path), path)
-    header_line, header = next(rows)
-    header = [cell.lower() for cell in header]
-    if repeated := [name for name in _COLUMNS if header.count(name) > 1]:
-        raise ValueError(f"{path}, line {header_line}: keep one column named {repeated[0]}.")
-    width = max(index for index, name in enumerate(header) if name) + 1
-    shapes = []
-    for line, cells in rows:
-        words = [cell.lower() for cell in cells]
-        if words == header or words[0].startswith("#") or not _TOTALS.isdisjoint(words):
-            continue
-        try:
-            if any(cells[width:]):
-                raise ValueError("it has more cells than the header. Quote cells that hold commas.")
-            shapes.append(_shape(dict(zip(header, cells, strict=False)), layout))
-        except ValueError as error:
-            raise ValueError(f"{path}, line {line}: {error}") from None
-    if not shapes:
-        raise ValueError(f"{path} has no shapes below its header, on line {header_line}.")
-    return shapes
+def read_csv(path: Path) -> list[Shape]:
+    """The shapes alone, for a file such as the suites', which has nothing else to tell."""
+    return [shape for shape, _ in read_listing(path).products]
 
 
-def _read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB. Split it.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
+def read_listing(path: Path, layout: str = "nt", dtype: str = "bf16") -> Listing:
+    """Reads a table of products. `layout` and `dtype` are for the rows that give none."""
+    table = sheet.read(path, lambda cells: set(SIZES) <= set(map(columns.column_of, cells)))
+    line = table.header.line
+    products: list[tuple[Shape, str]] = []
+    notes = [(number, "skipped, since it is above the header.") for number in table.preamble]
     try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+        header = _Header(table)
+        if header.unread:
+            notes.append((line, f"these columns are not read: {', '.join(header.unread)}."))
+        for line, cells in table.rows:
+            if reason := _reason_to_skip(header, cells, products):
+                notes.append((line, f"skipped {_quoted(cells)}, since it {reason}."))
+                continue
+            header.check_alignment(cells)
+            products.append(_product(header.named(cells), layout, dtype))
+            if _says_total(cells) or re.match(r"#(?![0-9])", cells[0]):
+                notes.append((line, f"read {_quoted(cells)} as a shape. Delete it if it is none."))
+    except ValueError as error:
+        raise ValueError(f"{path}, line {line}: {error}") from None
+    if not products:
+        raise ValueError(f"{path} has no shapes below its header, on line {table.header.line}.")
+    return Listing(products, [f"{path}, line {number}: {note}" for number, note in notes])
 
 
-def _rows_from_header(text: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The header, which also reveals the delimiter, then each row that is not empty."""
-    lines = io.StringIO(text, newline=None).readlines()
-    line = 0
-    try:
-        for skipped, candidate in enumerate(lines):
-            for delimiter in _DELIMITERS:
-                line = skipped + 1
-                cells = next(
-                    csv.reader([candidate], delimiter=delimiter, skipinitialspace=True), []
-                )
-                if set(_SIZES) <= {cell.strip().lower() for cell in cells}:
-                    reader = csv.reader(
-                        lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True
-                    )
-                    for row in reader:
-                        if any(cells := [cell.strip() for cell in row]):
-                            yield line, cells
-                        line = skipped + reader.line_num + 1
-                    return
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {line}: {error}. Save the file as CSV.") from None
-    raise ValueError(
-        f"{path}, line 1: no header follows. Save it as CSV, with a line such as m,n,k,layout."
+class _Header:
+    """Which cell of a row holds what."""
+
+    def __init__(self, table: sheet.Sheet) -> None:
+        self.titles = table.header.cells
+        self.places: dict[str, int] = {}
+        self.unread: list[str] = []
+        self._delimiter = table.delimiter
+        self._width = max(index for index, title in enumerate(self.titles) if title) + 1
+        self._holds_text: list[bool] = []
+        words = list(map(columns.squeezed, self.titles))
+        for index, title in enumerate(self.titles[: self._width]):
+            column = columns.column_of(title)
+            cells = [x for _, row in table.rows for x in row[index : index + 1] if x]
+            if (
+                (words[index] == "b" and "a" in words)  # an operand
+                or (words[index] == "type" and not any(map(columns.is_dtype, cells)))
+                or (column == "name" != words[index] and ("name" in words or column in self.places))
+            ):
+                column = None
+            if column in self.places:
+                first = self.titles[self.places[column]]
+                raise ValueError(f"keep one column named {column}, of {first!r} and {title!r}.")
+            if column:
+                self.places[column] = index
+            elif title or cells:
+                self.unread.append(repr(title) if title else f"number {index + 1}")
+            has_words = any(cell[0].isalpha() for cell in cells)
+            self._holds_text.append(column in _LABELS or (column is None and has_words))
+
+    def named(self, cells: list[str]) -> dict[str, str]:
+        return {name: cells[at] if at < len(cells) else "" for name, at in self.places.items()}
+
+    def check_alignment(self, cells: list[str]) -> None:
+        """Refuses a row in which a comma between thousands may have split a number in two."""
+        if any(cells[self._width :]):
+            raise ValueError("it has more cells than the header. Quote cells that hold commas.")
+        if self._delimiter != ",":
+            return
+        for at in (self.places[name] for name in (*SIZES, "batch") if name in self.places):
+            pair = ",".join(cells[at : at + 2])
+            if not re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", pair):
+                continue
+            doubt = f"{pair} may be one number or two. Write sizes without commas"
+            if cells[at + 1].startswith("0"):
+                raise ValueError(f"{doubt} or leading zeros.")
+            # A split pushes a number along, into the next column of text.
+            text = next((x for x in range(at + 1, self._width) if self._holds_text[x]), len(cells))
+            if text < len(cells) and cells[text].isdecimal():
+                raise ValueError(f"{doubt}, or put a letter in {self.titles[text]!r}.")
+
+
+def _reason_to_skip(header: _Header, cells: list[str], above: list[tuple[Shape, str]]) -> str:
+    named, sizes = header.named(cells), None
+    with contextlib.suppress(ValueError):
+        sizes = [parse_size(named[name], name) for name in SIZES]
+    if _says_total(cells) and (sizes is None or _adds_up(sizes, above)):
+        return "is a row of totals"
+    if sizes:
+        return ""
+    if all(columns.column_of(named[name]) == name for name in header.places):
+        return "repeats the header"
+    if any(_FORMULA_ERROR.fullmatch(named[name]) for name in SIZES):
+        return ""
+    if cells[0].startswith("#"):
+        return "is a comment"
+    first, *others = filter(None, cells)
+    is_heading = first[0].isalpha() and not others
+    return "has no sizes" if is_heading or not re.search(r"\d", "".join(cells)) else ""
+
+
+def _says_total(cells: list[str]) -> bool:
+    return not _TOTALS.isdisjoint(map(columns.squeezed, cells))
+
+
+def _adds_up(sizes: list[int], above: list[tuple[Shape, str]]) -> bool:
+    """Whether they are the sums of the last few shapes' sizes."""
+    m, n, k = sizes
+    for shape, _ in reversed(above):
+        m, n, k = m - shape.m, n - shape.n, k - shape.k
+        if m <= 0:
+            break
+    return m == n == k == 0
+
+
+def _quoted(cells: list[str]) -> str:
+    return repr(" ".join(filter(None, cells))[:60])
+
+
+def _product(cells: dict[str, str], layout: str, dtype: str) -> tuple[Shape, str]:
+    m, n, k = (parse_size(cells[name], name) for name in SIZES)
+    batch = parse_size(cells.get("batch") or "1", "batch")
+    name, suite = (cells.get(label, "") for label in _LABELS)
+    shape = Shape(m, n, k, _layout(cells, layout), batch, name, suite)
+    return shape, columns.parse_dtype(cells.get("dtype") or dtype)
+
+
+def _layout(cells: dict[str, str], default: str) -> str:
+    layout = columns.parse_layout(cells.get("layout") or default)
+    operands = ("trans_a", "trans_b")
+    if not any(map(cells.get, operands)):
+        return layout
+    by_operand = "".join(
+        columns.parse_transposition(cells.get(name, letter), name)
+        for name, letter in zip(operands, layout, strict=True)
     )
-
-
-def _shape(cells: dict[str, str], default_layout: str) -> Shape:
-    m, n, k = (_size(cells.get(name, ""), name) for name in _SIZES)
-    layout = (cells.get("layout") or default_layout).lower()
-    if layout not in LAYOUTS:
-        raise ValueError(f"layout is {cells['layout']!r}. Use one of {', '.join(LAYOUTS)}.")
-    batch = _size(cells.get("batch") or "1", "batch")
-    return Shape(m, n, k, layout, batch, cells.get("name", ""), cells.get("suite", ""))
-
-
-def _size(text: str, name: str) -> int:
-    # Sizes are whole, so three digits after a point or comma can only be thousands. "8.000" alone
-    # is ambiguous, and refused.
-    text = text.strip()
-    size = 0
-    if match := re.fullmatch(r"\+?([0-9]{1,12})(?:[.,]0{1,2})?", text):
-        size = int(match[1])
-    elif match := re.fullmatch(r"([1-9])[.,]([0-9]{1,12})[eE]\+?([0-9]{1,2})", text):
-        # "5.03E+04" has lost digits, and is refused.
-        digits, places = match[1] + match[2], int(match[3]) + 1
-        size = (
-            int(digits[:places]) if len(digits) >= places and not digits[places:].strip("0") else 0
-        )
-    elif not re.fullmatch(r"[0-9]+[.,]000", text) and (
-        match := re.fullmatch(
-            r"([1-9][0-9]{0,2}([,._'\s])[0-9]{3}(?:\2[0-9]{3})*)(?:[.,]0{1,2})?", text
-        )
-    ):
-        size = int(match[1].replace(match[2], ""))
-    if not 0 < size <= MAX_SIZE:
-        raise ValueError(f"{name} is {text!r}. Write a whole number from 1 to {MAX_SIZE}.")
-    return size
+    if cells.get("layout") and by_operand != layout:
+        raise ValueError(f"layout is {layout}, but the transposes make it {by_operand}. Keep one.")
+    return by_operand

@@ -11,6 +11,7 @@ from hopper_gemm.bench.results import Case, Measurement, Results
 from hopper_gemm.bench.runner import ours, plan_of
 from hopper_gemm.bench.table import number
 from hopper_gemm.bench.telemetry import Telemetry
+from hopper_gemm.bench.text import print_line
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.plan.config import Config
 
@@ -58,7 +59,7 @@ def run_soak(gemm: Gemm, config: Config | None, seconds: float, output: Path) ->
                 results.cases.append(Case(gemm.shape, gemm.dtype, "soak", [measurement], configs))
                 results.save(output)
     print(measurement.error or f"All {int(contender.calls):,} results had the same bits.")
-    print(f"Results are in {output}.")
+    print_line(f"Results are in {output}.")
     return measurement.error is not None
 
 

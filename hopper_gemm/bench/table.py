@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hopper_gemm.bench.results import Measurement, Results
+from hopper_gemm.bench.text import print_line, printable
 
 _FIGURES = ("us", "TFLOP/s", "ratio", "W", "TFLOP/J", "MHz", "capped")
 
@@ -23,15 +24,19 @@ def print_table(
     for title in figures:
         table.add_column(title, justify="right")
     for row in rows:
-        table.add_row(*map(Text, row))  # as Text, a shape's name is never read as markup
-    Console(width=1000).print(table)  # a narrow terminal must not cut a figure short
+        table.add_row(*(Text(printable(cell)) for cell in row))  # Text is never read as markup
+    console = Console(width=1000)  # a narrow terminal must not cut a figure short
+    with console.capture() as capture:  # on a closed pipe, rich would exit by itself
+        console.print(table)
+    print(capture.get(), end="")
 
 
 def print_results(results: Results) -> None:
     machine = results.machine
     limit = machine["power_limit_watts"]
-    print(f"{machine['card']}, power limit {f'{limit:.0f} W' if limit else 'unknown'}", end=", ")
-    print(f"driver {machine['driver'] or 'unknown'}\n")
+    watts = f"{limit:.0f} W" if limit else "unknown"
+    print_line(f"{machine['card']}, power limit {watts}, driver {machine['driver'] or 'unknown'}")
+    print()
     rows, notes = [], []
     ratios = defaultdict(list)
     for case in results.cases:
@@ -51,9 +56,11 @@ def print_results(results: Results) -> None:
     print("\nratio: speed over the first contender's, ± its deviation. capped: at the power limit.")
     for (suite, contender), values in ratios.items():
         mean = statistics.geometric_mean(values)
-        print(f"{suite}, {contender}: mean {mean:.3f}, worst {min(values):.3f}, of {len(values)}")
+        print_line(
+            f"{suite}, {contender}: mean {mean:.3f}, worst {min(values):.3f}, of {len(values)}"
+        )
     for note in notes:
-        print(note)
+        print_line(note)
 
 
 def _figures(result: Measurement) -> list[str]:

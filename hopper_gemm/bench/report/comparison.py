@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from hopper_gemm.bench.report.labels import card_title, case_title, printable
+from hopper_gemm.bench.report.labels import card_title, case_title
 from hopper_gemm.bench.results import Case, Measurement, Results
 from hopper_gemm.bench.table import number, print_table
+from hopper_gemm.bench.text import print_line
 
 LABELS = ("case", "contender")
 FIGURES = ("old ratio", "new ratio", "change", "old TFLOP/s", "new TFLOP/s", "change")
@@ -56,7 +57,7 @@ def compare(old: Results, new: Results) -> Comparison:
 
 def print_comparison(comparison: Comparison) -> None:
     if comparison.rows:
-        print_table(LABELS, FIGURES, (list(map(printable, row)) for row in comparison.rows))
+        print_table(LABELS, FIGURES, comparison.rows)
         print(f"\n{LEGEND}")
     lines = [
         *comparison.notes,
@@ -64,7 +65,7 @@ def print_comparison(comparison: Comparison) -> None:
         *(f"Only in the new file: {entry}" for entry in comparison.only_new),
     ]
     for line in lines:
-        print(printable(line))
+        print_line(line)
 
 
 def _entries(results: Results) -> dict[Hashable, _Entry]:

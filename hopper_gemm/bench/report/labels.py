@@ -1,20 +1,7 @@
 """The words for what a result file holds."""
 
-import re
-
 from hopper_gemm.bench.results import Case, Results
-
-_TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # a peer's compiler puts these in its errors
-# XML or UTF-8 cannot hold some of these, and the others steer a terminal or reverse their line.
-_UNPRINTABLE = re.compile(
-    r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
-)
-
-
-def printable(text: str) -> str:
-    """One line of visible characters. Escaping it is the job of whatever writes the markup."""
-    line = re.sub(r"[\t\r\n]+", " ", _TERMINAL_COLOUR.sub("", text))
-    return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", line)
+from hopper_gemm.bench.text import printable
 
 
 def shortened(text: str, width: int) -> str:

@@ -10,6 +10,7 @@ import jinja2
 from hopper_gemm.bench.report import comparison, labels, plots, rounds, suites
 from hopper_gemm.bench.results import Results
 from hopper_gemm.bench.table import number
+from hopper_gemm.bench.text import printable
 
 _BAR_REACH = 1.5  # a ratio beyond it, or below its inverse, runs off the scale
 
@@ -40,7 +41,7 @@ def render(files: Sequence[tuple[Path, Results]], changes: comparison.Comparison
 
 def _printable(value: Any) -> Any:
     is_markup = hasattr(value, "__html__")  # a macro's output, which has been through here
-    return value if is_markup else labels.printable(str(value))
+    return value if is_markup else printable(str(value))
 
 
 def _ratio_bar(ratio: float) -> _Bar:
