@@ -11,10 +11,10 @@ import cutlass.cute as cute
 from cutlass import Boolean, Uint32
 
 from hopper_gemm.device import tma
-from hopper_gemm.device.pipeline import Pipeline
-from hopper_gemm.device.store import Output
-from hopper_gemm.plan.schedule import Tile
-from hopper_gemm.plan.spec import GemmSpec
+from hopper_gemm.kernels.gemm.epilogue import Output
+from hopper_gemm.kernels.gemm.pipeline import Pipeline
+from hopper_gemm.plan.gemm.schedule import Tile
+from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.runtime import compiler
 
 _load, _fill = tma.load, Pipeline.fill

@@ -1,7 +1,7 @@
 """Fits the cost model's rates to measurements.
 
     python -m perf.fit_planner sweep sweep.json    # on a Hopper card, about three minutes
-    python -m perf.fit_planner fit sweep.json      # anywhere; prints the rates for plan/cost.py
+    python -m perf.fit_planner fit sweep.json      # anywhere; prints plan/gemm/cost.py's rates
 
 The sweep times some shipped shapes and some random ones. The regression suite draws other random
 shapes, to judge the planner on what it has not seen.
@@ -22,10 +22,10 @@ from hopper_gemm.bench.results import Case, Results
 from hopper_gemm.bench.runner import open_runner, plan_of, problem_of
 from hopper_gemm.bench.shapes import Shape, suite
 from hopper_gemm.bench.workloads import Gemm
-from hopper_gemm.plan import cost, planner
 from hopper_gemm.plan.card import H100, H200, Card
 from hopper_gemm.plan.config import Config, cluster_of
-from hopper_gemm.plan.plan import make_plan, resident_workers
+from hopper_gemm.plan.gemm import cost, planner
+from hopper_gemm.plan.gemm.plan import make_plan, resident_workers
 from hopper_gemm.runtime.precompile import fill_cache
 
 # Above this a call reaches the power limit, and only long windows rank configs rightly.

@@ -12,7 +12,7 @@ from hopper_gemm.bench.meter import Contender
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Tensors, WrongResultError
 from hopper_gemm.epilogues.quantize import quantization, reference
-from hopper_gemm.plan.float8 import WHOLE, Block, scales_shape
+from hopper_gemm.plan.float8.blocks import WHOLE, Block, scales_shape
 
 Tensor = torch.Tensor
 

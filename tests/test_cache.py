@@ -73,7 +73,7 @@ def test_an_edited_kernel_is_compiled_again(tmp_path):
     shutil.copytree(ROOT / "hopper_gemm", tmp_path / "hopper_gemm")
     folder = tmp_path / "cache"
     assert run_python(COUNT_BUILDS, tmp_path, HOPPER_GEMM_CACHE_DIR=folder) == "1"
-    with (tmp_path / "hopper_gemm/device/store.py").open("a") as source:
+    with (tmp_path / "hopper_gemm/kernels/gemm/epilogue.py").open("a") as source:
         source.write("EDITED = True\n")
     assert run_python(COUNT_BUILDS, tmp_path, HOPPER_GEMM_CACHE_DIR=folder) == "1"
 

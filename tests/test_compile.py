@@ -17,15 +17,16 @@ from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.epilogues.softmax import Exponential, SoftmaxGrad
 from hopper_gemm.ops import planning
 from hopper_gemm.ops.fusion import Fusion
-from hopper_gemm.plan import planner, softmax
 from hopper_gemm.plan.card import H100
-from hopper_gemm.plan.float8 import WHOLE
-from hopper_gemm.plan.plan import make_plan
-from hopper_gemm.plan.problem import Matrix
+from hopper_gemm.plan.classifier import softmax
+from hopper_gemm.plan.float8.blocks import WHOLE
+from hopper_gemm.plan.float8.quantize import plan_quantize
+from hopper_gemm.plan.gemm import planner
+from hopper_gemm.plan.gemm.plan import make_plan
+from hopper_gemm.plan.gemm.problem import Matrix
+from hopper_gemm.plan.gemm.spec import GemmSpec, Layout
 from hopper_gemm.plan.program import ADD, DISCARD, PAD
-from hopper_gemm.plan.quantize import plan_quantize
 from hopper_gemm.plan.repack import RepackSpec
-from hopper_gemm.plan.spec import GemmSpec, Layout
 from hopper_gemm.runtime import compiler, precompile
 from tests.helpers import E4M3, FP32, meta, run_python
 

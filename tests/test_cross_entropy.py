@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import hopper_gemm as hg
-from hopper_gemm.plan.softmax import MAX_CTAS, MAX_WARPS, THREAD_VECTORS, Spread
+from hopper_gemm.plan.classifier.softmax import MAX_CTAS, MAX_WARPS, THREAD_VECTORS, Spread
 from tests.helpers import BF16, CANARY, FP16, FP32, assert_same
 from tests.losses import IGNORED, assert_matches, targets
 

@@ -10,8 +10,8 @@ import torch
 import hopper_gemm as hg
 from hopper_gemm import Config
 from hopper_gemm.ops import planning
-from hopper_gemm.plan import planner
 from hopper_gemm.plan.card import CLUSTER_SIZES
+from hopper_gemm.plan.gemm import planner
 from hopper_gemm.runtime import compiler, driver, gpu
 from tests.helpers import BF16, FP16, FP32, assert_exact, assert_same, integers, meta, operands
 from tests.test_schedule import CLUSTERS

@@ -19,9 +19,9 @@ from hopper_gemm.ops.classifier import shards, statistics
 from hopper_gemm.ops.classifier.head import Gradients, Head, Measured, Wanted
 from hopper_gemm.ops.classifier.objective import Classes, Objective, Settings, Statistics
 from hopper_gemm.ops.classifier.tokens import scratch_matrix
-from hopper_gemm.plan import planner
 from hopper_gemm.plan.card import H200
-from hopper_gemm.plan.route import AHEAD, KEEP, RECOMPUTE, Sizes
+from hopper_gemm.plan.classifier.route import AHEAD, KEEP, RECOMPUTE, Sizes
+from hopper_gemm.plan.gemm import planner
 from tests.helpers import BF16, FP16, FP32, assert_same, error
 from tests.losses import (
     IGNORED,

@@ -8,7 +8,7 @@ import hopper_gemm as hg
 from hopper_gemm.bench.runner import plan_of
 from hopper_gemm.bench.shapes import Shape, suite, suite_names
 from hopper_gemm.bench.workloads import Gemm
-from hopper_gemm.plan.plan import MAX_WORKSPACE_BYTES
+from hopper_gemm.plan.gemm.plan import MAX_WORKSPACE_BYTES
 from tests.helpers import BF16, FP32, meta
 
 

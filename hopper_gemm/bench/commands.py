@@ -11,10 +11,10 @@ from hopper_gemm.bench.meter import Method
 from hopper_gemm.bench.runner import open_runner, plan_of, problem_of
 from hopper_gemm.bench.soak import run_soak
 from hopper_gemm.bench.workloads import Gemm
-from hopper_gemm.plan import explanation, planner
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.plan import Plan, UnsupportedError, make_plan
-from hopper_gemm.plan.spec import GemmSpec
+from hopper_gemm.plan.gemm import explanation, planner
+from hopper_gemm.plan.gemm.plan import Plan, UnsupportedError, make_plan
+from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.runtime import cache, precompile, tuning
 
 Configs = dict[str, Config | None]

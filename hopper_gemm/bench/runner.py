@@ -18,8 +18,8 @@ from hopper_gemm.bench.telemetry import Telemetry
 from hopper_gemm.bench.workloads import Gemm, Workload
 from hopper_gemm.ops import planning
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.plan import Plan
-from hopper_gemm.plan.problem import Problem
+from hopper_gemm.plan.gemm.plan import Plan
+from hopper_gemm.plan.gemm.problem import Problem
 
 BASELINE = "cuBLAS"
 

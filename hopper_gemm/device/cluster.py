@@ -9,8 +9,8 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Uint32
 
-from hopper_gemm.plan.schedule import Launch, ceil_div
-from hopper_gemm.plan.spec import CORE_LINES
+from hopper_gemm.plan.gemm.schedule import Launch, ceil_div
+from hopper_gemm.plan.gemm.spec import CORE_LINES
 
 
 class Sharers(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from hopper_gemm.epilogues.base import Epilogue
-from hopper_gemm.plan.float8 import (
+from hopper_gemm.plan.float8.blocks import (
     FLOAT8_MAX,
     LARGEST_ABSMAX,
     OPERAND_BLOCKS,

@@ -1,1 +1,1 @@
-"""One file a kernel."""
+"""The kernels, in a folder for each family."""

@@ -6,7 +6,7 @@ import torch
 
 from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.problem import product_shape
+from hopper_gemm.plan.gemm.problem import product_shape
 
 DTYPE_NAMES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
 ALL_DTYPE_NAMES = DTYPE_NAMES | FLOAT8_NAMES

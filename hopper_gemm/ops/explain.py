@@ -10,9 +10,9 @@ from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.ops import planning
 from hopper_gemm.ops.checks import split_pair
 from hopper_gemm.ops.fusion import Fusion, signature
-from hopper_gemm.plan import explanation
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.plan import Plan, UnsupportedError
+from hopper_gemm.plan.gemm import explanation
+from hopper_gemm.plan.gemm.plan import Plan, UnsupportedError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.ops.fusion import Fusion, signature
 from hopper_gemm.ops.product import product
 from hopper_gemm.ops.quantize import run_quantize
-from hopper_gemm.plan.float8 import WHOLE, Quantization
+from hopper_gemm.plan.float8.blocks import WHOLE, Quantization
 
 RECIPES = ("tile", "block", "row")
 DEFAULT_RECIPE = "tile"

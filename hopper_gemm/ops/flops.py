@@ -9,7 +9,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from hopper_gemm.ops import fused, mlp  # noqa: F401 (between them they register every product)
 from hopper_gemm.ops.classifier import ahead, statistics  # noqa: F401
-from hopper_gemm.plan.problem import product_shape
+from hopper_gemm.plan.gemm.problem import product_shape
 
 Shape = Sequence[int]
 _operators = torch.ops.hopper_gemm

@@ -12,7 +12,7 @@ from hopper_gemm.epilogues.scale import ColumnScale
 from hopper_gemm.ops.checks import check_broadcast, check_like, check_product, check_values
 from hopper_gemm.ops.scales import Scaled
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.float8 import Quantization, scales_shape
+from hopper_gemm.plan.float8.blocks import Quantization, scales_shape
 from hopper_gemm.plan.program import FULL, SCALES, STORE
 
 Signature = list[tuple[tuple[int, ...], torch.dtype]]  # the shape and dtype of each output

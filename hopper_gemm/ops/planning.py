@@ -8,13 +8,13 @@ from hopper_gemm.epilogues.recipe import halves, recipe_of
 from hopper_gemm.ops.checks import ALL_DTYPE_NAMES, DTYPE_NAMES
 from hopper_gemm.ops.fusion import Fusion, Signature, signature
 from hopper_gemm.ops.options import Limits, limits
-from hopper_gemm.plan import planner
 from hopper_gemm.plan.card import H100, Card
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.plan import Plan, UnsupportedError, make_plan
-from hopper_gemm.plan.problem import Problem, View
+from hopper_gemm.plan.gemm import planner
+from hopper_gemm.plan.gemm.plan import Plan, UnsupportedError, make_plan
+from hopper_gemm.plan.gemm.problem import Problem, View
+from hopper_gemm.plan.gemm.spec import TMA_ALIGNMENT, ScaleGrid
 from hopper_gemm.plan.program import FULL
-from hopper_gemm.plan.spec import TMA_ALIGNMENT, ScaleGrid
 from hopper_gemm.runtime import gpu, tuning
 
 

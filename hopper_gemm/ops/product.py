@@ -11,8 +11,8 @@ from hopper_gemm.ops.call import Call
 from hopper_gemm.ops.checks import check_out
 from hopper_gemm.ops.fusion import Fusion, Signature, reference, signature
 from hopper_gemm.ops.quantize import run_quantize
-from hopper_gemm.plan import outputs
 from hopper_gemm.plan.config import Config
+from hopper_gemm.plan.gemm import outputs
 from hopper_gemm.plan.program import ADD, STORE
 from hopper_gemm.runtime import gpu
 

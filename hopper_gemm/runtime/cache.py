@@ -16,19 +16,7 @@ from pathlib import Path
 from hopper_gemm.runtime import compiler
 from hopper_gemm.runtime.compiler import Kernel
 
-_TRACED_SOURCES = (
-    "device/*.py",
-    "kernels/*.py",
-    "plan/float8.py",
-    "plan/program.py",
-    "plan/quantize.py",
-    "plan/repack.py",
-    "plan/scales.py",
-    "plan/schedule.py",
-    "plan/softmax.py",
-    "plan/spec.py",
-    "runtime/compiler.py",
-)
+_TRACED_SOURCES = ("device/*.py", "kernels/**/*.py", "plan/**/*.py", "runtime/compiler.py")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 

@@ -9,32 +9,32 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from hopper_gemm.plan.quantize import QuantizeSpec
-from hopper_gemm.plan.repack import RepackSpec
-from hopper_gemm.plan.scales import PackSpec
-from hopper_gemm.plan.softmax import (
+from hopper_gemm.plan.classifier.softmax import (
     RescaleSpec,
     RowTotalsSpec,
     ScaleTokensSpec,
     SoftmaxSpec,
     TargetLogitsSpec,
 )
-from hopper_gemm.plan.spec import GemmSpec
+from hopper_gemm.plan.float8.quantize import QuantizeSpec
+from hopper_gemm.plan.gemm.scales import PackSpec
+from hopper_gemm.plan.gemm.spec import GemmSpec
+from hopper_gemm.plan.repack import RepackSpec
 
 _SYMBOL = "launch"
 _lock = threading.RLock()  # the DSL keeps global state while it traces
 
 # The module of each kernel's host side, which has a `launch` and its `signature`.
 _MODULES: dict[type, str] = {
-    GemmSpec: "gemm_launch",
-    PackSpec: "pack_scales",
-    QuantizeSpec: "quantize",
-    RepackSpec: "repack",
-    RescaleSpec: "rescale",
-    RowTotalsSpec: "row_totals",
-    ScaleTokensSpec: "scale_tokens",
-    SoftmaxSpec: "softmax",
-    TargetLogitsSpec: "target_logits",
+    GemmSpec: "gemm.launch",
+    PackSpec: "gemm.pack_scales",
+    QuantizeSpec: "float8.quantize",
+    RepackSpec: "repack.kernel",
+    RescaleSpec: "classifier.rescale",
+    RowTotalsSpec: "classifier.row_totals",
+    ScaleTokensSpec: "classifier.scale_tokens",
+    SoftmaxSpec: "classifier.softmax",
+    TargetLogitsSpec: "classifier.target_logits",
 }
 
 

@@ -8,7 +8,7 @@ memory that outlasts a capture.
 
 import threading
 
-from hopper_gemm.plan.spec import MAX_CUT_TILES, MAX_TILE_WARPS
+from hopper_gemm.plan.gemm.spec import MAX_CUT_TILES, MAX_TILE_WARPS
 from hopper_gemm.runtime import driver
 
 _SET_BYTES = MAX_CUT_TILES * MAX_TILE_WARPS * 4

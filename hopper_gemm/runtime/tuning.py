@@ -11,13 +11,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from hopper_gemm.plan import outputs
 from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.plan import UnsupportedError, make_plan
-from hopper_gemm.plan.problem import Problem
-from hopper_gemm.plan.spec import SHORT_NAMES
-from hopper_gemm.plan.staging import stage
+from hopper_gemm.plan.gemm import outputs
+from hopper_gemm.plan.gemm.plan import UnsupportedError, make_plan
+from hopper_gemm.plan.gemm.problem import Problem
+from hopper_gemm.plan.gemm.spec import SHORT_NAMES
+from hopper_gemm.plan.gemm.staging import stage
 
 FORMAT = "hopper-gemm tuning"
 VERSION = 1

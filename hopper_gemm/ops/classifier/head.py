@@ -16,8 +16,8 @@ from hopper_gemm.ops.classifier import tokens
 from hopper_gemm.ops.classifier.objective import Statistics
 from hopper_gemm.ops.fusion import Fusion
 from hopper_gemm.ops.product import bound_product, product
+from hopper_gemm.plan.classifier.route import Sizes
 from hopper_gemm.plan.program import ADD, DISCARD, PAD, STORE
-from hopper_gemm.plan.route import Sizes
 
 Tensor = torch.Tensor
 

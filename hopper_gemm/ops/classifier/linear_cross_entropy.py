@@ -20,7 +20,7 @@ from hopper_gemm.ops.classifier.head import Head, Measured, Wanted
 from hopper_gemm.ops.classifier.objective import Classes, Objective
 from hopper_gemm.ops.classifier.shards import Shards
 from hopper_gemm.ops.dispatch import autocast, needs_grad
-from hopper_gemm.plan.route import AHEAD, KEEP, RECOMPUTE
+from hopper_gemm.plan.classifier.route import AHEAD, KEEP, RECOMPUTE
 
 Tensor = torch.Tensor
 

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from hopper_gemm.ops.checks import DTYPE_NAMES
-from hopper_gemm.plan.softmax import SMALLEST_SUM, VECTOR_BYTES, SoftmaxSpec, Spread
+from hopper_gemm.plan.classifier.softmax import SMALLEST_SUM, VECTOR_BYTES, SoftmaxSpec, Spread
 from hopper_gemm.runtime.launch import addresses, launch_on
 
 Tensor = torch.Tensor

@@ -14,7 +14,7 @@ from hopper_gemm.ops.dispatch import (
     refuse_second_derivatives,
     wanted,
 )
-from hopper_gemm.plan.route import pitch_of
+from hopper_gemm.plan.classifier.route import pitch_of
 
 Tensor = torch.Tensor
 # The vectors of a `Measured`, and the exponentials. What is not there is empty.

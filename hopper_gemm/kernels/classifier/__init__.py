@@ -1,0 +1,1 @@
+"""The small kernels of the losses."""

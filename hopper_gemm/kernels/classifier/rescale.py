@@ -1,0 +1,69 @@
+"""A contiguous tensor times one number that lies on the device, in fp32 and rounded once.
+
+PyTorch takes three times as long over this, since it vectorises neither a cast nor a broadcast.
+"""
+
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Float32, Int32, Int64
+
+from hopper_gemm.device import tma
+from hopper_gemm.device.arguments import typed
+from hopper_gemm.device.memory import read, vector, write
+from hopper_gemm.plan.classifier.softmax import RescaleSpec
+from hopper_gemm.plan.gemm.schedule import ceil_div
+from hopper_gemm.plan.gemm.spec import ITEM_BYTES
+
+_THREADS = 256
+_ITEMS = 8  # of a thread
+
+
+class Arguments(NamedTuple):
+    source: Int64
+    target: Int64  # may be the source
+    factor: Int64
+    count: Int64
+
+
+@cute.kernel
+def rescale(spec: Constexpr[RescaleSpec], arguments: Arguments) -> None:
+    first = (Int64(cute.arch.block_idx()[0]) * _THREADS + cute.arch.thread_idx()[0]) * _ITEMS
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
+    factor = read(arguments.factor)
+    if first + _ITEMS <= arguments.count:
+        _rescale_vector(spec, arguments, first, factor)
+    else:
+        for index in cutlass.range(first, arguments.count, unroll=1):
+            value = read(arguments.source, index, tma.DTYPES[spec.source_dtype]).to(Float32)
+            write(arguments.target, index, value * factor, spec.dtype)
+
+
+def _rescale_vector(spec: RescaleSpec, arguments: Arguments, first: Int64, factor: Float32) -> None:
+    source, target = (
+        vector(tma.DTYPES[dtype], address + first * ITEM_BYTES[dtype], _ITEMS)
+        for dtype, address in [
+            (spec.source_dtype, arguments.source),
+            (spec.dtype, arguments.target),
+        ]
+    )
+    target.store((source.load().to(Float32) * factor).to(target.element_type))
+
+
+@cute.jit
+def launch(spec: Constexpr[RescaleSpec], arguments: Arguments, stream: CUstream) -> None:
+    rescale.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
+    rescale(spec, arguments).launch(
+        grid=(Int32(ceil_div(arguments.count, _THREADS * _ITEMS)), 1, 1),
+        block=(_THREADS, 1, 1),
+        use_pdl=True,
+        stream=stream,
+    )
+
+
+def signature(spec: RescaleSpec) -> tuple[Any, ...]:
+    """`launch`'s arguments up to the stream, as stand-ins that give their types."""
+    return spec, typed(Arguments)

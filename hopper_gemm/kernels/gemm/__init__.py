@@ -1,0 +1,1 @@
+"""The GEMM kernel, and the pieces that only it uses."""

@@ -1,0 +1,94 @@
+"""Stream-K's sum of the pieces of a cut tile.
+
+Nobody waits. Each warp leaves its rows in the workspace and bumps a counter; the last to arrive
+adds them up, in the order of K, and resets the counter. So the result is the same whoever is last,
+and a CTA that has not been given an SM yet blocks no one.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import AddressSpace, Boolean, Constexpr, Float32, Int32, Int64, Uint32
+
+from hopper_gemm.device import ptx
+from hopper_gemm.plan.gemm.schedule import Meeting
+from hopper_gemm.plan.gemm.spec import MAX_TILE_WARPS, WARP, GemmSpec
+
+_QUAD = 4  # floats in a 16-byte access
+
+
+class Workspace(NamedTuple):
+    partials: Int64  # zeros for the atomic reduction, anything for the ordered one
+    counters: Int64  # zeros, before and after
+
+
+@cute.jit
+def gather(
+    spec: Constexpr[GemmSpec], workspace: Workspace, meeting: Meeting, warp: Int32, acc: cute.Tensor
+) -> Boolean:
+    """Hands in this warp's piece. For the last one, returns true with the whole sum in `acc`."""
+    quads = cute.make_tensor(acc.iterator, (_QUAD, cute.size(acc) // _QUAD))
+    if cutlass.const_expr(spec.atomic):
+        total = _slot(spec, workspace, meeting.counter, warp, quads)
+        _add_atomically(quads, total)
+        is_last = _arrive(workspace, meeting, warp)
+        if is_last:
+            cute.autovec_copy(total, quads)
+    else:
+        own_slot = meeting.first_slot + meeting.own * meeting.slot_stride
+        cute.autovec_copy(quads, _slot(spec, workspace, own_slot, warp, quads))
+        is_last = _arrive(workspace, meeting, warp)
+        if is_last:
+            # The first addition commutes, so either of the first two pieces can stay in registers.
+            kept = meeting.own
+            if meeting.own > 1:
+                kept = Uint32(0)
+                cute.autovec_copy(_slot(spec, workspace, meeting.first_slot, warp, quads), quads)
+            for other in cutlass.range(meeting.pieces - 1, unroll=1):
+                piece = other + (other >= kept)
+                slot = meeting.first_slot + piece * meeting.slot_stride
+                _add(_slot(spec, workspace, slot, warp, quads), quads)
+    return is_last
+
+
+def _slot(
+    spec: GemmSpec, workspace: Workspace, slot: Uint32, warp: Int32, quads: cute.Tensor
+) -> cute.Tensor:
+    """This thread's part of a slot, interleaved so that a warp's accesses coalesce."""
+    first = slot * (spec.tile_m * spec.tile_n) + warp * WARP * cute.size(quads)
+    address = workspace.partials + Int64(first + cute.arch.lane_idx() * _QUAD) * 4
+    return cute.make_tensor(
+        cute.make_ptr(Float32, address, AddressSpace.gmem, assumed_align=16),
+        cute.make_layout(quads.shape, stride=(1, WARP * _QUAD)),
+    )
+
+
+@cute.jit
+def _arrive(workspace: Workspace, meeting: Meeting, warp: Int32) -> Boolean:
+    address = workspace.counters + Int64(meeting.counter * MAX_TILE_WARPS + warp) * 4
+    counter = cute.make_ptr(Uint32, address, AddressSpace.gmem, assumed_align=4)
+    # The warp's barriers extend lane 0's release and acquire to the other lanes.
+    cute.arch.sync_warp()
+    is_last = Boolean(False)
+    if cute.arch.lane_idx() == 0:
+        earlier = cute.arch.atomic_add(counter, Uint32(1), sem="acq_rel", scope="gpu")
+        is_last = earlier + 1 == meeting.pieces
+        if is_last:
+            cute.arch.store(counter, Uint32(0))
+    cute.arch.sync_warp()
+    return Boolean(cute.arch.vote_any_sync(is_last))
+
+
+def _add(piece: cute.Tensor, quads: cute.Tensor) -> None:
+    for index in range(quads.shape[1]):
+        quads[None, index].store(quads[None, index].load() + piece[None, index].load())
+
+
+def _add_atomically(quads: cute.Tensor, total: cute.Tensor) -> None:
+    for index in range(quads.shape[1]):
+        ptx.emit(
+            f"red.global.add.v4.f32 [$0], {ptx.vector(1, _QUAD)};",
+            Int64(total[None, index].iterator.toint()),
+            *(quads[lane, index] for lane in range(_QUAD)),
+        )

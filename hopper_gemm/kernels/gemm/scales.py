@@ -1,0 +1,73 @@
+"""The block scales of a K step: into a stage of shared memory, and from there to the consumers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cutlass.cute as cute
+from cutlass import AddressSpace, Float32, Int32, Int64, Uint32
+
+from hopper_gemm.device import ptx
+from hopper_gemm.plan.gemm.schedule import Tile
+from hopper_gemm.plan.gemm.spec import (
+    WARP,
+    WARP_ROWS,
+    WARPGROUP,
+    WGMMA_ROWS,
+    GemmSpec,
+    PackedScales,
+)
+
+_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+
+
+class Scales(NamedTuple):
+    address: Int64
+    operands: Sequence[PackedScales]  # empty where there are none
+
+
+def load(spec: GemmSpec, scales: Scales, tile: Tile, k: Uint32, stage: Int32, full: Int32) -> None:
+    """Starts the copies of the tile's two records."""
+    for packed, index, count in zip(scales.operands, tile, spec.scale_counts, strict=False):
+        first = packed.first + index * count + (k >> packed.depth_shift) * packed.pitch
+        ptx.emit(_COPY, stage, scales.address + Int64(first) * 4, Int32(4 * count), full)
+        stage += 4 * count
+
+
+def read(spec: GemmSpec, stage: Int32, first_row: Int32) -> list[Float32]:
+    """A consumer thread's scales: of its two rows in each slab, then of each run of columns."""
+    if not spec.scale_runs:
+        return []
+    rows, cols = spec.scale_lines
+    thread = Uint32(cute.arch.thread_idx()[0]) % WARPGROUP
+    first = Uint32(first_row) + thread // WARP * WARP_ROWS + thread % WARP // 4
+    of_rows, of_cols = _floats(stage, spec.scale_counts[0]), _of_columns(spec, stage)
+    downs = [
+        slab * WGMMA_ROWS + down * (rows == 1) for slab in range(spec.slabs) for down in (0, 8)
+    ]
+    # Single columns would not fit in registers, so `factors` reads theirs.
+    runs = spec.tile_n // cols if cols > 1 else 0
+    own = [of_rows[(first + down) // rows] for down in downs]
+    return own + [of_cols[run] for run in range(runs)]
+
+
+def factors(
+    spec: GemmSpec, stage: Int32, own: list[Float32], slab: int, first_col: int
+) -> list[Float32]:
+    """What to multiply each value of a promoted product by. `own` is from `read`."""
+    cols = spec.scale_lines[1]
+    of_cols = own[2 * spec.slabs :]
+    if cols == 1:  # from this lane's first column on
+        of_cols = _of_columns(spec, stage + (cute.arch.lane_idx() & 3) * 8)
+    return [
+        own[2 * slab + i // 2 % 2] * of_cols[(first_col + 8 * (i // 4) + i % 2) // cols]
+        for i in range(spec.promoted_cols // 2)
+    ]
+
+
+def _of_columns(spec: GemmSpec, stage: Int32) -> cute.Tensor:
+    return _floats(stage + 4 * spec.scale_counts[0], spec.scale_counts[1])
+
+
+def _floats(address: Int32, count: int) -> cute.Tensor:
+    pointer = cute.make_ptr(Float32, address, AddressSpace.smem, assumed_align=8)
+    return cute.make_tensor(pointer, count)

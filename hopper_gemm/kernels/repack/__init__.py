@@ -1,0 +1,1 @@
+"""The kernel that copies, transposes and splits matrices."""

@@ -1,0 +1,110 @@
+"""The tiled copy: repacks what TMA cannot address, transposes, and splits fp32 into bf16 terms.
+
+Each thread moves a square patch through its registers. A patch is 16 bytes on a side, so a
+transpose reads and writes whole vectors, and needs neither shared memory nor a barrier.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import BFloat16, Constexpr, Float32, Int64, Uint32
+
+from hopper_gemm.device.arguments import typed
+from hopper_gemm.device.patch import move
+from hopper_gemm.kernels.repack.split import split_terms
+from hopper_gemm.plan.gemm.spec import SPLIT_PRODUCTS, WARP, Layout
+from hopper_gemm.plan.repack import REPACK_THREADS, RepackSpec
+
+_BITS = {1: cutlass.Int8, 2: cutlass.Int16, 4: cutlass.Int32, 8: cutlass.Int64}
+
+
+@cute.kernel
+def repack(
+    spec: Constexpr[RepackSpec], source: Int64, layout: Layout, target: Int64, packed: Layout
+) -> None:
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
+    side = spec.side
+    tile_rows, tile_cols = spec.tile
+    index = Uint32(cute.arch.block_idx()[0])
+    index, left = _take(index, _tiles(layout.cols, tile_cols))
+    index, top = _take(index, _tiles(layout.rows, tile_rows))
+    for axis in cutlass.range_constexpr(spec.batch_rank):
+        index, batch = _take(index, layout.batches[axis])
+        source += batch * layout.batch_strides[axis] * spec.item_bytes
+        target += batch * packed.batch_strides[axis] * spec.target_item_bytes
+
+    # Along a side that nobody reads or writes as a vector, neighbouring lanes take neighbouring
+    # elements instead, and the patch is spread out.
+    down, across = _thread_position(spec)
+    row_step = 1 if spec.transposes and spec.vector_loads else tile_rows // side
+    col_step = tile_cols // side
+    if cutlass.const_expr(spec.vector_stores or (spec.vector_loads and not spec.transposes)):
+        col_step = 1
+    row = top * tile_rows + down * (side if row_step == 1 else 1)
+    col = left * tile_cols + across * (side if col_step == 1 else 1)
+
+    dtype = Float32 if spec.split else _BITS[spec.item_bytes]
+    patch = cute.make_rmem_tensor(cute.make_layout((side, side), stride=(side, 1)), dtype)
+    patch.fill(0)
+    for line in cutlass.range_constexpr(side):
+        if cutlass.const_expr(spec.transposes):
+            at = (col + line * col_step, row)
+            values = cute.make_rmem_tensor(side, dtype)
+            values.fill(0)
+            move(values, source, layout.transposed(), at, row_step, spec.vector_loads, True)
+            patch[None, line].store(values.load())
+        else:
+            at = (row + line * row_step, col)
+            move(patch[line, None], source, layout, at, col_step, spec.vector_loads, True)
+
+    for line in cutlass.range_constexpr(side):
+        at = (row + line * row_step, col)
+        if cutlass.const_expr(spec.split):
+            terms = split_terms(patch[line, None], spec.split)
+            for term in cutlass.range_constexpr(SPLIT_PRODUCTS):
+                plane = target + Int64(packed.cols) * (term * BFloat16.width // 8)
+                move(terms[term], plane, packed, at, 1, True, False)
+        else:
+            move(patch[line, None], target, packed, at, col_step, spec.vector_stores, False)
+
+
+def _take(index: Uint32, size: Uint32) -> tuple[Uint32, Uint32]:
+    return index // size, index % size
+
+
+def _tiles(size: Uint32, tile: int) -> Uint32:
+    return (size + tile - 1) // tile
+
+
+def _thread_position(spec: RepackSpec) -> tuple[Uint32, Uint32]:
+    """Its patch within the tile. A transposing warp is 4 x 8, to coalesce in both directions."""
+    thread = Uint32(cute.arch.thread_idx()[0])
+    warp, lane = thread // WARP, thread % WARP
+    if spec.transposes:
+        return warp // 2 * 4 + lane % 4, warp % 2 * 8 + lane // 4
+    return warp, lane
+
+
+@cute.jit
+def launch(
+    spec: Constexpr[RepackSpec],
+    layout: Layout,
+    packed: Layout,
+    ctas: Uint32,
+    source: Int64,
+    target: Int64,
+    stream: CUstream,
+) -> None:
+    repack.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
+    repack(spec, source, layout, target, packed).launch(
+        grid=(ctas, 1, 1), block=(REPACK_THREADS, 1, 1), use_pdl=True, stream=stream
+    )
+
+
+def signature(spec: RepackSpec) -> tuple[Any, ...]:
+    """`launch`'s arguments up to the stream, as stand-ins that give their types."""
+    layout = typed(Layout, spec.batch_rank)
+    return spec, layout, layout, Uint32(0), Int64(0), Int64(0)

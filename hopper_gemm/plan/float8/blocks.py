@@ -1,0 +1,35 @@
+"""FP8's ranges, and the blocks of elements that share a scale."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hopper_gemm.plan.gemm.schedule import ceil_div
+
+FLOAT8_MAX = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
+# A scale stays between these, so that it and its reciprocal are both finite and normal.
+SMALLEST_SCALE = 2.0**-126
+LARGEST_ABSMAX = (2 - 2.0**-23) * 2.0**127
+
+WHOLE = 2**31  # as the side of a block: longer than any matrix's
+
+Block = tuple[int, int]
+
+# Of an operand's rows and of K, as a GEMM takes them.
+OPERAND_BLOCKS: tuple[Block, ...] = ((WHOLE, WHOLE), (1, WHOLE), (1, 128), (128, 128), (256, 256))
+
+
+class Quantization(NamedTuple):
+    block: Block
+    dtype: str
+
+
+def blocks_along(size: int, side: int) -> int:
+    return 1 if side == WHOLE else ceil_div(size, side)
+
+
+def scales_shape(shape: Sequence[int], block: Block) -> tuple[int, int]:
+    return blocks_along(shape[0], block[0]), blocks_along(shape[1], block[1])
+
+
+def shift_of(side: int) -> int:
+    return side.bit_length() - 1

@@ -1,0 +1,1 @@
+"""The GEMM's plan: from a problem to a config, a kernel and its tile scheduler."""

@@ -1,0 +1,207 @@
+"""How long a GEMM takes, closely enough to rank configs. `perf/fit_planner.py` fits the rates.
+
+The whole waves run first, then the remainder. Each phase is bound by its SMs, by L2 or by DRAM.
+A call that would draw more than the power limit is then slowed down.
+"""
+
+from typing import NamedTuple
+
+from hopper_gemm.plan.card import CLUSTER_SIZES, Card
+from hopper_gemm.plan.config import Config
+from hopper_gemm.plan.gemm.plan import cut
+from hopper_gemm.plan.gemm.problem import Problem
+from hopper_gemm.plan.gemm.schedule import ceil_div
+from hopper_gemm.plan.gemm.spec import ITEM_BYTES, SMEM_BYTES, WGMMA_ROWS, GemmSpec
+from hopper_gemm.plan.gemm.staging import Operands
+from hopper_gemm.plan.program import DISCARD, LEAVES
+
+_TENSOR_BYTES_PER_CLOCK = 4096  # multiply-adds of one SM, times the bytes of an item
+_WGMMA_LATENCY = 100  # clocks
+_SUPERTILE_ROWS = Config().supertile_m
+
+
+class Rates(NamedTuple):
+    """Times are in microseconds, and bandwidths in bytes a microsecond."""
+
+    clock: float = 1530.0
+    smem_bandwidth: float = 660e3
+    sm_bandwidth: float = 125e3
+    l2_bandwidth: float = 17.1e6
+    dram_efficiency: float = 0.864
+    short_reads: float = 0.963  # of DRAM's bandwidth, where a row is read 128 bytes at a time
+    sm_dram_bandwidth: float = 88.6e3
+    l2_usable: float = 0.504
+    fill_bandwidth: float = 56.6e3  # of the zeros that TMA writes for rows past the matrix
+    load_latency: float = 1.19
+    step: float = 0.00256
+    launch: float = 1.94
+    cluster_launch: float = 0.00627  # for each CTA of a cluster
+    hybrid_launch: float = 0.127
+    overlap: float = 0.279  # saved where the next call's CTAs fit beside this one's
+    crowding: float = 1.24  # SM time, where two of this call's CTAs may then share an SM
+    store_bandwidth: float = 56.5e3
+    thread_store: float = 5.02  # its time, over that of a TMA store
+    backlog: float = 0.69  # the share of a store that it hides
+    meeting: float = 0.813
+    partial_bandwidth: float = 48.6e3
+    sharpness: float = 7.94  # of the maximum over a phase's bounds
+    # Energy, as the time for which it would draw the power limit.
+    tensor_energy: float = 3.77e-06
+    smem_energy: float = 1.12e-08
+    load_energy: float = 1.13e-08  # from L2 to an SM, whether or not others share the read
+    l2_energy: float = 4.6e-08
+    dram_energy: float = 8.3e-08
+    throttling: float = 0.41  # time grows with this power of the excess
+
+
+RATES = Rates()
+
+
+class Job(NamedTuple):
+    """A problem as the kernel sees it."""
+
+    m: int
+    n: int
+    k: int
+    batch: int
+
+    @staticmethod
+    def of(problem: Problem, operands: Operands) -> "Job":
+        return Job(problem.m, problem.n * len(problem.b), operands.k, problem.batch)
+
+
+class Model:
+    """The cost of one kernel on one job, however its tiles are spread over the card."""
+
+    def __init__(self, job: Job, spec: GemmSpec, card: Card, rates: Rates = RATES) -> None:
+        self.job, self.spec, self._rates = job, spec, rates
+        self.tiles_m, self.tiles_n = ceil_div(job.m, spec.tile_m), ceil_div(job.n, spec.tile_n)
+        self.k_steps = ceil_div(job.k, spec.tile_k)
+        self.tiles = tiles = self.tiles_m * self.tiles_n * job.batch
+        item_bytes, program = ITEM_BYTES[spec.dtype], spec.epilogue.program
+        stored = 0 if program.delivery == DISCARD else len(program.matrices)
+        matrices = stored + spec.epilogue.matrix_inputs
+        out_bytes = ITEM_BYTES[spec.out_dtype] * matrices / spec.b.parts
+        self._a_bytes, self._b_bytes = job.m * job.k * item_bytes, job.n * job.k * item_bytes
+        self._out_bytes = job.m * job.n * out_bytes
+        self._l2_bytes = card.l2_bytes * rates.l2_usable
+        self._dram_bandwidth = card.dram_bytes_per_second / 1e6 * rates.dram_efficiency
+
+        line = spec.tile_k * item_bytes
+        if line < 256 and spec.a_k_major and spec.b_k_major:
+            self._dram_bandwidth *= rates.short_reads
+        loaded = (min(spec.tile_m, job.m) + min(spec.tile_n, job.n)) * line
+        a_reads = spec.tile_n // spec.promoted_cols if spec.promotes_every_step else 1
+        smem = loaded + (a_reads * WGMMA_ROWS + spec.tile_n) * line * spec.tile_m // WGMMA_ROWS
+        clocks = spec.tile_m * spec.tile_n * line / _TENSOR_BYTES_PER_CLOCK
+        shares_sm = 2 * spec.smem_bytes < SMEM_BYTES
+        busy = self._maximum(clocks / rates.clock, smem / rates.smem_bandwidth, 0)
+        if spec.promotes_every_step and spec.team == 1:  # no other consumer hides its additions
+            busy += (_WGMMA_LATENCY + spec.tile_n / 2) / rates.clock
+        self._step = rates.step + self._maximum(
+            busy * (rates.crowding if shares_sm else 1),
+            loaded / rates.sm_bandwidth,
+            rates.load_latency / (spec.stages - 1),
+        )
+        self._fill = line / rates.fill_bandwidth
+        self._store = spec.tile_m * spec.tile_n * out_bytes / rates.store_bandwidth
+        self._store *= (128 / spec.chunk_span) ** 0.5 if spec.tma_store else rates.thread_store
+        hidden = self._store * rates.backlog * spec.has_backlog
+        # An epilogue's arithmetic takes an SM's 128 lanes, and its matrices come from DRAM.
+        operations = sum(node[0] not in LEAVES for node in program.nodes) + len(program.reductions)
+        instructions = operations / spec.b.parts
+        self._store += spec.tile_m * spec.tile_n * instructions / 128 / rates.clock
+        self._store += spec.chunks * rates.load_latency / 2 * (spec.epilogue.matrix_inputs > 0)
+        self._pause = self._store - hidden  # of the tensor cores, between two tiles
+        self._partial = min(job.m, spec.tile_m) * spec.tile_n * 4
+        # The last store is never hidden, and in ping-pong half as many warps do it.
+        self._fixed = rates.launch - rates.overlap * shares_sm + self._store * (1 + spec.pingpong)
+        useful = job.batch * job.m * job.n / (tiles * spec.tile_m * spec.tile_n)
+        step_energy = clocks * useful * rates.tensor_energy + smem * rates.smem_energy
+        self._energy = tiles * self.k_steps * (step_energy + loaded * rates.load_energy)
+
+        # No spread beats one that balances perfectly, and reads each byte from DRAM once.
+        dram = job.batch * (self._a_bytes + self._b_bytes + self._out_bytes)
+        l2 = tiles * self.k_steps * loaded / max(CLUSTER_SIZES)
+        steps = tiles / card.sms * self.k_steps
+        least = self._fixed + self._phase(steps * self._step, l2, dram, card.sms)
+        self.floor = self._throttled(least, l2, dram)
+        self.multiplying = steps * useful * clocks / rates.clock
+
+    def blocks(self, cluster: tuple[int, int]) -> int:
+        return (-self.tiles_m // cluster[0]) * (-self.tiles_n // cluster[1]) * self.job.batch
+
+    def guess(self, cluster: tuple[int, int], waves: int, splits: float) -> float:
+        """A much quicker `time`, for a shortlist. `splits` is 0 where there is no remainder."""
+        time = self._fixed + (waves + (splits and 1 / splits)) * self.k_steps * self._step
+        if splits > 1:
+            pieces = 1 + (splits % 1 > 0)
+            time += self._reduction(splits, pieces) + self._store
+        traffic = (self.spec.tile_m / cluster[1] + self.spec.tile_n / cluster[0]) / 8192
+        return time * (1 + traffic)
+
+    def time(self, cluster: tuple[int, int], clusters: int, workers: int, max_splits: int) -> float:
+        """For `workers` workers, of which `clusters` are real clusters."""
+        job, spec, rates = self.job, self.spec, self._rates
+        rows, cols = cluster
+        blocks_m, blocks_n = ceil_div(self.tiles_m, rows), ceil_div(self.tiles_n, cols)
+        blocks = blocks_m * blocks_n * job.batch
+        waves, remainder = divmod(blocks, workers)
+        cutters = cut(blocks, workers, max_splits)[1] or remainder
+
+        # The bytes that an average block moves. What stays in L2 comes from DRAM once.
+        l2 = self._a_bytes / blocks_m + self._b_bytes / blocks_n
+        height = max(1, min(blocks_m, _SUPERTILE_ROWS // (spec.tile_m * rows)))
+        a_reads = self._reads(self._a_bytes * height / blocks_m, blocks_n * height / workers)
+        b_reads = self._reads(self._b_bytes, blocks_m / max(height, workers / blocks_n))
+        dram = self._a_bytes * a_reads + self._b_bytes * b_reads + self._out_bytes
+        dram /= blocks_m * blocks_n
+
+        # Workers at a ragged edge wait for TMA's zeros, and hold up the last wave.
+        a_past = min(spec.tile_m / cols, -job.m % (spec.tile_m * rows)) * (self.tiles_m > 1)
+        b_past = min(spec.tile_n / rows, -job.n % (spec.tile_n * cols)) * (self.tiles_n > 1)
+        edge_delay = max(0, max(a_past, b_past) * self._fill - 0.75 * self._step)
+        block = self.k_steps * (self._step + edge_delay / max(1, waves))
+
+        time = self._fixed + rows * cols * rates.cluster_launch
+        if (workers if waves else cutters) > clusters:
+            time += rates.hybrid_launch
+        l2_total, dram_total = l2 * waves * workers, dram * waves * workers
+        if waves:
+            stores = (waves - (not remainder)) * self._pause
+            busy = max(waves * block, stores) if spec.pingpong else waves * block + stores
+            time += self._phase(busy, l2_total, dram_total, workers * rows * cols)
+        if remainder:
+            splits, pieces = cutters / remainder, 2 if cutters % remainder else 1
+            if pieces == 2:  # workers are at different places in K, and share nothing
+                dram += max(0, l2 - dram) * min(1, remainder * dram / self._l2_bytes)
+            time += self._phase(
+                block / splits, l2 * remainder, dram * remainder, cutters * rows * cols
+            )
+            l2_total, dram_total = l2_total + l2 * remainder, dram_total + dram * remainder
+            if splits > 1:
+                time += self._reduction(splits, pieces)
+                l2_total += 2 * pieces * cutters * rows * cols * self._partial
+        return self._throttled(time, l2_total, dram_total)
+
+    def _throttled(self, time: float, l2: float, dram: float) -> float:
+        rates = self._rates
+        energy = self._energy + l2 * rates.l2_energy + dram * rates.dram_energy
+        return float(time * (energy / time) ** rates.throttling) if energy > time else time
+
+    def _reduction(self, splits: float, pieces: int) -> float:
+        """Each worker writes its pieces, and the last reads the others'."""
+        moved = (splits + 2 * pieces - 2) * self._partial
+        return pieces * self._rates.meeting + moved / self._rates.partial_bandwidth
+
+    def _reads(self, working_set: float, passes: float) -> float:
+        return 1 + max(0, passes - 1) * min(1, working_set / self._l2_bytes)
+
+    def _phase(self, busy: float, l2: float, dram: float, sms: int) -> float:
+        dram_bandwidth = min(self._dram_bandwidth, sms * self._rates.sm_dram_bandwidth)
+        return self._maximum(busy, l2 / self._rates.l2_bandwidth, dram / dram_bandwidth)
+
+    def _maximum(self, first: float, second: float, third: float) -> float:
+        """A soft one: two limits that are close slow each other down."""
+        power = self._rates.sharpness
+        return float((first**power + second**power + third**power) ** (1 / power))

@@ -1,0 +1,124 @@
+"""A plan, in words."""
+
+import string
+from collections.abc import Iterator
+
+from hopper_gemm.plan.gemm.plan import Plan
+from hopper_gemm.plan.gemm.schedule import Seat, ceil_div
+from hopper_gemm.plan.gemm.spec import SHORT_NAMES, dtype_name
+
+_PICTURE_ROWS, _PICTURE_COLS = 32, 24
+_CUT_MARK = "*"
+
+
+def describe(plan: Plan) -> str:
+    problem, spec, schedule = plan.problem, plan.spec, plan.schedule
+    given = problem.swapped() if plan.config.swap_ab else problem
+    dtypes = dtype_name(given.dtype, given.b_dtype or given.dtype)
+    size = schedule.block_m * schedule.block_n
+    ctas = schedule.workers.value * size
+    blocks = schedule.whole_blocks + schedule.cut_blocks
+    resident = min(schedule.workers.value, max(1, plan.card.sms // size))
+    last_wave = schedule.cut_blocks / schedule.cutters.value
+    waves = ceil_div(schedule.whole_blocks, resident) + last_wave
+    tiles = ceil_div(problem.m, spec.tile_m) * ceil_div(problem.n, spec.out_cols) * problem.batch
+    batch = f"{problem.batch} x " if problem.batch > 1 else ""
+    names = "ba" if plan.config.swap_ab else "abb"
+    sections = {
+        "problem": [
+            f"{batch}({given.m} x {given.k}) @ ({given.k} x {given.n}), "
+            f"{dtypes} -> {SHORT_NAMES[problem.out_dtype]}"
+            + (", computed transposed" if plan.config.swap_ab else "")
+        ],
+        "card": [f"{plan.card.name}, {plan.card.sms} SMs"],
+        "config": [str(plan.config)],
+        "kernel": [spec.name],
+        "launches": [
+            f"{launch.workers * size} CTAs in clusters of {launch.cluster_m}x{launch.cluster_n}, "
+            f"{spec.threads} threads each"
+            for launch in plan.launches
+        ],
+        "loop nest": list(_loop_nest(plan)),
+        "waves": [
+            f"{waves:.2f}, for {blocks} blocks of {schedule.block_m}x{schedule.block_n} tiles"
+        ],
+        "SM use": [
+            f"{min(ctas, plan.card.sms)} of {plan.card.sms} SMs; "
+            f"{tiles / (waves * plan.card.sms):.0%} of the card's time goes to real tiles"
+        ],
+        "shared memory": [f"{spec.smem_bytes:,} bytes a CTA, with {spec.stages} stages"],
+        "workspace": [f"{plan.workspace_bytes:,} bytes" if plan.workspace_bytes else "none"],
+        "copies": [
+            f"{name}: {copy.bytes:,} bytes, by {copy.spec.name}"
+            for name, copy in zip(names, plan.operands.copies, strict=False)
+            if copy
+        ]
+        or ["none"],
+    }
+    return "\n".join(
+        f"{title if index == 0 else '':<15}{line}"
+        for title, lines in sections.items()
+        for index, line in enumerate(lines)
+    )
+
+
+def picture(plan: Plan) -> str:
+    """The output's top left corner, with the CTA that takes each tile and the wave it comes in."""
+    schedule = plan.schedule
+    rows = ceil_div(plan.problem.m, plan.spec.tile_m)
+    cols = ceil_div(plan.problem.n, plan.spec.out_cols)
+    cells = [[""] * min(cols, _PICTURE_COLS) for _ in range(min(rows, _PICTURE_ROWS))]
+    for row, line in enumerate(cells):
+        for col in range(len(line)):
+            line[col] = _cell(plan, row, col)
+    legend = (
+        "Each tile shows its CTA, which has an SM to itself, and its wave (a, b, ...)."
+        + (
+            f" {_CUT_MARK} marks the first CTA of a tile cut along K."
+            if schedule.cut_blocks
+            else ""
+        )
+        + f" Shown: {len(cells)} x {len(cells[0])} of {rows} x {cols} tiles."
+    )
+    width = max(len(cell) for line in cells for cell in line)
+    return "\n".join([legend, *(" ".join(cell.rjust(width) for cell in line) for line in cells)])
+
+
+def _cell(plan: Plan, row: int, col: int) -> str:
+    schedule = plan.schedule
+    (block_row, seat_row), (block_col, seat_col) = (
+        divmod(row, schedule.block_m),
+        divmod(col, schedule.block_n),
+    )
+    band, row_in_band = schedule.band_height.divmod(block_row)
+    height = schedule.last_height if band == schedule.last_band else schedule.band_height
+    if band & schedule.serpentine:
+        block_col = schedule.blocks_n - 1 - block_col
+    block = band * schedule.band_blocks.value + block_col * height.value + row_in_band
+    assert schedule.tile(block, Seat(0, seat_row, seat_col))[:2] == (row, col)
+    wave, worker = schedule.workers.divmod(block)
+    mark = string.ascii_lowercase[wave % len(string.ascii_lowercase)]
+    if block >= schedule.whole_blocks:
+        cutter = (block - schedule.whole_blocks) * schedule.cutters.value // schedule.cut_blocks
+        worker, mark = schedule.first_cutter + cutter, _CUT_MARK
+    return f"{(worker * schedule.block_n + seat_col) * schedule.block_m + seat_row}{mark}"
+
+
+def _loop_nest(plan: Plan) -> Iterator[str]:
+    spec, schedule = plan.spec, plan.schedule
+    rows, cols = schedule.block_m * spec.tile_m, schedule.block_n * spec.out_cols
+    yield f"for worker in 0..{schedule.workers.value}, all at once:"
+    if schedule.whole_blocks:
+        order = f"{plan.config.traversal}, in bands of {schedule.band_height.value * rows} rows"
+        yield (
+            f"  for block in worker..{schedule.whole_blocks} step {schedule.workers.value}:"
+            f"  # {rows}x{cols}, {order}"
+        )
+        backwards = "  # backwards in every other block" if schedule.reverse_k else ""
+        yield f"    for k in 0..{plan.operands.k} step {spec.tile_k}:{backwards}"
+        yield f"      each CTA: {spec.tile_m}x{spec.tile_n} += A @ B"
+    if schedule.cut_blocks:
+        yield (
+            f"  then {schedule.cutters.value} workers share the {schedule.k_steps} K steps of each "
+            f"of {schedule.cut_blocks} blocks (Stream-K, {'atomic' if spec.atomic else 'ordered'})"
+        )

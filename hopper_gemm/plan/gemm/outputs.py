@@ -1,0 +1,78 @@
+"""How the epilogue's tensors look to the kernel."""
+
+from hopper_gemm.plan.float8.blocks import scales_shape
+from hopper_gemm.plan.gemm.problem import Matrix, Problem
+from hopper_gemm.plan.gemm.schedule import ceil_div
+from hopper_gemm.plan.gemm.spec import (
+    ITEM_BYTES,
+    TMA_ALIGNMENT,
+    WARP_ROWS,
+    EpilogueSpec,
+    GemmSpec,
+    Input,
+    Layout,
+)
+from hopper_gemm.plan.gemm.staging import kernel_layout, tma_layout
+from hopper_gemm.plan.program import DISCARD, PAD, SCALES
+
+
+def can_address(problem: Problem) -> bool:
+    """False where an input's or output's batch axes are too scattered for the kernel's two."""
+    return all(kernel_layout(matrix.layout) for matrix in (*problem.outs, *problem.inputs))
+
+
+def stores_by_tma(problem: Problem) -> bool:
+    """Rows must end on 16 bytes too."""
+    item_bytes, delivery = ITEM_BYTES[problem.out_dtype], problem.program.delivery
+    if delivery == DISCARD or (problem.n * item_bytes % TMA_ALIGNMENT and delivery != PAD):
+        return False
+    return all(tma_layout(matrix, item_bytes) for matrix in problem.outs)
+
+
+def epilogue_spec(problem: Problem) -> EpilogueSpec:
+    inputs = tuple(map(_input, problem.inputs, problem.input_dtypes))
+    program = problem.program
+    is_transposed = problem.is_swapped and bool(program.reductions or program.reads_columns)
+    return EpilogueSpec(program, inputs, is_transposed)
+
+
+def layouts(problem: Problem, spec: GemmSpec) -> list[list[Layout]]:
+    """Of the inputs, of the output matrices, and of the reductions' partial results."""
+    item_bytes = ITEM_BYTES[problem.out_dtype]
+    inputs = [kernel_layout(matrix.layout) for matrix in problem.inputs]
+    matrices = [
+        tma_layout(matrix, item_bytes) if spec.tma_store else kernel_layout(matrix.layout)
+        for matrix in problem.outs
+    ]
+    partials = [partial(problem, spec, kind)[1] for _, kind in problem.program.reductions]
+    return [[layout for layout in group if layout] for group in (inputs, matrices, partials)]
+
+
+def partial(problem: Problem, spec: GemmSpec, kind: str) -> tuple[tuple[int, int], Layout]:
+    """The shape of a reduction's partial results, which are reduced along axis 0, and their layout.
+
+    Each warp writes its own for each tile, so the sum is the same each time. Columns are reduced
+    over the batch.
+    """
+    if kind == SCALES:  # which need no reducing, and are column-major
+        assert problem.program.block
+        rows, cols = scales_shape((problem.m, problem.n), problem.program.block)
+        return (cols, rows), Layout(rows, cols, 1, rows, (1, 1), (0, 0))
+    keeps_rows = spec.epilogue.keeps_rows(kind)
+    length = problem.m if keeps_rows else problem.n
+    parts = ceil_div(problem.n, spec.out_cols) if keeps_rows else ceil_div(problem.m, WARP_ROWS)
+    if kind.startswith("row"):
+        shape, batch_stride = (parts, problem.batch * length), length
+    else:
+        shape, batch_stride = (problem.batch * parts, length), parts * length
+    inner = (*problem.out.layout.batches, 1)[0]
+    batches = (inner, problem.batch // inner), (batch_stride, inner * batch_stride)
+    layout = Layout(parts, length, shape[1], 1, *batches)
+    return shape, layout.transposed() if keeps_rows else layout
+
+
+def _input(matrix: Matrix, dtype: str) -> Input:
+    layout = matrix.layout
+    are_even = all(n % 2 == 0 for n in (layout.cols, layout.row_stride, *layout.batch_strides))
+    is_paired = matrix.aligned and layout.col_stride == 1 and are_even
+    return Input(dtype, layout.row_stride != 0, layout.col_stride != 0, is_paired)

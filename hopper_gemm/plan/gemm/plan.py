@@ -1,0 +1,277 @@
+"""A config applied to a problem on a card: the kernel, its launches and its workspace."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from hopper_gemm.plan.card import Card
+from hopper_gemm.plan.config import Config, cluster_of
+from hopper_gemm.plan.gemm import outputs, scales
+from hopper_gemm.plan.gemm.problem import MAX_SIZE, Problem
+from hopper_gemm.plan.gemm.schedule import Divisor, Launch, Schedule, ceil_div
+from hopper_gemm.plan.gemm.spec import (
+    ITEM_BYTES,
+    MAX_CUT_TILES,
+    MAX_STAGES,
+    SPLIT_PRODUCTS,
+    WGMMA_ROWS,
+    GemmArguments,
+    GemmSpec,
+)
+from hopper_gemm.plan.gemm.staging import Operands, stage
+from hopper_gemm.plan.repack import RepackSpec
+
+MAX_WORKSPACE_BYTES = 64 << 20
+
+
+class UnsupportedError(ValueError):
+    """The config cannot run this problem on this card."""
+
+
+class Plan(NamedTuple):
+    problem: Problem  # with A and B exchanged, where the config says so
+    config: Config
+    card: Card
+    spec: GemmSpec
+    operands: Operands
+    schedule: Schedule
+    launches: tuple[Launch, ...]
+    workspace_bytes: int
+    packing: scales.Packing | None
+
+    def kernels(self) -> list[GemmSpec | RepackSpec | scales.PackSpec]:
+        return [self.spec, *(x.spec for x in (*self.operands.copies, self.packing) if x)]
+
+    def arguments(self) -> GemmArguments:
+        inputs, matrices, partials = outputs.layouts(self.problem, self.spec)
+        return GemmArguments(
+            self.operands.a.layout,
+            [part.layout for part in self.operands.b],
+            [source.target for source in self.packing.sources[:2]] if self.packing else [],
+            inputs,
+            matrices,
+            partials,
+            self.schedule,
+            len(self.launches),
+            self.launches[0],
+            self.launches[-1],
+        )
+
+
+def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
+    """Plans a problem that is not empty, and that `outputs.can_address`."""
+    if problem.program.is_gated:
+        config = _for_gates(config)
+    problem = problem.swapped() if config.swap_ab else problem
+    operands = stage(problem)
+    check_sizes(problem, operands)
+    schedule = _schedule(problem, operands.k, config, card)
+    spec = spec_maker(problem, operands)(config)
+    _check_kernel(spec, config)
+    if problem.program.block:
+        _check_blocks(problem, spec, schedule)
+    launches = _launches(problem, spec, config, card, schedule.workers.value)
+    workspace = _workspace_bytes(spec, schedule)
+    packing = scales.plan_packing(problem, spec, schedule)
+    if packing and packing.bytes // 4 > MAX_SIZE:
+        raise UnsupportedError("a and b have too many block scales. Multiply them in parts.")
+    return Plan(problem, config, card, spec, operands, schedule, launches, workspace, packing)
+
+
+def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmSpec]:
+    return _spec_maker(
+        dtype=operands.dtype,
+        b_dtype=problem.b_dtype or operands.dtype,
+        out_dtype=problem.out_dtype,
+        a_k_major=operands.a.k_major,
+        b_k_major=operands.b[0].k_major,
+        tma_store=outputs.stores_by_tma(problem),
+        promotes=problem.promotes,
+        scale_runs=scales.runs(problem),
+        epilogue=outputs.epilogue_spec(problem),
+    )
+
+
+@functools.cache
+def _spec_maker(**of_problem: Any) -> Callable[[Config], GemmSpec]:
+    """Specs are shared, so that their derived sizes are worked out once."""
+    return functools.cache(
+        lambda config: GemmSpec(
+            **of_problem,
+            tile_m=config.tile_m,
+            tile_n=config.tile_n,
+            tile_k=config.tile_k,
+            max_stages=config.stages or MAX_STAGES,
+            pingpong=config.pingpong,
+            atomic=config.atomic,
+        )
+    )
+
+
+def _for_gates(config: Config) -> Config:
+    """A gate meets its partner along a tile's columns, so a swapped tile is turned back."""
+    if config.swap_ab:
+        return dataclasses.replace(
+            config,
+            swap_ab=False,
+            tile_m=ceil_div(config.tile_n, WGMMA_ROWS) * WGMMA_ROWS,
+            tile_n=config.tile_m,
+            cluster=cluster_of(config)[::-1],
+        )
+    if config.tile_n % 32:
+        raise UnsupportedError("config: a gated tile has two halves. Make tile_n a multiple of 32.")
+    return config
+
+
+def check_sizes(problem: Problem, operands: Operands) -> None:
+    sizes = {"M": problem.m, "N": problem.n, "K": operands.k, "the batch": problem.batch}
+    for name, size in sizes.items():
+        if size > MAX_SIZE:
+            raise UnsupportedError(
+                f"a and b are too large: {name} comes to {size:,}, and the limit is {MAX_SIZE:,}. "
+                "Multiply them in parts."
+            )
+
+
+def resident_workers(card: Card, sms: int | None, size: int, hybrid: bool) -> tuple[int, int]:
+    """How many workers of `size` CTAs run at once as real clusters, and how many in all."""
+    sms = min(sms or card.sms, card.sms)
+    clusters = min(card.capacity(size), sms // size)
+    if not hybrid or size <= 2:
+        return clusters, clusters
+    return clusters, max(clusters, min(sms, 2 * card.capacity(2)) // size)
+
+
+def cut(blocks: int, workers: int, max_splits: int) -> tuple[int, int]:
+    """How many blocks Stream-K cuts, and among how many workers."""
+    remainder = blocks % workers
+    cutters = min(workers, remainder * max_splits)
+    return (remainder, cutters) if cutters > remainder else (0, 0)
+
+
+def _schedule(problem: Problem, k: int, config: Config, card: Card) -> Schedule:
+    block_m, block_n = cluster_of(config)
+    size = block_m * block_n
+    _, workers = resident_workers(card, config.sms, size, config.hybrid)
+    if workers == 0:
+        raise UnsupportedError(
+            f"config: no cluster of {size} fits on {config.sms or card.sms} SMs of this card. "
+            "Use a smaller cluster."
+        )
+    if config.workers and config.workers > workers and config.sms:
+        raise UnsupportedError(
+            f"config: {config.workers} workers need more than {config.sms} SMs. "
+            f"Use at most {workers}."
+        )
+    workers = config.workers or workers
+    blocks_m = ceil_div(problem.m, config.tile_m * block_m)
+    blocks_n = ceil_div(problem.n * len(problem.b), config.tile_n * block_n)
+    blocks = blocks_m * blocks_n * problem.batch
+    k_steps = ceil_div(k, config.tile_k)
+    max_splits = min(config.max_splits or k_steps, k_steps) if config.stream_k else 1
+    cut_blocks, cutters = cut(blocks, workers, max_splits)
+    whole_blocks = blocks - cut_blocks
+    if config.persistent:
+        workers = max(min(workers, whole_blocks), cutters)
+    elif config.sms:
+        raise UnsupportedError("config: a launch with persistent=False takes every SM. Drop sms.")
+    else:
+        workers = whole_blocks + cutters
+    if max(2 * blocks + workers, cutters * k_steps) >= 2**31:
+        raise UnsupportedError(
+            "a and b are too large for this config's 32-bit schedule. Multiply them in parts."
+        )
+    height = max(1, min(config.supertile_m // (config.tile_m * block_m), blocks_m))
+    last_band = (blocks_m - 1) // height
+    return Schedule(
+        block_m=block_m,
+        block_n=block_n,
+        blocks_n=blocks_n,
+        k_steps=k_steps,
+        # Only the last of split fp32's products is large enough for truncation to matter.
+        first_promoted=(k - k // SPLIT_PRODUCTS) // config.tile_k,
+        inner_batches=Divisor.of((*problem.out.layout.batches, 1)[0]),
+        matrix_blocks=Divisor.of(blocks_m * blocks_n),
+        band_blocks=Divisor.of(height * blocks_n),
+        band_height=Divisor.of(height),
+        last_band=last_band,
+        last_height=Divisor.of(blocks_m - last_band * height),
+        serpentine=int(config.traversal == "serpentine"),
+        # Split fp32 is accurate because its small terms come first.
+        reverse_k=int(config.reverse_k and problem.dtype != "float32"),
+        workers=Divisor.of(workers),
+        whole_blocks=whole_blocks,
+        cut_blocks=cut_blocks,
+        cutters=Divisor.of(cutters or 1),
+        first_cutter=0 if config.persistent else whole_blocks,
+    )
+
+
+def _launches(
+    problem: Problem, spec: GemmSpec, config: Config, card: Card, workers: int
+) -> tuple[Launch, ...]:
+    def launch(first: int, last: int, rows: int, cols: int) -> Launch:
+        lines = spec.a.lines_for(problem.m, cols), spec.b.lines_for(problem.n, rows)
+        leads_pair = last < workers
+        # Started early, the next kernel would wait on the very SMs that a cap is to keep free.
+        lets_next_start = leads_pair or (config.sms or card.sms) >= card.sms
+        return Launch(
+            first, last - first, rows, cols, *lines, int(leads_pair), int(lets_next_start)
+        )
+
+    rows, cols = cluster_of(config)
+    clusters, resident = resident_workers(card, config.sms, rows * cols, config.hybrid)
+    # A pair shares the larger of the two operand tiles.
+    pair = (2, 1) if cols == 1 or (rows > 1 and spec.tile_n >= spec.tile_m) else (1, 2)
+    if clusters == 0:
+        return (launch(0, workers, *pair),)
+    # A second launch starts only once all of the first is resident, so both must fit.
+    if clusters < workers <= resident:
+        return launch(0, clusters, rows, cols), launch(clusters, workers, *pair)
+    return (launch(0, workers, rows, cols),)
+
+
+def _check_kernel(spec: GemmSpec, config: Config) -> None:
+    tile = f"{spec.tile_m}x{spec.tile_n}x{spec.tile_k}"
+    if spec.accumulator_registers > spec.max_accumulator_registers:
+        raise UnsupportedError(
+            f"config: a {tile} tile needs {spec.accumulator_registers} accumulator registers here, "
+            f"and a thread has {spec.max_accumulator_registers}. Use a smaller tile_m or tile_n."
+        )
+    if spec.stages < (config.stages or 2):
+        raise UnsupportedError(
+            f"config: shared memory holds {spec.stages} stages of a {tile} tile, not "
+            f"{config.stages or 2}. Use fewer stages or a smaller tile."
+        )
+    block_m, block_n = cluster_of(config)
+    for name, operand, sharers in (("a", spec.a, block_n), ("b", spec.b, block_m)):
+        if sharers > operand.max_sharers:
+            raise UnsupportedError(
+                f"config: {sharers} CTAs cannot split the {operand.lines} lines of {name}'s tile "
+                "into multiples of 8. Use a smaller cluster or a larger tile."
+            )
+
+
+def _check_blocks(problem: Problem, spec: GemmSpec, schedule: Schedule) -> None:
+    """The kernel quantises a block that one warp finishes, or one pair of CTAs."""
+    fits = problem.program.block == (1, 128) and spec.out_cols % 128 == 0
+    if problem.program.block == (256, 256):
+        is_half = (spec.tile_m, spec.out_cols, spec.team) == (128, 256, 2)
+        fits = is_half and schedule.block_m > 1 and not schedule.cut_blocks
+    if not fits or problem.is_swapped or len(problem.program.results) > 2:
+        raise UnsupportedError("config: no cluster finishes a whole block of the result.")
+
+
+def _workspace_bytes(spec: GemmSpec, schedule: Schedule) -> int:
+    if not schedule.cut_blocks:
+        return 0
+    size = schedule.block_m * schedule.block_n
+    slots = schedule.cut_blocks + (0 if spec.atomic else schedule.cutters.value - 1)
+    workspace = slots * size * spec.tile_m * spec.tile_n * ITEM_BYTES["float32"]
+    if workspace > MAX_WORKSPACE_BYTES or schedule.cut_blocks * size > MAX_CUT_TILES:
+        raise UnsupportedError(
+            f"config: Stream-K cuts at most {MAX_CUT_TILES} tiles, in at most "
+            f"{MAX_WORKSPACE_BYTES >> 20} MiB of workspace. Use fewer workers."
+        )
+    return workspace

@@ -1,0 +1,224 @@
+"""Chooses a config: the candidate that the cost model expects to be fastest."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+
+from hopper_gemm.plan.card import CLUSTER_SIZES, Card
+from hopper_gemm.plan.config import Config
+from hopper_gemm.plan.float8.blocks import FLOAT8_MAX
+from hopper_gemm.plan.gemm import cost
+from hopper_gemm.plan.gemm.plan import check_sizes, resident_workers, spec_maker
+from hopper_gemm.plan.gemm.problem import Problem
+from hopper_gemm.plan.gemm.schedule import ceil_div
+from hopper_gemm.plan.gemm.spec import ITEM_BYTES
+from hopper_gemm.plan.gemm.staging import Operands, stage
+from hopper_gemm.plan.program import PLAIN
+
+# Each is one kernel to compile, so the list is short.
+_TILINGS = [
+    Config(tile_m=128, tile_n=256),
+    Config(tile_m=128, tile_n=192, pingpong=True),
+    Config(tile_m=128, tile_n=128, pingpong=True),
+    Config(tile_m=256, tile_n=192),
+    Config(tile_m=192, tile_n=192),
+    Config(tile_m=128, tile_n=224),
+    Config(tile_m=128, tile_n=96),
+    Config(tile_m=64, tile_n=128),
+    Config(tile_m=64, tile_n=64, tile_k=128),
+]
+_LARGEST_TILING = Config(tile_m=256, tile_n=208)  # it loads the least, and fits powers of two
+# For decode. Its stages take under half of an SM, so the next call can start beside them.
+_NARROW_TILING = Config(tile_m=64, tile_n=16, tile_k=128, stages=5)
+_STREAM_K_WAVES = 6  # past that, idle SMs in the last wave save as much energy as they cost time
+_LONG_WAVES = 16  # past that, a partial last wave hardly counts
+_LONG_CALL = 60  # microseconds of multiplying. In less, clusters of 16 cost more than they save.
+_SNUG = 1.09  # time that a spread takes, over that with no tile or SM wasted
+_STREAM_K_MARGIN = 1.01  # it takes a workspace, so it has to win clearly
+_THRIFTY_MARGIN = 1.05  # the same, for a problem that saves memory
+_SHORTLIST = 3  # spreads of each tiling that the full model is asked about
+_VARIETY = 0.02  # `ranked` marks each further spread of one tiling down by this much
+
+
+Spread = tuple[tuple[int, int], int, int, int]  # the arguments of `cost.Model.time`
+
+
+def choose(
+    problem: Problem, card: Card, max_sms: int | None = None, whole_k: bool = False
+) -> Config:
+    """The best config. `whole_k` rules Stream-K out."""
+    widest = _TILINGS[0]
+    if (
+        problem.program.block
+        and 2 * problem.m * problem.n > card.sms * widest.tile_m * widest.tile_n
+    ):
+        return _for_blocks(problem, card, max_sms)
+    best_time, best = math.inf, None
+    margin = _THRIFTY_MARGIN if problem.saves_memory else _STREAM_K_MARGIN
+    for model, tiling in sorted(_models(problem, card), key=lambda pair: pair[0].floor):
+        if model.floor >= best_time:
+            break
+        for guess, spread in _spreads(model, card, max_sms, whole_k)[:_SHORTLIST]:
+            if guess < 1.05 * best_time and (time := _time(model, spread, margin)) < best_time:
+                best_time, best = time, (tiling, spread)
+    assert best is not None
+    return _config(*best)
+
+
+def ranked(problem: Problem, card: Card, count: int) -> list[Config]:
+    """The most promising configs."""
+    scored = []
+    for model, tiling in _models(problem, card):
+        times = sorted((_time(model, spread), spread) for _, spread in _spreads(model, card))
+        scored += [
+            (time * (1 + _VARIETY * place), _config(tiling, spread))
+            for place, (time, spread) in enumerate(times[:count])
+        ]
+    return [config for _, config in sorted(scored, key=lambda pair: pair[0])[:count]]
+
+
+def tilings(problem: Problem, card: Card) -> list[Config]:
+    """One config for each kernel that `choose` considers."""
+    return [dataclasses.replace(tiling, cluster=None) for _, tiling in _models(problem, card)]
+
+
+def _for_blocks(problem: Problem, card: Card, max_sms: int | None) -> Config:
+    """Where K is whole, the widest tile finishes blocks of FP8; tall ones, in pairs along M."""
+    operands = stage(problem)
+    tiling = _adapted(_TILINGS[0], False, problem.dtype, problem.promotes)
+    model = cost.Model(cost.Job.of(problem, operands), spec_maker(problem, operands)(tiling), card)
+    least_rows = 2 if model.spec.epilogue.exchanges else 1
+    spreads = [spread for _, spread in _spreads(model, card, max_sms, True, least_rows)]
+    if not spreads:  # a single row of tiles
+        return dataclasses.replace(tiling, cluster=2)
+    return _config(tiling, min(spreads, key=functools.partial(_time, model)))
+
+
+def _time(model: cost.Model, spread: Spread, margin: float = _STREAM_K_MARGIN) -> float:
+    *_, max_splits = spread
+    return model.time(*spread) * (margin if max_splits > 1 else 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _config(tiling: Config, spread: Spread) -> Config:
+    cluster, *_, max_splits = spread
+    splits = max_splits if max_splits > 1 else None
+    return dataclasses.replace(
+        tiling, cluster=cluster, stream_k=splits is not None, max_splits=splits
+    )
+
+
+def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]:
+    operands = stage(problem)
+    check_sizes(problem, operands)
+    # Wide tiles lie so that the output's rows are contiguous, and narrow ones along its short side.
+    layout, shortest = problem.out.layout, min(problem.m, problem.n)
+    is_transposed = layout.row_stride < layout.col_stride and shortest > 1
+    groups = [(is_transposed, [*_TILINGS, _LARGEST_TILING])]
+    if problem.program.is_gated:
+        groups = [(False, _TILINGS)]
+    elif shortest <= _NARROW_TILING.tile_n:
+        groups.append((problem.m < problem.n, [_NARROW_TILING]))
+    for swaps, group in groups:
+        oriented = problem.swapped() if swaps else problem
+        staged = (
+            Operands(problem.b_dtype or operands.dtype, operands.b[0], (operands.a,))
+            if swaps
+            else operands
+        )
+        job, spec_for = cost.Job.of(oriented, staged), spec_maker(oriented, staged)
+        for tiling in group:
+            if tiling is _LARGEST_TILING and not _suits_largest_tiling(problem, staged):
+                continue
+            tiling = _adapted(tiling, swaps, problem.dtype, problem.promotes)
+            spec = spec_for(tiling)
+            if spec.accumulator_registers <= spec.max_accumulator_registers and spec.stages > 1:
+                yield cost.Model(job, spec, card), tiling
+
+
+def _suits_largest_tiling(problem: Problem, operands: Operands) -> bool:
+    """It has no registers for an epilogue or a wider result, and would load a B that is not
+    K-major 32 bytes at a time."""
+    is_16_bit = ITEM_BYTES[problem.dtype] == ITEM_BYTES[problem.out_dtype] == 2
+    return is_16_bit and problem.program == PLAIN and operands.b[0].k_major
+
+
+@functools.cache
+def _adapted(tiling: Config, swaps: bool, dtype: str, promotes: bool) -> Config:
+    if dtype in FLOAT8_MAX:
+        # One consumer's additions hide behind the other's WGMMAs, which taking turns would spoil.
+        stages = tiling.stages and 2 * tiling.stages
+        pingpong = tiling.pingpong and not promotes
+        return dataclasses.replace(
+            tiling, swap_ab=swaps, tile_k=128, stages=stages, pingpong=pingpong
+        )
+    # Split fp32 rounds once a K step. With one step size, its bits do not depend on the tiling.
+    depths = {"float32": 64, "tfloat32": tiling.tile_k // 2}
+    return dataclasses.replace(tiling, swap_ab=swaps, tile_k=depths.get(dtype, tiling.tile_k))
+
+
+def _spreads(
+    model: cost.Model,
+    card: Card,
+    max_sms: int | None = None,
+    whole_k: bool = False,
+    least_rows: int = 1,
+) -> list[tuple[float, Spread]]:
+    """The ways to spread the model's tiles over the card, each with a guess at its time."""
+    most_splits = 1 if whole_k else ceil_div(model.k_steps, 2)
+    few_splits = math.isqrt(most_splits) + 1
+    spec, spreads, sms = model.spec, [], min(max_sms or card.sms, card.sms)
+    is_long = model.multiplying > _LONG_CALL
+    sizes = CLUSTER_SIZES if is_long else CLUSTER_SIZES[:-1]
+    limits = least_rows, spec.b.max_sharers, spec.a.max_sharers
+    for shapes, clusters, workers in _seatings(
+        card, max_sms, sizes, spec.tile_m, spec.tile_n, *limits
+    ):
+        # Of the shapes of one size, the first that wastes the fewest tiles.
+        counts = list(map(model.blocks, shapes))
+        cluster = shapes[counts.index(blocks := min(counts))]
+        if cluster[0] > model.tiles_m or cluster[1] > model.tiles_n:
+            continue
+        waves, remainder = divmod(blocks, workers)
+        options = {1}
+        if remainder and waves < _STREAM_K_WAVES:
+            # Equal pieces share operands in L2; one piece more puts every worker to use. The sum
+            # grows with the pieces, so fewer may do better.
+            even = min(workers // remainder, most_splits)
+            options = {1, even, even + (even < most_splits), min(even, few_splits)}
+        for max_splits in options:
+            splits = remainder and min(max_splits, workers / remainder)
+            guess = model.guess(cluster, waves, splits)
+            spreads.append((guess, (cluster, clusters, workers, max_splits)))
+        # Smaller clusters need more energy, and gain little time once few tiles and SMs are wasted.
+        size, smallest = cluster[0] * cluster[1], 8 if waves >= _LONG_WAVES else 2
+        if is_long and size <= smallest and blocks * sms < _SNUG * model.tiles * workers:
+            break
+    return sorted(spreads)
+
+
+@functools.cache
+def _seatings(
+    card: Card,
+    max_sms: int | None,
+    sizes: tuple[int, ...],
+    tile_m: int,
+    tile_n: int,
+    least_rows: int,
+    most_rows: int,
+    most_cols: int,
+) -> list[tuple[list[tuple[int, int]], int, int]]:
+    """Each size of cluster that fits, largest first: its shapes, by L2 traffic, and workers."""
+    seatings = []
+    for size in reversed(sizes):
+        shapes = [
+            (rows, size // rows)
+            for rows in sizes
+            if least_rows <= rows <= min(size, most_rows) and size // rows <= most_cols
+        ]
+        shapes.sort(key=lambda shape: tile_m * shape[0] + tile_n * shape[1])
+        clusters, workers = resident_workers(card, max_sms, size, hybrid=True)
+        if shapes and clusters:
+            seatings.append((shapes, clusters, workers))
+    return seatings

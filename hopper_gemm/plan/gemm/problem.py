@@ -1,0 +1,221 @@
+"""A product of two tensors, reduced by `torch.matmul`'s rules to a batch of matrix products."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hopper_gemm.plan.float8.blocks import FLOAT8_MAX
+from hopper_gemm.plan.gemm.spec import TMA_ALIGNMENT, Layout, ScaleGrid
+from hopper_gemm.plan.program import PLAIN, Program
+
+# TMA's coordinates are signed 32-bit integers, and edge tiles reach past the matrix.
+MAX_SIZE = 2**31 - 2**12
+
+
+class View(NamedTuple):
+    """All that planning needs to know about a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    aligned: bool = True  # whether its first element lies on a multiple of 16 bytes
+
+    @staticmethod
+    def contiguous(shape: Sequence[int]) -> "View":
+        strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return View(tuple(shape), tuple(strides))
+
+
+class Matrix(NamedTuple):
+    layout: Layout
+    aligned: bool
+
+    def transposed(self) -> "Matrix":
+        return Matrix(self.layout.transposed(), self.aligned)
+
+    def is_row_major(self, item_bytes: int) -> bool:
+        """Whether it consists of contiguous rows that each start on 16 bytes, as TMA needs."""
+        rows, cols, row_stride, col_stride, _, batch_strides = self.layout
+        strides = (row_stride, *batch_strides) if rows > 1 else batch_strides
+        return (
+            self.aligned
+            and (col_stride == 1 or cols == 1)
+            and (row_stride >= cols or rows == 1)
+            and all(stride * item_bytes % TMA_ALIGNMENT == 0 for stride in strides)
+        )
+
+
+class Problem(NamedTuple):
+    """`outs = program(a @ b.T, inputs)`, with the same batch sizes on every matrix."""
+
+    dtype: str  # "tfloat32" is fp32 that may be rounded
+    out_dtype: str
+    a: Matrix  # M x K
+    b: tuple[Matrix, ...]  # N x K; two for a gated program
+    outs: tuple[Matrix, ...]
+    inputs: tuple[Matrix, ...] = ()  # M x N, with strides of 0 where they broadcast
+    input_dtypes: tuple[str, ...] = ()
+    program: Program = PLAIN
+    is_swapped: bool = False
+    b_dtype: str = ""  # where it differs
+    fast_accum: bool = False  # FP8 stays in the tensor cores' short accumulator
+    scales: tuple[ScaleGrid, ...] = ()  # of the blocks of `a` and of each part of `b`
+    saves_memory: bool = False  # its caller has a budget, so a workspace must gain more
+
+    @staticmethod
+    def of(
+        dtype: str,
+        out_dtype: str,
+        a: View,
+        b: Sequence[View],
+        outs: Sequence[View] = (),
+        inputs: Sequence[tuple[View, str]] = (),
+        program: Program = PLAIN,
+    ) -> "Problem":
+        """Only the plain program takes vectors. `outs` are contiguous unless given."""
+        shape = product_shape(a.shape, b[0].shape)
+        outs = outs or [View.contiguous(shape)] * len(program.matrices)
+        if len(b[0].shape) == 1:
+            b, outs = [_with_axis(b[0], 1)], [_with_axis(outs[0], len(outs[0].shape))]
+        if len(a.shape) == 1:
+            a, outs = _with_axis(a, 0), [_with_axis(outs[0], len(outs[0].shape) - 1)]
+        views = [a, *b, *outs, *(_expanded(view, shape) for view, _ in inputs)]
+        layouts = coalesce([broadcast_layout(view, outs[0].shape[:-2]) for view in views])
+        matrices = (Matrix(x, view.aligned) for x, view in zip(layouts, views, strict=True))
+        problem = Problem(
+            dtype,
+            out_dtype,
+            next(matrices),
+            tuple(next(matrices).transposed() for _ in b),
+            tuple(next(matrices) for _ in outs),
+            tuple(matrices),
+            tuple(name for _, name in inputs),
+            program,
+        )._folded()
+        return problem.swapped()._folded().swapped() if program == PLAIN else problem
+
+    @property
+    def out(self) -> Matrix:
+        return self.outs[0]
+
+    @property
+    def m(self) -> int:
+        return self.out.layout.rows
+
+    @property
+    def n(self) -> int:
+        return self.out.layout.cols
+
+    @property
+    def k(self) -> int:
+        return self.a.layout.cols
+
+    @property
+    def batch(self) -> int:
+        return math.prod(self.out.layout.batches)
+
+    @property
+    def promotes(self) -> bool:
+        if self.dtype in FLOAT8_MAX:
+            return bool(self.scales) or not self.fast_accum
+        return self.dtype == "float32"
+
+    def swapped(self) -> "Problem":
+        """The same product, as `out.T = b @ a.T`. A gated one cannot be swapped."""
+        [b] = self.b
+        return self._replace(
+            a=b,
+            b=(self.a,),
+            outs=tuple(map(Matrix.transposed, self.outs)),
+            inputs=tuple(map(Matrix.transposed, self.inputs)),
+            is_swapped=not self.is_swapped,
+            dtype=self.b_dtype or self.dtype,
+            b_dtype=self.b_dtype and self.dtype,
+            scales=self.scales[::-1],
+        )
+
+    def _folded(self) -> "Problem":
+        """Matrices that share one `b`, and follow one another in memory, are one tall matrix."""
+        rows, batches = self.m, self.out.layout.batches
+        if not batches or any(x.layout.batch_strides[0] for x in self.b):
+            return self
+        tall = [x.layout for x in (self.a, *self.outs, *self.inputs)]
+        has_gaps = rows > 1 and any(x.batch_strides[0] != rows * x.row_stride for x in tall)
+        if has_gaps or rows * batches[0] > MAX_SIZE:
+            return self
+
+        def fold(matrix: Matrix, is_tall: bool = True) -> Matrix:
+            x = matrix.layout
+            if is_tall:
+                stride = x.row_stride if rows > 1 else x.batch_strides[0]
+                x = x._replace(rows=rows * batches[0], row_stride=stride)
+            x = x._replace(batches=batches[1:], batch_strides=x.batch_strides[1:])
+            return Matrix(x, matrix.aligned)
+
+        return self._replace(
+            a=fold(self.a),
+            b=tuple(fold(x, is_tall=False) for x in self.b),
+            outs=tuple(map(fold, self.outs)),
+            inputs=tuple(map(fold, self.inputs)),
+        )
+
+
+def product_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+    """The shape of `a @ b`. Raises RuntimeError, as PyTorch does, where there is none."""
+    for name, shape in (("a", a), ("b", b)):
+        if len(shape) == 0:
+            raise RuntimeError(f"{name} has no dimensions. To multiply by a scalar, use `*`.")
+    inner = b[-2] if len(b) > 1 else b[0]
+    if a[-1] != inner:
+        raise RuntimeError(
+            f"a and b cannot be multiplied: a is {tuple(a)} and b is {tuple(b)}. Give a as many "
+            f"columns as b has rows (now {a[-1]} and {inner}); for a weight, pass `w.T`."
+        )
+    rank = max(len(a), len(b), 2) - 2
+    a_batch, b_batch = ((1,) * (rank - len(x[:-2])) + tuple(x[:-2]) for x in (a, b))
+    batch = []
+    for a_size, b_size in zip(a_batch, b_batch, strict=True):
+        if a_size != b_size and a_size != 1 and b_size != 1:
+            raise RuntimeError(
+                f"the batch dimensions of a and b do not broadcast: a is {tuple(a)} and b is "
+                f"{tuple(b)}. Make each pair of batch sizes equal, or one of them 1."
+            )
+        batch.append(b_size if a_size == 1 else a_size)
+    return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def broadcast_layout(view: View, batch: tuple[int, ...]) -> Layout:
+    own = list(zip(view.shape[:-2], view.strides[:-2], strict=True))
+    strides = [stride if size > 1 else 0 for size, stride in reversed(own)]
+    strides += [0] * (len(batch) - len(own))
+    rows, cols = view.shape[-2:]
+    return Layout(rows, cols, view.strides[-2], view.strides[-1], batch[::-1], tuple(strides))
+
+
+def coalesce(layouts: Sequence[Layout]) -> list[Layout]:
+    """Drops batch axes of size 1, and merges neighbours that are one run in every layout."""
+    axes: list[tuple[int, list[int]]] = []
+    for axis, size in enumerate(layouts[0].batches):
+        strides = [layout.batch_strides[axis] for layout in layouts]
+        if size == 1:
+            continue
+        if axes and strides == [axes[-1][0] * stride for stride in axes[-1][1]]:
+            axes[-1] = (axes[-1][0] * size, axes[-1][1])
+        else:
+            axes.append((size, strides))
+    sizes = tuple(size for size, _ in axes)
+    return [
+        layout._replace(batches=sizes, batch_strides=tuple(strides[index] for _, strides in axes))
+        for index, layout in enumerate(layouts)
+    ]
+
+
+def _expanded(view: View, shape: tuple[int, ...]) -> View:
+    strides = [stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True)]
+    return View(shape, (0,) * (len(shape) - len(strides)) + tuple(strides), view.aligned)
+
+
+def _with_axis(view: View, axis: int) -> View:
+    shape, strides = list(view.shape), list(view.strides)
+    shape.insert(axis, 1)
+    strides.insert(axis, 0)
+    return View(tuple(shape), tuple(strides), view.aligned)

@@ -1,0 +1,76 @@
+"""How block scales are packed for the GEMM, which takes those of a K step in two bulk copies.
+
+For each operand and each block of K, every tile has a *record*: a scale for each run of its rows
+that share one. Gathering them in the GEMM instead, by a warp of their own, cost it 5 to 8%.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hopper_gemm.plan.gemm.problem import Problem
+from hopper_gemm.plan.gemm.schedule import Schedule, ceil_div
+from hopper_gemm.plan.gemm.spec import GemmSpec, PackedScales, ScaleGrid
+
+THREADS = 256
+
+
+@dataclass(frozen=True)
+class PackSpec:
+    sources: int  # A, and each part of B
+
+    @property
+    def name(self) -> str:
+        return f"pack_scales_{self.sources}"
+
+
+class Source(NamedTuple):
+    """One operand's scales, or one part's. Sizes count scales."""
+
+    grid: ScaleGrid
+    run: int
+    per_tile: int
+    per_block: int  # of K
+    record: int
+    target: PackedScales
+
+
+class Packing(NamedTuple):
+    sources: Sequence[Source]
+    ctas: int
+    bytes: int
+
+    @property
+    def spec(self) -> PackSpec:
+        return PackSpec(len(self.sources))
+
+
+def runs(problem: Problem) -> tuple[int, ...]:
+    """For A and for B: how many rows, counted from the start of each part, share every scale."""
+    return tuple(
+        math.gcd(*(n for grid in grids for n in (1 << min(grid.line_shift, 8), grid.first_line)))
+        for grids in _by_operand(problem)
+    )
+
+
+def plan_packing(problem: Problem, spec: GemmSpec, schedule: Schedule) -> Packing | None:
+    if not problem.scales:
+        return None
+    # A cluster's tiles past the matrix load their scales too.
+    blocks_m = schedule.matrix_blocks.value // schedule.blocks_n
+    tiles = blocks_m * schedule.block_m, schedule.blocks_n * schedule.block_n
+    sources, end = [], 0
+    for side, grids in enumerate(_by_operand(problem)):
+        run, record = spec.scale_lines[side], spec.scale_counts[side]
+        per_tile, pitch = (spec.tile_m, spec.out_cols)[side] // run, tiles[side] * record
+        for part, grid in enumerate(grids):
+            target = PackedScales(end + part * per_tile, pitch, grid.depth_shift)
+            sources.append(Source(grid, run, per_tile, tiles[side] * per_tile, record, target))
+        end += pitch * grids[0].layout.cols
+    most = max(source.per_block * source.grid.layout.cols for source in sources)
+    return Packing(sources, ceil_div(most, THREADS), 4 * end)
+
+
+def _by_operand(problem: Problem) -> list[tuple[ScaleGrid, ...]]:
+    return [problem.scales[:1], problem.scales[1:]] if problem.scales else []

@@ -1,0 +1,367 @@
+"""What a kernel is compiled for, and what it is then called with.
+
+Sizes, strides, the cluster and the schedule are all arguments, so one binary serves every shape
+and both halves of a hybrid launch.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from hopper_gemm.plan.card import CLUSTER_SIZES
+from hopper_gemm.plan.float8.blocks import FLOAT8_MAX
+from hopper_gemm.plan.gemm.schedule import Launch, Schedule, ceil_div
+from hopper_gemm.plan.program import DISCARD, PLAIN, SCALES, Program
+
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "tfloat32": 4}
+ITEM_BYTES |= dict.fromkeys(FLOAT8_MAX, 1)
+SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "tfloat32": "tf32"}
+SHORT_NAMES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+
+WARP = 32
+WARPGROUP = 128
+WARP_ROWS = 16  # rows of a WGMMA's result that one warp holds
+WGMMA_ROWS = 64
+CORE_LINES = 8  # a swizzle pattern repeats after this many lines
+SMEM_BYTES = 227 * 1024
+TMA_ALIGNMENT = 16
+BATCH_RANK = 2  # of the GEMM's tensor maps
+BARRIER_BYTES = 8
+MAX_STAGES = 16
+MAX_TILE_WARPS = 12
+MAX_CUT_TILES = 256  # sizes a set of Stream-K counters
+SPLIT_PRODUCTS = 6  # of the nine products of two fp32 values, each split into three bf16 terms
+BLOCK_WARPS = 16  # that finish a 256x256 block of the output, and exchange their absmax
+EXCHANGE_BYTES = 2 * (BARRIER_BYTES + 4 * BLOCK_WARPS)
+
+
+def dtype_name(a: str, b: str) -> str:
+    return SHORT_NAMES[a] + (SHORT_NAMES[b] if b != a else "")
+
+
+def swizzle_span(row_bytes: int) -> int:
+    """The widest swizzle that divides a row. The wider it is, the longer TMA's reads."""
+    return next(span for span in (128, 64, 32, 16) if row_bytes % span == 0)
+
+
+@dataclass(frozen=True)
+class OperandTile:
+    """One stage of an operand in shared memory.
+
+    Its contiguous dimension is cut into panels, one swizzle span wide, that lie one after another.
+    """
+
+    extent: int  # along M for A, along N for B
+    depth: int
+    dtype: str
+    k_major: bool
+    parts: int = 1  # a gated B comes from two matrices, which each fill half of the extent
+
+    @cached_property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @cached_property
+    def lines(self) -> int:
+        """Of each part."""
+        return self.extent // self.parts if self.k_major else self.depth
+
+    @cached_property
+    def line_bytes(self) -> int:
+        return self.bytes // self.parts // self.lines
+
+    @cached_property
+    def bytes(self) -> int:
+        return self.extent * self.depth * self.item_bytes
+
+    @cached_property
+    def span(self) -> int:
+        return swizzle_span(self.line_bytes)
+
+    @cached_property
+    def panel_bytes(self) -> int:
+        return (self.extent if self.k_major else self.depth) * self.span
+
+    @cached_property
+    def part_bytes(self) -> int:
+        """From the start of one part to that of the next."""
+        return self.lines * (self.span if self.k_major else self.line_bytes)
+
+    @cached_property
+    def max_sharers(self) -> int:
+        """How many CTAs can each load a slice of whole swizzle patterns."""
+        return math.gcd(self.lines // CORE_LINES, max(CLUSTER_SIZES))
+
+    def lines_for(self, rows: int, sharers: int) -> int:
+        """How many lines each of `sharers` CTAs loads, where the operand has `rows` rows.
+
+        TMA fills zeros past a matrix four times more slowly than it loads. So an operand shorter
+        than its tile leaves the rest unloaded: what lies there reaches no stored result.
+        """
+        lines = self.lines // sharers
+        if not self.k_major:
+            return lines
+        return min(lines, rows, ceil_div(rows, sharers * CORE_LINES) * CORE_LINES)
+
+
+class Input(NamedTuple):
+    """How an epilogue reads a tensor that broadcasts to the output's shape."""
+
+    dtype: str
+    by_row: bool  # whether it differs from row to row
+    by_col: bool
+    is_paired: bool  # two columns come in one load
+
+
+class EpilogueSpec(NamedTuple):
+    program: Program = PLAIN
+    inputs: tuple[Input, ...] = ()
+    is_transposed: bool = False  # the kernel's rows are the program's columns
+
+    @property
+    def matrix_inputs(self) -> int:
+        return sum(form.by_row and form.by_col for form in self.inputs)
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it needs few registers. A reduction along the kernel's rows takes two."""
+        kinds = [kind for _, kind in self.program.results[1:] if kind != SCALES]
+        return self.matrix_inputs == 0 and all(map(self.keeps_rows, kinds))
+
+    def keeps_rows(self, kind: str) -> bool:
+        """Whether this output has one value for each of the kernel's rows."""
+        return kind.startswith("column" if self.is_transposed else "row")
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether a block of the result, which shares a scale, spans several warps."""
+        return self.program.block is not None and self.program.block[0] > 1
+
+
+@dataclass(frozen=True)
+class GemmSpec:
+    dtype: str
+    b_dtype: str  # differs only where the two kinds of FP8 are mixed
+    out_dtype: str
+    a_k_major: bool
+    b_k_major: bool
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    max_stages: int
+    pingpong: bool  # each consumer takes every other tile, rather than a part of each
+    tma_store: bool
+    promotes: bool  # can add each K step to the accumulator itself, rounding where WGMMA truncates
+    scale_runs: tuple[int, ...]  # with block scales: how many rows of A, and of B, share one
+    atomic: bool  # Stream-K adds its pieces as they come, rather than in order
+    epilogue: EpilogueSpec
+
+    @cached_property
+    def name(self) -> str:
+        layout = "tn"[self.a_k_major] + "nt"[self.b_k_major]
+        features = {
+            "pingpong": self.pingpong,
+            "promoted": self.promotes,
+            "scaled" + "x".join(map(str, self.scale_lines)): self.scale_runs,
+            "threadstore": not self.tma_store and self.epilogue.program.delivery != DISCARD,
+            "atomic": self.atomic,
+            self.epilogue.program.name: self.epilogue.program != PLAIN,
+        }
+        return "_".join(
+            ["gemm", dtype_name(self.dtype, self.b_dtype), SHORT_NAMES[self.out_dtype], layout]
+            + [f"{self.tile_m}x{self.tile_n}x{self.tile_k}x{self.stages}"]
+            + [feature for feature, present in features.items() if present]
+        )
+
+    @cached_property
+    def a(self) -> OperandTile:
+        return OperandTile(self.tile_m, self.tile_k, self.dtype, self.a_k_major)
+
+    @cached_property
+    def b(self) -> OperandTile:
+        parts = 2 if self.epilogue.program.is_gated else 1
+        return OperandTile(self.tile_n, self.tile_k, self.b_dtype, self.b_k_major, parts)
+
+    @cached_property
+    def out_cols(self) -> int:
+        return self.tile_n // self.b.parts
+
+    @cached_property
+    def team(self) -> int:
+        """Consumer warpgroups that work on one tile."""
+        return 1 if self.pingpong else {64: 1, 128: 2, 192: 3, 256: 2}[self.tile_m]
+
+    @cached_property
+    def consumers(self) -> int:
+        return 2 if self.pingpong else self.team
+
+    @cached_property
+    def threads(self) -> int:
+        return (1 + self.consumers) * WARPGROUP
+
+    @cached_property
+    def slabs(self) -> int:
+        """Slabs of 64 rows that one consumer multiplies."""
+        return self.tile_m // (self.team * WGMMA_ROWS)
+
+    @cached_property
+    def accumulator_registers(self) -> int:
+        return (self.slabs * self.tile_n + self.promoted_cols * self.promotes) // 2
+
+    @cached_property
+    def promoted_cols(self) -> int:
+        """Columns promoted at a time: half of a tile that leaves no room for a second slab."""
+        fits = (self.slabs + 1) * self.tile_n // 2 <= self.max_accumulator_registers
+        return self.tile_n if fits else self.tile_n // 2
+
+    @cached_property
+    def promotes_every_step(self) -> bool:
+        return self.promotes and self.dtype in FLOAT8_MAX
+
+    @cached_property
+    def scale_lines(self) -> tuple[int, ...]:
+        """Rows and columns of a tile that share a block scale: a long run of them, or one."""
+        if not self.scale_runs:
+            return ()
+        rows, cols = map(math.gcd, self.scale_runs, (self.tile_m, self.out_cols))
+        # A thread keeps the scales of all runs of columns in registers.
+        return rows, cols if cols % CORE_LINES == 0 and self.tile_n <= 8 * cols else 1
+
+    @cached_property
+    def scale_counts(self) -> tuple[int, ...]:
+        """In one stage, for A and for B. A bulk copy moves multiples of 16 bytes."""
+        counts = map(operator.floordiv, (self.tile_m, self.tile_n), self.scale_lines)
+        return tuple(ceil_div(count, 4) * 4 for count in counts)
+
+    @cached_property
+    def register_split(self) -> tuple[int, int] | None:
+        """Registers for a producer thread and a consumer thread, where equal shares are too few."""
+        if self.consumers == 1 or self.accumulator_registers <= 64:
+            return None
+        if self.consumers == 3:
+            return 32, 160
+        return (40, 232) if self.accumulator_registers <= 160 else (24, 240)
+
+    @cached_property
+    def max_accumulator_registers(self) -> int:
+        """Any more, and the kernel would spill."""
+        if self.consumers < 3:
+            return 208
+        # ptxas fits each WGMMA into the 128 registers that a thread starts with, and needs 26.
+        # With promotion, the sums are shared between two sets of registers.
+        return 128 if self.promotes else 96
+
+    @cached_property
+    def has_backlog(self) -> bool:
+        """Whether a finished tile can wait in registers, in 16 bits, beside the next one's sums."""
+        program = self.epilogue.program
+        is_simple = self.tma_store and len(program.matrices) == 1 and self.epilogue.is_light
+        has_room = self.consumers == self.team == 2 and self.slabs == 1 and not self.promotes
+        return is_simple and has_room and ITEM_BYTES[self.out_dtype] == 2 and self.tile_n > 128
+
+    @cached_property
+    def chunk_span(self) -> int:
+        """A warp stores its rows in chunks this many bytes wide."""
+        item_bytes = ITEM_BYTES[self.out_dtype]
+        # Further matrices take registers and buffers for each chunk.
+        widest = (64 if self.epilogue.is_light else 32) * min(item_bytes, 2)
+        return min(swizzle_span(self.out_cols * item_bytes), widest)
+
+    @cached_property
+    def chunk_cols(self) -> int:
+        return self.chunk_span // ITEM_BYTES[self.out_dtype]
+
+    @cached_property
+    def chunk_bytes(self) -> int:
+        return WARP_ROWS * self.chunk_span
+
+    @cached_property
+    def warp_buffer_bytes(self) -> int:
+        return self.chunk_buffers * len(self.epilogue.program.matrices) * self.chunk_bytes
+
+    @cached_property
+    def chunk_buffers(self) -> int:
+        """Chunks that a warp can have in flight: what the stages leave room for."""
+        room = (self._room - self.stages * self._stage_bytes) // self._buffer_bytes
+        return min(room, self.chunks)
+
+    @cached_property
+    def chunks(self) -> int:
+        """Of one warp, in one tile."""
+        return self.slabs * self.row_chunks
+
+    @cached_property
+    def row_chunks(self) -> int:
+        return self.out_cols // self.chunk_cols
+
+    @cached_property
+    def stages(self) -> int:
+        return min(self.max_stages, (self._room - self._buffer_bytes) // self._stage_bytes)
+
+    @cached_property
+    def smem_bytes(self) -> int:
+        used = self.stages * self._stage_bytes + self.chunk_buffers * self._buffer_bytes
+        return used + SMEM_BYTES - self._room
+
+    @cached_property
+    def _room(self) -> int:
+        """For stages and buffers."""
+        return SMEM_BYTES - EXCHANGE_BYTES * self.epilogue.exchanges
+
+    @cached_property
+    def _stage_bytes(self) -> int:
+        return self.a.bytes + self.b.bytes + 4 * sum(self.scale_counts) + 2 * BARRIER_BYTES
+
+    @cached_property
+    def _buffer_bytes(self) -> int:
+        warps = self.consumers * WARPGROUP // WARP
+        return warps * len(self.epilogue.program.matrices) * self.chunk_bytes
+
+
+class Layout(NamedTuple):
+    """A batch of strided matrices. Strides count elements, and batches run innermost first."""
+
+    rows: int
+    cols: int
+    row_stride: int
+    col_stride: int
+    batches: Sequence[int] = ()  # the DSL would read `tuple[int, ...]` as a pair
+    batch_strides: Sequence[int] = ()
+
+    def transposed(self) -> "Layout":
+        return Layout(self.cols, self.rows, self.col_stride, self.row_stride, *self[4:])
+
+
+class ScaleGrid(NamedTuple):
+    """An operand's block scales: that of (row, k) is at `(row >> line_shift, k >> depth_shift)`."""
+
+    layout: Layout
+    line_shift: int
+    depth_shift: int
+    first_line: int  # above 0 for the second half of a gated B
+
+
+class PackedScales(NamedTuple):
+    """Where an operand's records lie, counted in scales."""
+
+    first: int
+    pitch: int  # from one block of K to the next
+    depth_shift: int
+
+
+class GemmArguments(NamedTuple):
+    """All of a call that stays the same from call to call. Each layout has two batch sizes."""
+
+    a: Layout  # M x K
+    b: Sequence[Layout]  # N x K, for each part
+    scales: Sequence[PackedScales]  # of A and of B, or none
+    inputs: Sequence[Layout]  # the epilogue's
+    matrices: Sequence[Layout]  # its outputs of M x N
+    partials: Sequence[Layout]  # of its reductions
+    schedule: Schedule
+    launches: int  # two for a hybrid pair
+    first: Launch
+    second: Launch
