@@ -8,7 +8,7 @@ from torch.nn import functional
 from hopper_gemm.bench.meter import Contender, Unusual
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Tensors
-from hopper_gemm.plan.gemm.schedule import round_up
+from hopper_gemm.plan.integers import round_up
 from perf import steps
 
 Tensor = torch.Tensor

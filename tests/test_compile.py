@@ -23,8 +23,8 @@ from hopper_gemm.plan.float8.blocks import WHOLE
 from hopper_gemm.plan.float8.quantize import plan_quantize
 from hopper_gemm.plan.gemm import planner
 from hopper_gemm.plan.gemm.plan import make_plan
-from hopper_gemm.plan.gemm.problem import Matrix
-from hopper_gemm.plan.gemm.spec import GemmSpec, Layout
+from hopper_gemm.plan.gemm.spec import GemmSpec
+from hopper_gemm.plan.layout import Layout, Matrix
 from hopper_gemm.plan.program import ADD, DISCARD, PAD
 from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.runtime import compiler, precompile

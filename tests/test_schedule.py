@@ -12,9 +12,11 @@ from hopper_gemm import Config
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.gemm import planner
 from hopper_gemm.plan.gemm.plan import MAX_WORKSPACE_BYTES, UnsupportedError, make_plan
-from hopper_gemm.plan.gemm.problem import Problem, View
-from hopper_gemm.plan.gemm.schedule import Divisor, Launch, Seat, ceil_div
+from hopper_gemm.plan.gemm.problem import Problem
+from hopper_gemm.plan.gemm.schedule import Launch, Seat
 from hopper_gemm.plan.gemm.spec import MAX_CUT_TILES
+from hopper_gemm.plan.integers import Divisor, ceil_div
+from hopper_gemm.plan.layout import View
 from tests.helpers import CARDS
 
 CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4), (8, 1), (1, 8)]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from hopper_gemm.plan.gemm.problem import MAX_SIZE
+from hopper_gemm.plan.layout import MAX_SIZE
 
 LAYOUTS = ("nn", "nt", "tn", "tt")
 MAX_FILE_BYTES = 1 << 20

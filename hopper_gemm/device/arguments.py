@@ -4,8 +4,8 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, Uint32, Uint64
 
-from hopper_gemm.plan.gemm.schedule import Divisor
-from hopper_gemm.plan.gemm.spec import BATCH_RANK, Layout
+from hopper_gemm.plan.integers import Divisor
+from hopper_gemm.plan.layout import BATCH_RANK, Layout
 
 
 def typed(record: Any, batch_rank: int = BATCH_RANK) -> Any:

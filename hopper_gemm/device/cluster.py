@@ -9,8 +9,9 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Uint32
 
-from hopper_gemm.plan.gemm.schedule import Launch, ceil_div
-from hopper_gemm.plan.gemm.spec import CORE_LINES
+from hopper_gemm.plan.gemm.schedule import Launch
+from hopper_gemm.plan.hardware import CORE_LINES
+from hopper_gemm.plan.integers import ceil_div
 
 
 class Sharers(NamedTuple):

@@ -8,8 +8,8 @@ from cutlass import Float32, Int16
 
 from hopper_gemm.device import ptx
 from hopper_gemm.device.elementwise import across_lanes
-from hopper_gemm.plan.float8.blocks import FLOAT8_MAX, LARGEST_ABSMAX, SMALLEST_SCALE
-from hopper_gemm.plan.gemm.spec import SHORT_NAMES
+from hopper_gemm.plan.dtypes import FLOAT8_MAX, SHORT_NAMES
+from hopper_gemm.plan.float8.blocks import LARGEST_ABSMAX, SMALLEST_SCALE
 
 
 def larger(first: Float32, second: Float32) -> Float32:

@@ -5,7 +5,7 @@ import cutlass.cute as cute
 from cutlass import AddressSpace, Constexpr, Int64, Uint32
 
 from hopper_gemm.device.memory import vector
-from hopper_gemm.plan.gemm.spec import Layout
+from hopper_gemm.plan.layout import Layout
 
 
 @cute.jit

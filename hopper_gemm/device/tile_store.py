@@ -7,10 +7,12 @@ import cutlass.cute as cute
 from cutlass import AddressSpace, Constexpr, Float32, Int32, Int64, Uint32
 
 from hopper_gemm.device import float8, ptx, tma
-from hopper_gemm.kernels.gemm.fragment import Strided
-from hopper_gemm.plan.float8.blocks import FLOAT8_MAX
-from hopper_gemm.plan.gemm.schedule import Tile, select
-from hopper_gemm.plan.gemm.spec import ITEM_BYTES, WARP, WARP_ROWS, GemmSpec
+from hopper_gemm.device.memory import Strided
+from hopper_gemm.plan.dtypes import FLOAT8_MAX, ITEM_BYTES
+from hopper_gemm.plan.gemm.schedule import Tile
+from hopper_gemm.plan.gemm.spec import GemmSpec
+from hopper_gemm.plan.hardware import WARP, WARP_ROWS
+from hopper_gemm.plan.integers import select
 from hopper_gemm.plan.program import ADD
 
 

@@ -8,8 +8,9 @@ from cutlass import Int16, Int32, Int64, Uint32
 from cutlass.experimental import cuda
 
 from hopper_gemm.device import ptx
-from hopper_gemm.plan.float8.blocks import FLOAT8_MAX
-from hopper_gemm.plan.gemm.spec import ITEM_BYTES, TMA_ALIGNMENT, Layout
+from hopper_gemm.plan.dtypes import FLOAT8_MAX, ITEM_BYTES
+from hopper_gemm.plan.hardware import TMA_ALIGNMENT
+from hopper_gemm.plan.layout import Layout
 
 TensorMap: TypeAlias = cuda.TensorMap
 

@@ -10,7 +10,10 @@ from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from hopper_gemm.device import ptx
-from hopper_gemm.plan.gemm.spec import CORE_LINES, SHORT_NAMES, WGMMA_ROWS, GemmSpec, OperandTile
+from hopper_gemm.plan.dtypes import SHORT_NAMES
+from hopper_gemm.plan.gemm.spec import GemmSpec
+from hopper_gemm.plan.hardware import CORE_LINES, WGMMA_ROWS
+from hopper_gemm.plan.tiles import OperandTile
 
 _PTX_TYPES = SHORT_NAMES | {"float16": "f16"}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from hopper_gemm.epilogues.base import Epilogue
+from hopper_gemm.plan.dtypes import FLOAT8_MAX
 from hopper_gemm.plan.float8.blocks import (
-    FLOAT8_MAX,
     LARGEST_ABSMAX,
     OPERAND_BLOCKS,
     SMALLEST_SCALE,

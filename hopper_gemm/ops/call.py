@@ -10,7 +10,7 @@ from hopper_gemm.ops.fusion import Signature
 from hopper_gemm.ops.planning import Parts
 from hopper_gemm.plan.gemm import outputs
 from hopper_gemm.plan.gemm.plan import Plan
-from hopper_gemm.plan.gemm.problem import View
+from hopper_gemm.plan.layout import View
 from hopper_gemm.plan.program import DISCARD, FULL, SCALES
 from hopper_gemm.runtime import gpu
 from hopper_gemm.runtime.launch import BoundGemm

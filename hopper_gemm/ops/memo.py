@@ -9,7 +9,7 @@ import torch
 
 from hopper_gemm.ops.options import limits
 from hopper_gemm.ops.planning import allows_tf32
-from hopper_gemm.plan.gemm.spec import TMA_ALIGNMENT
+from hopper_gemm.plan.hardware import TMA_ALIGNMENT
 
 Key = tuple[Any, ...]
 

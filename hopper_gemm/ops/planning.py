@@ -12,8 +12,10 @@ from hopper_gemm.plan.card import H100, Card
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm import planner
 from hopper_gemm.plan.gemm.plan import Plan, UnsupportedError, make_plan
-from hopper_gemm.plan.gemm.problem import Problem, View
-from hopper_gemm.plan.gemm.spec import TMA_ALIGNMENT, ScaleGrid
+from hopper_gemm.plan.gemm.problem import Problem
+from hopper_gemm.plan.gemm.spec import ScaleGrid
+from hopper_gemm.plan.hardware import TMA_ALIGNMENT
+from hopper_gemm.plan.layout import View
 from hopper_gemm.plan.program import FULL
 from hopper_gemm.runtime import gpu, tuning
 

@@ -11,7 +11,7 @@ from hopper_gemm.ops.dispatch import custom_op, is_plain
 from hopper_gemm.ops.planning import view_of
 from hopper_gemm.plan.float8.blocks import Quantization, scales_shape
 from hopper_gemm.plan.float8.quantize import plan_quantize
-from hopper_gemm.plan.gemm.problem import MAX_SIZE, Matrix, View, broadcast_layout
+from hopper_gemm.plan.layout import MAX_SIZE, Matrix, View, broadcast_layout
 from hopper_gemm.runtime import gpu
 from hopper_gemm.runtime.launch import BoundQuantize
 

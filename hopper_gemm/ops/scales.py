@@ -7,7 +7,8 @@ import torch
 from hopper_gemm.epilogues.quantize import spread
 from hopper_gemm.ops.checks import check_tensor
 from hopper_gemm.plan.float8.blocks import OPERAND_BLOCKS, WHOLE, Block, scales_shape, shift_of
-from hopper_gemm.plan.gemm.spec import Layout, ScaleGrid
+from hopper_gemm.plan.gemm.spec import ScaleGrid
+from hopper_gemm.plan.layout import Layout
 
 _KIND_NAMES = ("the tensor", "each {line}", "{thin} blocks", "128x128 blocks", "256x256 blocks")
 

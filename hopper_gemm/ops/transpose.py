@@ -8,8 +8,8 @@ import torch
 from hopper_gemm.ops.checks import check_tensor
 from hopper_gemm.ops.dispatch import operator
 from hopper_gemm.ops.planning import view_of
-from hopper_gemm.plan.gemm.problem import MAX_SIZE, Matrix, View, broadcast_layout, coalesce
-from hopper_gemm.plan.gemm.staging import dense, plan_copy
+from hopper_gemm.plan.layout import MAX_SIZE, Matrix, View, broadcast_layout, coalesce, dense
+from hopper_gemm.plan.repack import plan_copy
 from hopper_gemm.runtime import gpu
 from hopper_gemm.runtime.launch import BoundCopy
 

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
 
-from hopper_gemm.plan.gemm.spec import MAX_STAGES
+MAX_STAGES = 16
 
 _CLUSTER_SHAPES = {1: (1, 1), 2: (2, 1), 4: (2, 2), 8: (4, 2), 16: (4, 4)}
 _CHOICES = {

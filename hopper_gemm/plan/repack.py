@@ -1,6 +1,11 @@
 """What the repack kernel is compiled for."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from hopper_gemm.plan.integers import ceil_div
+from hopper_gemm.plan.layout import BATCH_RANK, Layout, Matrix
 
 REPACK_THREADS = 256
 
@@ -36,3 +41,40 @@ class RepackSpec:
         """The rows and columns that one CTA moves."""
         down, across = (16, 16) if self.transposes else (8, 32)
         return down * self.side, across * self.side
+
+
+class Copy(NamedTuple):
+    """One launch of the repack kernel."""
+
+    spec: RepackSpec
+    source: Layout
+    target: Layout
+    ctas: int
+    bytes: int  # of the target
+
+
+def plan_copy(source: Matrix, target: Layout, item_bytes: int, split: str | None = None) -> Copy:
+    """A copy into fresh, row-major memory."""
+    layout = source.layout
+    transposes = layout.rows > 1 and (layout.cols == 1 or 0 < layout.row_stride < layout.col_stride)
+    lines = source.transposed() if transposes else source
+    padding = max(0, BATCH_RANK - len(layout.batches))
+    spec = RepackSpec(item_bytes, len(layout.batches) + padding, transposes, False, False, split)
+    spec = RepackSpec(
+        item_bytes,
+        spec.batch_rank,
+        transposes,
+        vector_loads=lines.is_row_major(item_bytes) and lines.layout.cols % spec.side == 0,
+        vector_stores=target.row_stride % spec.side == 0,
+        split=split,
+    )
+    layout, target = (
+        x._replace(
+            batches=(*x.batches, *[1] * padding), batch_strides=(*x.batch_strides, *[0] * padding)
+        )
+        for x in (layout, target)
+    )
+    batch = math.prod(layout.batches)
+    ctas = batch * ceil_div(layout.rows, spec.tile[0]) * ceil_div(layout.cols, spec.tile[1])
+    size = batch * target.rows * target.row_stride * spec.target_item_bytes
+    return Copy(spec, layout, target, ctas, size)

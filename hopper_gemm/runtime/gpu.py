@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hopper_gemm.plan.card import CLUSTER_SIZES, Card
-from hopper_gemm.plan.gemm.spec import SMEM_BYTES, WARPGROUP
+from hopper_gemm.plan.hardware import SMEM_BYTES, WARPGROUP
 from hopper_gemm.runtime import driver
 
 _HOPPER = (9, 0)

@@ -7,7 +7,7 @@ import torch
 from hopper_gemm.plan.float8.quantize import QuantizeArguments, QuantizeSpec
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.gemm.scales import Packing
-from hopper_gemm.plan.gemm.staging import Copy
+from hopper_gemm.plan.repack import Copy
 from hopper_gemm.runtime import cache, compiler, counters, gpu
 
 

@@ -13,10 +13,10 @@ from filelock import FileLock
 
 from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.config import Config
+from hopper_gemm.plan.dtypes import SHORT_NAMES
 from hopper_gemm.plan.gemm import outputs
 from hopper_gemm.plan.gemm.plan import UnsupportedError, make_plan
 from hopper_gemm.plan.gemm.problem import Problem
-from hopper_gemm.plan.gemm.spec import SHORT_NAMES
 from hopper_gemm.plan.gemm.staging import stage
 
 FORMAT = "hopper-gemm tuning"

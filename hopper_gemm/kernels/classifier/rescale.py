@@ -14,8 +14,8 @@ from hopper_gemm.device import tma
 from hopper_gemm.device.arguments import typed
 from hopper_gemm.device.memory import read, vector, write
 from hopper_gemm.plan.classifier.softmax import RescaleSpec
-from hopper_gemm.plan.gemm.schedule import ceil_div
-from hopper_gemm.plan.gemm.spec import ITEM_BYTES
+from hopper_gemm.plan.dtypes import ITEM_BYTES
+from hopper_gemm.plan.integers import ceil_div
 
 _THREADS = 256
 _ITEMS = 8  # of a thread

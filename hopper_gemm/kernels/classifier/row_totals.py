@@ -21,8 +21,8 @@ from hopper_gemm.plan.classifier.softmax import (
     SMALLEST_SUM,
     RowTotalsSpec,
 )
-from hopper_gemm.plan.gemm.schedule import ceil_div
-from hopper_gemm.plan.gemm.spec import WARP
+from hopper_gemm.plan.hardware import WARP
+from hopper_gemm.plan.integers import ceil_div
 
 _WARPS = 32
 

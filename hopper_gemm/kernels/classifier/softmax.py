@@ -31,7 +31,7 @@ from hopper_gemm.plan.classifier.softmax import (
     SoftmaxSpec,
     Spread,
 )
-from hopper_gemm.plan.gemm.spec import WARP
+from hopper_gemm.plan.hardware import WARP
 
 _LARGEST_EXPONENT = 80.0  # its exponential, and the reciprocal of that, are normal numbers
 

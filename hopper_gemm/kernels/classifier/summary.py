@@ -11,7 +11,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 from hopper_gemm.device import ptx
 from hopper_gemm.device.elementwise import OPERATIONS, across_lanes, either
 from hopper_gemm.plan.classifier.softmax import MAX_CTAS, MAX_WARPS
-from hopper_gemm.plan.gemm.spec import WARP
+from hopper_gemm.plan.hardware import WARP
 
 _LOWEST = -3.4028234e38  # a maximum of -inf would make NaN of its own exponential
 _VECTOR_BYTES = 16

@@ -24,8 +24,10 @@ from hopper_gemm.plan.classifier.softmax import (
     VECTOR_BYTES,
     TargetLogitsSpec,
 )
-from hopper_gemm.plan.gemm.schedule import ceil_div
-from hopper_gemm.plan.gemm.spec import ITEM_BYTES, WARP, Layout
+from hopper_gemm.plan.dtypes import ITEM_BYTES
+from hopper_gemm.plan.hardware import WARP
+from hopper_gemm.plan.integers import ceil_div
+from hopper_gemm.plan.layout import Layout
 
 
 class Arguments(NamedTuple):

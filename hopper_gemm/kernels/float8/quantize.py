@@ -15,12 +15,13 @@ from cutlass import AddressSpace, Boolean, Constexpr, Float32, Int8, Int16, Int3
 
 from hopper_gemm.device import float8, patch, ptx, tma
 from hopper_gemm.device.arguments import typed
+from hopper_gemm.device.memory import Strided
 from hopper_gemm.device.words import PACKED_KINDS, floats_in
 from hopper_gemm.kernels.float8.maxima import Maxima
-from hopper_gemm.kernels.gemm.fragment import Strided
 from hopper_gemm.plan.float8.blocks import Block, shift_of
 from hopper_gemm.plan.float8.quantize import SIDE, THREADS, QuantizeArguments, QuantizeSpec, Target
-from hopper_gemm.plan.gemm.spec import WARP, Layout
+from hopper_gemm.plan.hardware import WARP
+from hopper_gemm.plan.layout import Layout
 
 # Each row's words. Left packed until they are stored, they leave registers for more CTAs.
 Patch = list[list[Uint32]]

@@ -12,7 +12,8 @@ import cutlass.cute as cute
 from cutlass import AddressSpace, Float32, Int32, Int64, Uint32
 
 from hopper_gemm.device import ptx
-from hopper_gemm.plan.gemm.spec import BARRIER_BYTES, BLOCK_WARPS, EXCHANGE_BYTES, WARP, WARPGROUP
+from hopper_gemm.plan.gemm.spec import BLOCK_WARPS, EXCHANGE_BYTES
+from hopper_gemm.plan.hardware import BARRIER_BYTES, WARP, WARPGROUP
 
 _SET_BYTES = EXCHANGE_BYTES // 2  # a barrier, then a slot for each warp
 _SEND = """{

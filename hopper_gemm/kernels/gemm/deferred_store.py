@@ -12,7 +12,8 @@ from cutlass import Constexpr, Float32, Int32, Int64
 
 from hopper_gemm.device import tile_store as buffer
 from hopper_gemm.kernels.gemm.fragment import Chunk
-from hopper_gemm.plan.gemm.spec import WARP, GemmSpec
+from hopper_gemm.plan.gemm.spec import GemmSpec
+from hopper_gemm.plan.hardware import WARP
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,15 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
 from hopper_gemm.device import elementwise, float8, ptx, tma
+from hopper_gemm.device.memory import Strided
 from hopper_gemm.device.tile_store import store_by_thread, store_by_tma, write
 from hopper_gemm.kernels.gemm.absmax import Exchange
 from hopper_gemm.kernels.gemm.deferred_store import Backlog
-from hopper_gemm.kernels.gemm.fragment import Chunk, Strided, Words, unpack
+from hopper_gemm.kernels.gemm.fragment import Chunk, Words, unpack
 from hopper_gemm.kernels.gemm.reductions import Totals
 from hopper_gemm.plan.gemm.schedule import Tile
-from hopper_gemm.plan.gemm.spec import WGMMA_ROWS, GemmSpec
+from hopper_gemm.plan.gemm.spec import GemmSpec
+from hopper_gemm.plan.hardware import WGMMA_ROWS
 from hopper_gemm.plan.program import DISCARD
 
 _FEW_SUMS = 144  # a thread that holds no more has registers for a second chunk's inputs

@@ -13,7 +13,8 @@ from cutlass import AddressSpace, Boolean, Constexpr, Float32, Int32, Int64, Uin
 
 from hopper_gemm.device import ptx
 from hopper_gemm.plan.gemm.schedule import Meeting
-from hopper_gemm.plan.gemm.spec import MAX_TILE_WARPS, WARP, GemmSpec
+from hopper_gemm.plan.gemm.spec import MAX_TILE_WARPS, GemmSpec
+from hopper_gemm.plan.hardware import WARP
 
 _QUAD = 4  # floats in a 16-byte access
 

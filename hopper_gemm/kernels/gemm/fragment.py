@@ -6,38 +6,27 @@ A lane holds two rows, 8 apart, and in each a pair of columns out of every 8.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 
 from hopper_gemm.device import float8, ptx
 from hopper_gemm.device.elementwise import either
+from hopper_gemm.device.memory import Strided
 from hopper_gemm.device.words import floats_in
+from hopper_gemm.plan.dtypes import ITEM_BYTES
 from hopper_gemm.plan.float8.blocks import Block
 from hopper_gemm.plan.gemm.schedule import Tile
-from hopper_gemm.plan.gemm.spec import ITEM_BYTES, WARP, WARP_ROWS, Input, Layout
+from hopper_gemm.plan.gemm.spec import Input
+from hopper_gemm.plan.hardware import WARP, WARP_ROWS
+from hopper_gemm.plan.layout import Layout
 
 Place = tuple[int, int]  # of a value, from the lane's first
 Words = dict[Place, list[Uint32]]
 
 _LINE_BYTES = 128
-
-
-class Strided(NamedTuple):
-    """A tensor in global memory."""
-
-    address: Int64
-    layout: Layout
-
-    def at(self, tile: Tile, row: Uint32, col: Uint32, item_bytes: int) -> Int64:
-        layout = self.layout
-        inner, outer = layout.batch_strides
-        offset = tile.inner_batch * inner + tile.outer_batch * outer
-        return (
-            self.address + (offset + row * layout.row_stride + col * layout.col_stride) * item_bytes
-        )
 
 
 class Chunk:

@@ -16,7 +16,8 @@ from hopper_gemm.kernels.gemm.epilogue import EpilogueArguments, Output
 from hopper_gemm.kernels.gemm.pipeline import SWIZZLE_PERIOD, Pipeline
 from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule, Seat, Share
-from hopper_gemm.plan.gemm.spec import WARP, WARP_ROWS, WARPGROUP, WGMMA_ROWS, GemmSpec
+from hopper_gemm.plan.gemm.spec import GemmSpec
+from hopper_gemm.plan.hardware import WARP, WARP_ROWS, WARPGROUP, WGMMA_ROWS
 
 _GROUP_WARPS = WARPGROUP // WARP
 _ROOMY_TILE = 256 * 192

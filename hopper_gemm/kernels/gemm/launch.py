@@ -10,22 +10,18 @@ from cutlass import Boolean, Constexpr, Float32, Int64
 
 from hopper_gemm.device import tma
 from hopper_gemm.device.arguments import typed
+from hopper_gemm.device.memory import Strided
 from hopper_gemm.kernels.gemm.epilogue import EpilogueArguments
 from hopper_gemm.kernels.gemm.fixup import Workspace
-from hopper_gemm.kernels.gemm.fragment import Strided
 from hopper_gemm.kernels.gemm.kernel import gemm
 from hopper_gemm.kernels.gemm.scales import Scales
-from hopper_gemm.plan.gemm.schedule import Launch, Schedule, round_up, select
-from hopper_gemm.plan.gemm.spec import (
-    ITEM_BYTES,
-    TMA_ALIGNMENT,
-    WARP_ROWS,
-    GemmArguments,
-    GemmSpec,
-    Layout,
-    OperandTile,
-    PackedScales,
-)
+from hopper_gemm.plan.dtypes import ITEM_BYTES
+from hopper_gemm.plan.gemm.schedule import Launch, Schedule
+from hopper_gemm.plan.gemm.spec import GemmArguments, GemmSpec, PackedScales
+from hopper_gemm.plan.hardware import TMA_ALIGNMENT, WARP_ROWS
+from hopper_gemm.plan.integers import round_up, select
+from hopper_gemm.plan.layout import Layout
+from hopper_gemm.plan.tiles import OperandTile
 
 
 @cute.jit

@@ -15,7 +15,7 @@ from hopper_gemm.kernels.gemm import scales
 from hopper_gemm.kernels.gemm.deferred_store import Backlog
 from hopper_gemm.kernels.gemm.pipeline import Pipeline
 from hopper_gemm.plan.gemm.schedule import Work
-from hopper_gemm.plan.gemm.spec import WARPGROUP, WGMMA_ROWS
+from hopper_gemm.plan.hardware import WARPGROUP, WGMMA_ROWS
 from hopper_gemm.plan.program import PLAIN
 
 _FIRST_TURN_BARRIER = 1  # named barrier 0 belongs to `sync_threads`

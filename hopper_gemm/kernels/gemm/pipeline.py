@@ -16,7 +16,9 @@ from hopper_gemm.device.cluster import Sharers
 from hopper_gemm.kernels.gemm import scales
 from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.plan.gemm.schedule import Tile
-from hopper_gemm.plan.gemm.spec import WARP, WARPGROUP, GemmSpec, OperandTile
+from hopper_gemm.plan.gemm.spec import GemmSpec
+from hopper_gemm.plan.hardware import WARP, WARPGROUP
+from hopper_gemm.plan.tiles import OperandTile
 
 SWIZZLE_PERIOD = 1024
 

@@ -7,8 +7,9 @@ from cutlass import Boolean, Float32
 
 from hopper_gemm.device import ptx
 from hopper_gemm.device.elementwise import OPERATIONS, either
-from hopper_gemm.kernels.gemm.fragment import Chunk, Strided
-from hopper_gemm.plan.gemm.spec import WARP_ROWS
+from hopper_gemm.device.memory import Strided
+from hopper_gemm.kernels.gemm.fragment import Chunk
+from hopper_gemm.plan.hardware import WARP_ROWS
 from hopper_gemm.plan.program import ROW_ARGMAX
 
 Entry = tuple[Float32, ...]  # a value; for an argmax, its index too

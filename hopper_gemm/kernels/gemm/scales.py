@@ -8,14 +8,8 @@ from cutlass import AddressSpace, Float32, Int32, Int64, Uint32
 
 from hopper_gemm.device import ptx
 from hopper_gemm.plan.gemm.schedule import Tile
-from hopper_gemm.plan.gemm.spec import (
-    WARP,
-    WARP_ROWS,
-    WARPGROUP,
-    WGMMA_ROWS,
-    GemmSpec,
-    PackedScales,
-)
+from hopper_gemm.plan.gemm.spec import GemmSpec, PackedScales
+from hopper_gemm.plan.hardware import WARP, WARP_ROWS, WARPGROUP, WGMMA_ROWS
 
 _COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
 

@@ -14,7 +14,9 @@ from cutlass import BFloat16, Constexpr, Float32, Int64, Uint32
 from hopper_gemm.device.arguments import typed
 from hopper_gemm.device.patch import move
 from hopper_gemm.kernels.repack.split import split_terms
-from hopper_gemm.plan.gemm.spec import SPLIT_PRODUCTS, WARP, Layout
+from hopper_gemm.plan.dtypes import SPLIT_PRODUCTS
+from hopper_gemm.plan.hardware import WARP
+from hopper_gemm.plan.layout import Layout
 from hopper_gemm.plan.repack import REPACK_THREADS, RepackSpec
 
 _BITS = {1: cutlass.Int8, 2: cutlass.Int16, 4: cutlass.Int32, 8: cutlass.Int64}

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from hopper_gemm.plan.gemm.schedule import ceil_div, round_up
-from hopper_gemm.plan.gemm.spec import SPLIT_PRODUCTS
-from hopper_gemm.plan.gemm.staging import LINE_BYTES
+from hopper_gemm.plan.dtypes import SPLIT_PRODUCTS
+from hopper_gemm.plan.hardware import LINE_BYTES
+from hopper_gemm.plan.integers import ceil_div, round_up
 
 KEEP = "keep"  # every token's exponentials stay for backward: three GEMMs
 AHEAD = "ahead"  # forward takes some tokens at a time, and their gradients too: three GEMMs

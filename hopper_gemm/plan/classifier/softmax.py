@@ -4,8 +4,9 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hopper_gemm.plan.gemm.schedule import ceil_div
-from hopper_gemm.plan.gemm.spec import ITEM_BYTES, SHORT_NAMES, WARP
+from hopper_gemm.plan.dtypes import ITEM_BYTES, SHORT_NAMES
+from hopper_gemm.plan.hardware import WARP
+from hopper_gemm.plan.integers import ceil_div
 
 VECTOR_BYTES = 16
 THREAD_VECTORS = 8  # that a thread keeps in registers: 32 of the 64 that it may have

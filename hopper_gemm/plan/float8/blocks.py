@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hopper_gemm.plan.gemm.schedule import ceil_div
+from hopper_gemm.plan.integers import ceil_div
 
-FLOAT8_MAX = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 # A scale stays between these, so that it and its reciprocal are both finite and normal.
 SMALLEST_SCALE = 2.0**-126
 LARGEST_ABSMAX = (2 - 2.0**-23) * 2.0**127

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hopper_gemm.plan.dtypes import ITEM_BYTES, SHORT_NAMES
 from hopper_gemm.plan.float8.blocks import WHOLE, Block, scales_shape
-from hopper_gemm.plan.gemm.problem import Matrix
-from hopper_gemm.plan.gemm.schedule import ceil_div
-from hopper_gemm.plan.gemm.spec import ITEM_BYTES, SHORT_NAMES, Layout
+from hopper_gemm.plan.integers import ceil_div
+from hopper_gemm.plan.layout import Layout, Matrix
 
 THREADS = 256
 SIDE = 8  # of the patch that a thread holds

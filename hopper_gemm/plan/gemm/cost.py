@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 from hopper_gemm.plan.card import CLUSTER_SIZES, Card
 from hopper_gemm.plan.config import Config
+from hopper_gemm.plan.dtypes import ITEM_BYTES
 from hopper_gemm.plan.gemm.plan import cut
 from hopper_gemm.plan.gemm.problem import Problem
-from hopper_gemm.plan.gemm.schedule import ceil_div
-from hopper_gemm.plan.gemm.spec import ITEM_BYTES, SMEM_BYTES, WGMMA_ROWS, GemmSpec
+from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.gemm.staging import Operands
+from hopper_gemm.plan.hardware import SMEM_BYTES, WGMMA_ROWS
+from hopper_gemm.plan.integers import ceil_div
 from hopper_gemm.plan.program import DISCARD, LEAVES
 
 _TENSOR_BYTES_PER_CLOCK = 4096  # multiply-adds of one SM, times the bytes of an item

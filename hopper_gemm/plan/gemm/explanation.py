@@ -3,9 +3,10 @@
 import string
 from collections.abc import Iterator
 
+from hopper_gemm.plan.dtypes import SHORT_NAMES, dtype_name
 from hopper_gemm.plan.gemm.plan import Plan
-from hopper_gemm.plan.gemm.schedule import Seat, ceil_div
-from hopper_gemm.plan.gemm.spec import SHORT_NAMES, dtype_name
+from hopper_gemm.plan.gemm.schedule import Seat
+from hopper_gemm.plan.integers import ceil_div
 
 _PICTURE_ROWS, _PICTURE_COLS = 32, 24
 _CUT_MARK = "*"

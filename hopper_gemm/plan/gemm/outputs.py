@@ -1,18 +1,12 @@
 """How the epilogue's tensors look to the kernel."""
 
+from hopper_gemm.plan.dtypes import ITEM_BYTES
 from hopper_gemm.plan.float8.blocks import scales_shape
-from hopper_gemm.plan.gemm.problem import Matrix, Problem
-from hopper_gemm.plan.gemm.schedule import ceil_div
-from hopper_gemm.plan.gemm.spec import (
-    ITEM_BYTES,
-    TMA_ALIGNMENT,
-    WARP_ROWS,
-    EpilogueSpec,
-    GemmSpec,
-    Input,
-    Layout,
-)
-from hopper_gemm.plan.gemm.staging import kernel_layout, tma_layout
+from hopper_gemm.plan.gemm.problem import Problem
+from hopper_gemm.plan.gemm.spec import EpilogueSpec, GemmSpec, Input
+from hopper_gemm.plan.hardware import TMA_ALIGNMENT, WARP_ROWS
+from hopper_gemm.plan.integers import ceil_div
+from hopper_gemm.plan.layout import Layout, Matrix, kernel_layout, tma_layout
 from hopper_gemm.plan.program import DISCARD, PAD, SCALES
 
 

@@ -6,20 +6,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hopper_gemm.plan.card import Card
-from hopper_gemm.plan.config import Config, cluster_of
+from hopper_gemm.plan.config import MAX_STAGES, Config, cluster_of
+from hopper_gemm.plan.dtypes import ITEM_BYTES, SPLIT_PRODUCTS
 from hopper_gemm.plan.gemm import outputs, scales
-from hopper_gemm.plan.gemm.problem import MAX_SIZE, Problem
-from hopper_gemm.plan.gemm.schedule import Divisor, Launch, Schedule, ceil_div
-from hopper_gemm.plan.gemm.spec import (
-    ITEM_BYTES,
-    MAX_CUT_TILES,
-    MAX_STAGES,
-    SPLIT_PRODUCTS,
-    WGMMA_ROWS,
-    GemmArguments,
-    GemmSpec,
-)
+from hopper_gemm.plan.gemm.problem import Problem
+from hopper_gemm.plan.gemm.schedule import Launch, Schedule
+from hopper_gemm.plan.gemm.spec import MAX_CUT_TILES, GemmArguments, GemmSpec
 from hopper_gemm.plan.gemm.staging import Operands, stage
+from hopper_gemm.plan.hardware import WGMMA_ROWS
+from hopper_gemm.plan.integers import Divisor, ceil_div
+from hopper_gemm.plan.layout import MAX_SIZE
 from hopper_gemm.plan.repack import RepackSpec
 
 MAX_WORKSPACE_BYTES = 64 << 20

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 
 from hopper_gemm.plan.card import CLUSTER_SIZES, Card
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.float8.blocks import FLOAT8_MAX
+from hopper_gemm.plan.dtypes import FLOAT8_MAX, ITEM_BYTES
 from hopper_gemm.plan.gemm import cost
 from hopper_gemm.plan.gemm.plan import check_sizes, resident_workers, spec_maker
 from hopper_gemm.plan.gemm.problem import Problem
-from hopper_gemm.plan.gemm.schedule import ceil_div
-from hopper_gemm.plan.gemm.spec import ITEM_BYTES
 from hopper_gemm.plan.gemm.staging import Operands, stage
+from hopper_gemm.plan.integers import ceil_div
 from hopper_gemm.plan.program import PLAIN
 
 # Each is one kernel to compile, so the list is short.

@@ -4,44 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hopper_gemm.plan.float8.blocks import FLOAT8_MAX
-from hopper_gemm.plan.gemm.spec import TMA_ALIGNMENT, Layout, ScaleGrid
+from hopper_gemm.plan.dtypes import FLOAT8_MAX
+from hopper_gemm.plan.gemm.spec import ScaleGrid
+from hopper_gemm.plan.layout import MAX_SIZE, Matrix, View, broadcast_layout, coalesce
 from hopper_gemm.plan.program import PLAIN, Program
-
-# TMA's coordinates are signed 32-bit integers, and edge tiles reach past the matrix.
-MAX_SIZE = 2**31 - 2**12
-
-
-class View(NamedTuple):
-    """All that planning needs to know about a tensor."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    aligned: bool = True  # whether its first element lies on a multiple of 16 bytes
-
-    @staticmethod
-    def contiguous(shape: Sequence[int]) -> "View":
-        strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return View(tuple(shape), tuple(strides))
-
-
-class Matrix(NamedTuple):
-    layout: Layout
-    aligned: bool
-
-    def transposed(self) -> "Matrix":
-        return Matrix(self.layout.transposed(), self.aligned)
-
-    def is_row_major(self, item_bytes: int) -> bool:
-        """Whether it consists of contiguous rows that each start on 16 bytes, as TMA needs."""
-        rows, cols, row_stride, col_stride, _, batch_strides = self.layout
-        strides = (row_stride, *batch_strides) if rows > 1 else batch_strides
-        return (
-            self.aligned
-            and (col_stride == 1 or cols == 1)
-            and (row_stride >= cols or rows == 1)
-            and all(stride * item_bytes % TMA_ALIGNMENT == 0 for stride in strides)
-        )
 
 
 class Problem(NamedTuple):
@@ -181,32 +147,6 @@ def product_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
             )
         batch.append(b_size if a_size == 1 else a_size)
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
-
-
-def broadcast_layout(view: View, batch: tuple[int, ...]) -> Layout:
-    own = list(zip(view.shape[:-2], view.strides[:-2], strict=True))
-    strides = [stride if size > 1 else 0 for size, stride in reversed(own)]
-    strides += [0] * (len(batch) - len(own))
-    rows, cols = view.shape[-2:]
-    return Layout(rows, cols, view.strides[-2], view.strides[-1], batch[::-1], tuple(strides))
-
-
-def coalesce(layouts: Sequence[Layout]) -> list[Layout]:
-    """Drops batch axes of size 1, and merges neighbours that are one run in every layout."""
-    axes: list[tuple[int, list[int]]] = []
-    for axis, size in enumerate(layouts[0].batches):
-        strides = [layout.batch_strides[axis] for layout in layouts]
-        if size == 1:
-            continue
-        if axes and strides == [axes[-1][0] * stride for stride in axes[-1][1]]:
-            axes[-1] = (axes[-1][0] * size, axes[-1][1])
-        else:
-            axes.append((size, strides))
-    sizes = tuple(size for size, _ in axes)
-    return [
-        layout._replace(batches=sizes, batch_strides=tuple(strides[index] for _, strides in axes))
-        for index, layout in enumerate(layouts)
-    ]
 
 
 def _expanded(view: View, shape: tuple[int, ...]) -> View:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hopper_gemm.plan.gemm.problem import Problem
-from hopper_gemm.plan.gemm.schedule import Schedule, ceil_div
+from hopper_gemm.plan.gemm.schedule import Schedule
 from hopper_gemm.plan.gemm.spec import GemmSpec, PackedScales, ScaleGrid
+from hopper_gemm.plan.integers import ceil_div
 
 THREADS = 256
 

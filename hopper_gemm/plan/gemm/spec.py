@@ -11,100 +11,27 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from hopper_gemm.plan.card import CLUSTER_SIZES
-from hopper_gemm.plan.float8.blocks import FLOAT8_MAX
-from hopper_gemm.plan.gemm.schedule import Launch, Schedule, ceil_div
+from hopper_gemm.plan.dtypes import FLOAT8_MAX, ITEM_BYTES, SHORT_NAMES, dtype_name
+from hopper_gemm.plan.gemm.schedule import Launch, Schedule
+from hopper_gemm.plan.hardware import (
+    BARRIER_BYTES,
+    CORE_LINES,
+    SMEM_BYTES,
+    WARP,
+    WARP_ROWS,
+    WARPGROUP,
+    WGMMA_ROWS,
+    swizzle_span,
+)
+from hopper_gemm.plan.integers import ceil_div
+from hopper_gemm.plan.layout import Layout
 from hopper_gemm.plan.program import DISCARD, PLAIN, SCALES, Program
+from hopper_gemm.plan.tiles import OperandTile
 
-ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "tfloat32": 4}
-ITEM_BYTES |= dict.fromkeys(FLOAT8_MAX, 1)
-SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "tfloat32": "tf32"}
-SHORT_NAMES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-
-WARP = 32
-WARPGROUP = 128
-WARP_ROWS = 16  # rows of a WGMMA's result that one warp holds
-WGMMA_ROWS = 64
-CORE_LINES = 8  # a swizzle pattern repeats after this many lines
-SMEM_BYTES = 227 * 1024
-TMA_ALIGNMENT = 16
-BATCH_RANK = 2  # of the GEMM's tensor maps
-BARRIER_BYTES = 8
-MAX_STAGES = 16
 MAX_TILE_WARPS = 12
 MAX_CUT_TILES = 256  # sizes a set of Stream-K counters
-SPLIT_PRODUCTS = 6  # of the nine products of two fp32 values, each split into three bf16 terms
 BLOCK_WARPS = 16  # that finish a 256x256 block of the output, and exchange their absmax
 EXCHANGE_BYTES = 2 * (BARRIER_BYTES + 4 * BLOCK_WARPS)
-
-
-def dtype_name(a: str, b: str) -> str:
-    return SHORT_NAMES[a] + (SHORT_NAMES[b] if b != a else "")
-
-
-def swizzle_span(row_bytes: int) -> int:
-    """The widest swizzle that divides a row. The wider it is, the longer TMA's reads."""
-    return next(span for span in (128, 64, 32, 16) if row_bytes % span == 0)
-
-
-@dataclass(frozen=True)
-class OperandTile:
-    """One stage of an operand in shared memory.
-
-    Its contiguous dimension is cut into panels, one swizzle span wide, that lie one after another.
-    """
-
-    extent: int  # along M for A, along N for B
-    depth: int
-    dtype: str
-    k_major: bool
-    parts: int = 1  # a gated B comes from two matrices, which each fill half of the extent
-
-    @cached_property
-    def item_bytes(self) -> int:
-        return ITEM_BYTES[self.dtype]
-
-    @cached_property
-    def lines(self) -> int:
-        """Of each part."""
-        return self.extent // self.parts if self.k_major else self.depth
-
-    @cached_property
-    def line_bytes(self) -> int:
-        return self.bytes // self.parts // self.lines
-
-    @cached_property
-    def bytes(self) -> int:
-        return self.extent * self.depth * self.item_bytes
-
-    @cached_property
-    def span(self) -> int:
-        return swizzle_span(self.line_bytes)
-
-    @cached_property
-    def panel_bytes(self) -> int:
-        return (self.extent if self.k_major else self.depth) * self.span
-
-    @cached_property
-    def part_bytes(self) -> int:
-        """From the start of one part to that of the next."""
-        return self.lines * (self.span if self.k_major else self.line_bytes)
-
-    @cached_property
-    def max_sharers(self) -> int:
-        """How many CTAs can each load a slice of whole swizzle patterns."""
-        return math.gcd(self.lines // CORE_LINES, max(CLUSTER_SIZES))
-
-    def lines_for(self, rows: int, sharers: int) -> int:
-        """How many lines each of `sharers` CTAs loads, where the operand has `rows` rows.
-
-        TMA fills zeros past a matrix four times more slowly than it loads. So an operand shorter
-        than its tile leaves the rest unloaded: what lies there reaches no stored result.
-        """
-        lines = self.lines // sharers
-        if not self.k_major:
-            return lines
-        return min(lines, rows, ceil_div(rows, sharers * CORE_LINES) * CORE_LINES)
 
 
 class Input(NamedTuple):
@@ -319,20 +246,6 @@ class GemmSpec:
     def _buffer_bytes(self) -> int:
         warps = self.consumers * WARPGROUP // WARP
         return warps * len(self.epilogue.program.matrices) * self.chunk_bytes
-
-
-class Layout(NamedTuple):
-    """A batch of strided matrices. Strides count elements, and batches run innermost first."""
-
-    rows: int
-    cols: int
-    row_stride: int
-    col_stride: int
-    batches: Sequence[int] = ()  # the DSL would read `tuple[int, ...]` as a pair
-    batch_strides: Sequence[int] = ()
-
-    def transposed(self) -> "Layout":
-        return Layout(self.cols, self.rows, self.col_stride, self.row_stride, *self[4:])
 
 
 class ScaleGrid(NamedTuple):

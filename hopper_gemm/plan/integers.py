@@ -1,0 +1,36 @@
+"""Integer arithmetic without branches, which runs on `int` and traces on the DSL's integers."""
+
+from typing import NamedTuple
+
+
+def select(condition: bool, if_true: int, if_false: int) -> int:
+    return if_true * condition + if_false * (1 - condition)
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return (numerator + denominator - 1) // denominator
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+class Divisor(NamedTuple):
+    """Divides by one multiplication. The GPU's own division takes ten times as long."""
+
+    value: int
+    multiplier: int
+    shift: int
+
+    @staticmethod
+    def of(value: int) -> "Divisor":
+        shift = 31 + (value - 1).bit_length()
+        return Divisor(value, ceil_div(1 << shift, value), shift)
+
+    def divmod(self, numerator: int) -> tuple[int, int]:
+        """Exact below 2^31. Traced, the product has 64 bits, and `type` narrows it again."""
+        quotient = type(numerator)(numerator * self.multiplier >> self.shift)
+        return quotient, numerator - quotient * self.value
+
+    def floor(self, numerator: int) -> int:
+        return self.divmod(numerator)[0]

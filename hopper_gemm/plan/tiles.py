@@ -1,0 +1,70 @@
+"""How tiles lie in shared memory."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from hopper_gemm.plan.card import CLUSTER_SIZES
+from hopper_gemm.plan.dtypes import ITEM_BYTES
+from hopper_gemm.plan.hardware import CORE_LINES, swizzle_span
+from hopper_gemm.plan.integers import ceil_div
+
+
+@dataclass(frozen=True)
+class OperandTile:
+    """One stage of an operand in shared memory.
+
+    Its contiguous dimension is cut into panels, one swizzle span wide, that lie one after another.
+    """
+
+    extent: int  # along M for A, along N for B
+    depth: int
+    dtype: str
+    k_major: bool
+    parts: int = 1  # a gated B comes from two matrices, which each fill half of the extent
+
+    @cached_property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @cached_property
+    def lines(self) -> int:
+        """Of each part."""
+        return self.extent // self.parts if self.k_major else self.depth
+
+    @cached_property
+    def line_bytes(self) -> int:
+        return self.bytes // self.parts // self.lines
+
+    @cached_property
+    def bytes(self) -> int:
+        return self.extent * self.depth * self.item_bytes
+
+    @cached_property
+    def span(self) -> int:
+        return swizzle_span(self.line_bytes)
+
+    @cached_property
+    def panel_bytes(self) -> int:
+        return (self.extent if self.k_major else self.depth) * self.span
+
+    @cached_property
+    def part_bytes(self) -> int:
+        """From the start of one part to that of the next."""
+        return self.lines * (self.span if self.k_major else self.line_bytes)
+
+    @cached_property
+    def max_sharers(self) -> int:
+        """How many CTAs can each load a slice of whole swizzle patterns."""
+        return math.gcd(self.lines // CORE_LINES, max(CLUSTER_SIZES))
+
+    def lines_for(self, rows: int, sharers: int) -> int:
+        """How many lines each of `sharers` CTAs loads, where the operand has `rows` rows.
+
+        TMA fills zeros past a matrix four times more slowly than it loads. So an operand shorter
+        than its tile leaves the rest unloaded: what lies there reaches no stored result.
+        """
+        lines = self.lines // sharers
+        if not self.k_major:
+            return lines
+        return min(lines, rows, ceil_div(rows, sharers * CORE_LINES) * CORE_LINES)
