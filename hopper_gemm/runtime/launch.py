@@ -1,10 +1,12 @@
 """Plans, bound to their compiled kernels. All that can be done once is done here, not per call."""
 
+from itertools import islice
 from typing import Any
 
 import torch
 
 from hopper_gemm.plan.float8.quantize import QuantizeArguments, QuantizeSpec
+from hopper_gemm.plan.gemm.addresses import Addresses
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.gemm.scales import Packing
 from hopper_gemm.plan.repack import Copy
@@ -70,9 +72,14 @@ class BoundGemm:
         self._workspace_bytes = plan.workspace_bytes
         self._is_atomic = plan.spec.atomic
         self._device = device
+        self._spec = plan.spec
 
     def __call__(self, stream: int, a: int, b: int, out: int, more: Any) -> None:
-        """Takes addresses. `more` is `gemm_launch.launch`'s, but with each operand's own scales."""
+        """Runs the GEMM on these addresses.
+
+        `more` is None, or has the addresses of any second B, of each operand's scales, and of the
+        epilogue's inputs, further matrices and partial results; and then its scalars.
+        """
         # Freed on return. PyTorch hands the memory on only to later work on the same stream.
         scratch: list[torch.Tensor] = []
         if self._swaps:
@@ -91,7 +98,18 @@ class BoundGemm:
             if self._is_atomic:
                 workspace.zero_()
             partials, arrivals = workspace.data_ptr(), counters.address(self._device, stream)
-        self._launch(self._arguments, a, b, out, more, partials, arrivals, stream)
+        if more is None:
+            named, scalars = Addresses(a, (b,), (out,), (), (), 0, partials, arrivals), []
+        else:
+            rest, epilogue = iter(more), self._spec.epilogue
+            b_parts = (b, *islice(rest, self._spec.b.parts - 1))
+            scales = next(rest) if self._packing else 0
+            inputs = tuple(islice(rest, len(epilogue.inputs)))
+            outs = (out, *islice(rest, len(epilogue.program.matrices) - 1))
+            reductions = tuple(islice(rest, len(epilogue.program.reductions)))
+            named = Addresses(a, b_parts, outs, inputs, reductions, scales, partials, arrivals)
+            scalars = list(rest)
+        self._launch(self._arguments, *named.flatten(), *scalars, stream)
 
 
 def launch_on(device: int, kernel: compiler.Kernel, *arguments: Any) -> None:

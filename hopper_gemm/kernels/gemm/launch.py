@@ -5,7 +5,6 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Constexpr, Float32, Int64
 
 from hopper_gemm.device import tma
@@ -16,6 +15,7 @@ from hopper_gemm.kernels.gemm.fixup import Workspace
 from hopper_gemm.kernels.gemm.kernel import gemm
 from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.plan.dtypes import ITEM_BYTES
+from hopper_gemm.plan.gemm.addresses import Addresses, address_count
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
 from hopper_gemm.plan.gemm.spec import GemmArguments, GemmSpec, PackedScales
 from hopper_gemm.plan.hardware import TMA_ALIGNMENT, WARP_ROWS
@@ -25,28 +25,16 @@ from hopper_gemm.plan.tiles import OperandTile
 
 
 @cute.jit
-def launch(
-    spec: Constexpr[GemmSpec],
-    arguments: GemmArguments,
-    a: Int64,
-    b: Int64,
-    out: Int64,
-    more: Any,
-    partials: Int64,
-    counters: Int64,
-    stream: CUstream,
-) -> None:
-    """`more` is None, or has the addresses of any second B, of any packed scales, and of the other
-    layouts in `arguments`; and then the epilogue's scalars.
-    """
+def launch(spec: Constexpr[GemmSpec], arguments: GemmArguments, *of_call: Any) -> None:
+    """Runs one GEMM. `of_call` is its flattened `Addresses`, the epilogue's scalars, the stream."""
     gemm.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
-    schedule, workspace = arguments.schedule, Workspace(partials, counters)
-    b_parts, scales, epilogue = _unpack(arguments, b, out, more)
+    schedule, stream = arguments.schedule, of_call[-1]
+    a, b_parts, scales, epilogue, workspace = bind(spec, arguments, of_call[:-1])
     out_maps = _out_maps(spec, epilogue.matrices)
     for index in cutlass.range(arguments.launches):
         own = _either(index == 0, arguments.first, arguments.second)
         maps = tma.Maps(
-            _operand_map(Strided(a, arguments.a), spec.a, own.a_lines),
+            _operand_map(a, spec.a, own.a_lines),
             [_operand_map(part, spec.b, own.b_lines) for part in b_parts],
             out_maps,
         )
@@ -63,29 +51,46 @@ def launch(
 
 def signature(spec: GemmSpec) -> tuple[Any, ...]:
     """`launch`'s arguments up to the stream, as stand-ins that give their types."""
-    program, layout, address = spec.epilogue.program, typed(Layout), Int64(0)
-    counts = spec.b.parts, len(spec.epilogue.inputs), len(program.matrices), len(program.reductions)
-    groups = [(layout,) * count for count in counts]
-    groups.insert(1, (typed(PackedScales),) * len(spec.scale_runs))
-    arguments = GemmArguments._make([layout, *groups, *map(typed, (Schedule, int, Launch, Launch))])
-    more = (address,) * (sum(counts) - 2 + bool(spec.scale_runs)) + (Float32(0),) * program.scalars
-    return spec, arguments, *[address] * 3, more or None, address, address
+    program, layout = spec.epilogue.program, typed(Layout)
+    arguments = GemmArguments(
+        a=layout,
+        b=(layout,) * spec.b.parts,
+        scales=(typed(PackedScales),) * len(spec.scale_runs),
+        inputs=(layout,) * len(spec.epilogue.inputs),
+        matrices=(layout,) * len(program.matrices),
+        partials=(layout,) * len(program.reductions),
+        schedule=typed(Schedule),
+        launches=typed(int),
+        first=typed(Launch),
+        second=typed(Launch),
+    )
+    addresses, scalars = [Int64(0)] * address_count(spec), [Float32(0)] * program.scalars
+    return spec, arguments, *addresses, *scalars
 
 
-def _unpack(
-    arguments: GemmArguments, b: Int64, out: Int64, more: Sequence[Any] | None
-) -> tuple[list[Strided], Scales, EpilogueArguments]:
-    rest = iter(more or ())
+def bind(
+    spec: GemmSpec, arguments: GemmArguments, numbers: Sequence[Any]
+) -> tuple[Strided, list[Strided], Scales, EpilogueArguments, Workspace]:
+    """Pairs each address with its layout. `numbers` has the addresses, and then the scalars."""
 
-    def take(layouts: Sequence[Layout], *first: Int64) -> list[Strided]:
-        addresses = [*first, *(next(rest) for _ in layouts[len(first) :])]
-        return list(map(Strided, addresses, layouts))
+    def tensors(addresses: Sequence[Int64], layouts: Sequence[Layout]) -> list[Strided]:
+        return [Strided(*pair) for pair in zip(addresses, layouts, strict=True)]
 
-    b_parts = take(arguments.b, b)
-    scales = Scales(next(rest) if arguments.scales else Int64(0), arguments.scales)
-    inputs = take(arguments.inputs)
-    matrices, partials = take(arguments.matrices, out), take(arguments.partials)
-    return b_parts, scales, EpilogueArguments(inputs, list(rest), matrices, partials)
+    count = address_count(spec)
+    addresses = Addresses.unflatten(spec, numbers[:count])
+    epilogue = EpilogueArguments(
+        inputs=tensors(addresses.inputs, arguments.inputs),
+        scalars=list(numbers[count:]),
+        matrices=tensors(addresses.out, arguments.matrices),
+        partials=tensors(addresses.reductions, arguments.partials),
+    )
+    return (
+        Strided(addresses.a, arguments.a),
+        tensors(addresses.b, arguments.b),
+        Scales(addresses.scales, arguments.scales),
+        epilogue,
+        Workspace(addresses.workspace, addresses.counters),
+    )
 
 
 def _either(is_first: Boolean, first: Launch, second: Launch) -> Launch:

@@ -1,0 +1,51 @@
+"""The addresses of one call of the GEMM, by name.
+
+They cross into compiled code as separate arguments, since TVM FFI takes 0.3 us to convert a tuple
+and 0.65 us to convert this record. `flatten` and `unflatten` are the two sides of that crossing,
+and nothing else knows the order.
+"""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from hopper_gemm.plan.gemm.spec import GemmSpec
+
+
+class Addresses(NamedTuple):
+    """Where a call's tensors lie, as the kernel takes them: after any swap or repacking."""
+
+    a: int
+    b: Sequence[int]  # of each part
+    out: Sequence[int]  # the result, then the further output matrices
+    inputs: Sequence[int]  # the epilogue's
+    reductions: Sequence[int]  # their partial results
+    scales: int  # the packed block scales, or 0
+    workspace: int  # Stream-K's partial sums, or 0
+    counters: int  # Stream-K's, or 0
+
+    def flatten(self) -> tuple[int, ...]:
+        """Every address, in the order of the fields."""
+        a, b, out, inputs, reductions, scales, workspace, counters = self
+        return a, *b, *out, *inputs, *reductions, scales, workspace, counters
+
+    @staticmethod
+    def unflatten(spec: GemmSpec, flat: Sequence[int]) -> "Addresses":
+        """The inverse of `flatten`, for a call of this kernel."""
+        a, *middle, scales, workspace, counters = flat
+        rest = iter(middle)
+        b, out, inputs, reductions = (tuple(islice(rest, length)) for length in _lengths(spec))
+        return Addresses(a, b, out, inputs, reductions, scales, workspace, counters)
+
+
+def address_count(spec: GemmSpec) -> int:
+    """How many addresses a call of this kernel flattens to."""
+    lengths = _lengths(spec)
+    single_addresses = len(Addresses._fields) - len(lengths)
+    return single_addresses + sum(lengths)
+
+
+def _lengths(spec: GemmSpec) -> tuple[int, int, int, int]:
+    """The lengths of `b`, `out`, `inputs` and `reductions`."""
+    program = spec.epilogue.program
+    return spec.b.parts, len(program.matrices), len(spec.epilogue.inputs), len(program.reductions)
