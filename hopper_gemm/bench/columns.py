@@ -2,7 +2,7 @@
 
 import re
 
-from hopper_gemm.plan.problem import MAX_SIZE
+from hopper_gemm.plan.layout import MAX_SIZE
 
 SIZES = ("m", "n", "k")
 LAYOUTS = ("nn", "nt", "tn", "tt")

@@ -13,8 +13,8 @@ from hopper_gemm.ops.checks import check_broadcast, check_like, check_product, c
 from hopper_gemm.ops.options import limits
 from hopper_gemm.ops.scales import Scaled
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.float8 import Quantization, scales_shape
-from hopper_gemm.plan.problem import product_shape
+from hopper_gemm.plan.float8.blocks import Quantization, scales_shape
+from hopper_gemm.plan.gemm.problem import product_shape
 from hopper_gemm.plan.program import FULL, SCALES, STORE
 
 Signature = list[tuple[tuple[int, ...], torch.dtype]]  # the shape and dtype of each output

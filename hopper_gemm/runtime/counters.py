@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from hopper_gemm.plan.spec import MAX_CUT_TILES, MAX_TILE_WARPS
+from hopper_gemm.plan.gemm.spec import MAX_CUT_TILES, MAX_TILE_WARPS
 from hopper_gemm.runtime import driver
 
 _SET_BYTES = MAX_CUT_TILES * MAX_TILE_WARPS * 4

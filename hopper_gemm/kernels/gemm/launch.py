@@ -1,0 +1,117 @@
+"""The GEMM's host side: it encodes the tensor maps, and launches the kernel once or twice."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Float32, Int64
+
+from hopper_gemm.device import tma
+from hopper_gemm.device.arguments import typed
+from hopper_gemm.device.memory import Strided
+from hopper_gemm.kernels.gemm.epilogue import EpilogueArguments
+from hopper_gemm.kernels.gemm.fixup import Workspace
+from hopper_gemm.kernels.gemm.kernel import gemm
+from hopper_gemm.kernels.gemm.scales import Scales
+from hopper_gemm.plan.dtypes import ITEM_BYTES
+from hopper_gemm.plan.gemm.addresses import Addresses, address_count
+from hopper_gemm.plan.gemm.schedule import Launch, Schedule
+from hopper_gemm.plan.gemm.spec import GemmArguments, GemmSpec, PackedScales
+from hopper_gemm.plan.hardware import TMA_ALIGNMENT, WARP_ROWS
+from hopper_gemm.plan.integers import round_up, select
+from hopper_gemm.plan.layout import Layout
+from hopper_gemm.plan.tiles import OperandTile
+
+
+@cute.jit
+def launch(spec: Constexpr[GemmSpec], arguments: GemmArguments, *of_call: Any) -> None:
+    """Runs one GEMM. `of_call` is its flattened `Addresses`, the epilogue's scalars, the stream."""
+    gemm.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
+    schedule, stream = arguments.schedule, of_call[-1]
+    a, b_parts, scales, epilogue, workspace = bind(spec, arguments, of_call[:-1])
+    out_maps = _out_maps(spec, epilogue.matrices)
+    for index in cutlass.range(arguments.launches):
+        own = _either(index == 0, arguments.first, arguments.second)
+        maps = tma.Maps(
+            _operand_map(a, spec.a, own.a_lines),
+            [_operand_map(part, spec.b, own.b_lines) for part in b_parts],
+            out_maps,
+        )
+        gemm(spec, maps, scales, epilogue, workspace, schedule, own).launch(
+            grid=(own.workers, schedule.block_m, schedule.block_n),
+            block=(spec.threads, 1, 1),
+            cluster=(1, own.cluster_m, own.cluster_n),
+            smem=spec.smem_bytes,
+            min_blocks_per_mp=1,
+            use_pdl=True,
+            stream=stream,
+        )
+
+
+def signature(spec: GemmSpec) -> tuple[Any, ...]:
+    """`launch`'s arguments up to the stream, as stand-ins that give their types."""
+    program, layout = spec.epilogue.program, typed(Layout)
+    arguments = GemmArguments(
+        a=layout,
+        b=(layout,) * spec.b.parts,
+        scales=(typed(PackedScales),) * len(spec.scale_runs),
+        inputs=(layout,) * len(spec.epilogue.inputs),
+        matrices=(layout,) * len(program.matrices),
+        partials=(layout,) * len(program.reductions),
+        schedule=typed(Schedule),
+        launches=typed(int),
+        first=typed(Launch),
+        second=typed(Launch),
+    )
+    addresses, scalars = [Int64(0)] * address_count(spec), [Float32(0)] * program.scalars
+    return spec, arguments, *addresses, *scalars
+
+
+def bind(
+    spec: GemmSpec, arguments: GemmArguments, numbers: Sequence[Any]
+) -> tuple[Strided, list[Strided], Scales, EpilogueArguments, Workspace]:
+    """Pairs each address with its layout. `numbers` has the addresses, and then the scalars."""
+
+    def tensors(addresses: Sequence[Int64], layouts: Sequence[Layout]) -> list[Strided]:
+        return [Strided(*pair) for pair in zip(addresses, layouts, strict=True)]
+
+    count = address_count(spec)
+    addresses = Addresses.unflatten(spec, numbers[:count])
+    epilogue = EpilogueArguments(
+        inputs=tensors(addresses.inputs, arguments.inputs),
+        scalars=list(numbers[count:]),
+        matrices=tensors(addresses.out, arguments.matrices),
+        partials=tensors(addresses.reductions, arguments.partials),
+    )
+    return (
+        Strided(addresses.a, arguments.a),
+        tensors(addresses.b, arguments.b),
+        Scales(addresses.scales, arguments.scales),
+        epilogue,
+        Workspace(addresses.workspace, addresses.counters),
+    )
+
+
+def _either(is_first: Boolean, first: Launch, second: Launch) -> Launch:
+    return Launch(*(select(is_first, *pair) for pair in zip(first, second, strict=True)))
+
+
+def _operand_map(operand: Strided, tile: OperandTile, lines: int) -> tma.TensorMap:
+    row_major = operand.layout if tile.k_major else operand.layout.transposed()
+    return tma.tensor_map(operand.address, tile.dtype, row_major, lines, tile.span)
+
+
+def _out_maps(spec: GemmSpec, matrices: Sequence[Strided]) -> list[tma.TensorMap]:
+    unit = TMA_ALIGNMENT // ITEM_BYTES[spec.out_dtype]  # rows that end within one may be padded
+    return [
+        tma.tensor_map(
+            address,
+            spec.out_dtype,
+            layout._replace(cols=round_up(layout.cols, unit)),
+            WARP_ROWS,
+            spec.chunk_span,
+        )
+        for address, layout in matrices
+        if spec.tma_store
+    ]
