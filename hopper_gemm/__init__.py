@@ -7,11 +7,11 @@ Everything else may change.
 import torch as _torch
 
 from hopper_gemm import epilogues, nn
-from hopper_gemm.ops import flops as _flops  # noqa: F401
 from hopper_gemm.ops.addmm import addmm
 from hopper_gemm.ops.classifier.cross_entropy import cross_entropy, fused_classifier
 from hopper_gemm.ops.classifier.linear_cross_entropy import linear_cross_entropy
 from hopper_gemm.ops.explain import explain, supports
+from hopper_gemm.ops.flops import MATMUL_OPS
 from hopper_gemm.ops.linear import linear
 from hopper_gemm.ops.matmul import matmul
 from hopper_gemm.ops.options import options
@@ -25,6 +25,7 @@ if _torch.distributed.is_available():
 
 __version__ = "0.1.0"
 __all__ = [
+    "MATMUL_OPS",
     "Config",
     "addmm",
     "cross_entropy",

@@ -182,9 +182,8 @@ def test_second_derivatives(device, ours, theirs):
         lambda x: hg.linear(x, x, activation="gelu"),
         lambda x: hg.matmul(x, x, epilogue=hg.epilogues.Gelu()),
         lambda x: hg.linear(x, x, weight_grad=torch.zeros(8, 8)),
-        hg.nn.GatedMLP(8, 8),
     ],
-    ids=["activation", "epilogue", "weight_grad", "mlp"],
+    ids=["activation", "epilogue", "weight_grad"],
 )
 def test_other_second_derivatives_are_refused(function):
     x = torch.randn(8, 8, requires_grad=True)

@@ -32,6 +32,7 @@ def test_planning_needs_the_standard_library_alone():
 
 def test_the_public_names():
     assert hg.__all__ == [
+        "MATMUL_OPS",
         "Config",
         "addmm",
         "cross_entropy",
@@ -55,6 +56,7 @@ def test_the_public_names():
         "LinearCrossEntropyLoss",
         "conversion_report",
         "convert",
+        "revert",
     ]
 
 

@@ -207,9 +207,10 @@ OPERATORS = {
         *(None, key_of(ep.Bias, ep.RowSum), [], "", False),
     ),
     "quantize": lambda new: (new(200, 136).detach(), 1, 128, "float8_e4m3fn", True),
+    "mlp_first_layer": lambda new: (new(24, 40), new(32, 40), None, new(32), "relu", ""),
     "mlp_second_layer": lambda new: (
-        *(new(24, 32).detach(), new(24, 32), new(40, 32), None, new(32)),
-        *("relu", ""),
+        *(new(24, 32).detach(), new(24, 32), new(40, 32), None),
+        *("relu", True, ""),
     ),
     "mlp_gradient": lambda new: (
         *(new(*shape).detach() for shape in [(24, 40), (40, 32), (24, 32)]),

@@ -1,8 +1,9 @@
 """Modules that run on our kernels, and `convert`, which puts them into a model."""
 
-from hopper_gemm.nn.conversion import conversion_report, convert
+from hopper_gemm.nn.conversion import convert, revert
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
 from hopper_gemm.nn.modules import Float8Linear, GatedMLP, Linear
+from hopper_gemm.nn.report import conversion_report
 
 __all__ = [
     "Float8Linear",
@@ -11,4 +12,5 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "conversion_report",
     "convert",
+    "revert",
 ]

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from hopper_gemm.nn.fusing import bypass_obstacle
 from hopper_gemm.nn.modules import Linear
 from hopper_gemm.ops.classifier.arguments import check_shaping, checked_settings
 from hopper_gemm.ops.classifier.linear_cross_entropy import linear_cross_entropy
+from hopper_gemm.ops.classifier.logits import layer_cross_entropy
 
 _SETTINGS = (
     "reduction",
@@ -25,7 +27,8 @@ class LinearCrossEntropyLoss(nn.Module):
     """A linear layer and its loss in one, with the state dict of PyTorch's module of this name.
 
     The arguments mean what those of `linear_cross_entropy` do. `self.linear` gives the logits, and
-    its weight may be tied to an embedding.
+    its weight may be tied to an embedding. While that layer has an adapter, a hook or the like, it
+    is called, and its logits take memory.
     """
 
     weight: torch.Tensor | None
@@ -67,15 +70,25 @@ class LinearCrossEntropyLoss(nn.Module):
 
     def forward(self, input: torch.Tensor, target: torch.Tensor, **arguments: Any) -> Any:
         """`arguments` go to `linear_cross_entropy`: `token_weight`, say, or a `return_` flag."""
+        arguments = {name: getattr(self, name) for name in _SETTINGS} | arguments
+        if self._obstacle(input):
+            classes = self.num_classes, *self.out_features
+            return layer_cross_entropy(
+                self.linear, input, target, classes, self.weight, **arguments
+            )
         weight: torch.Tensor = self.linear.weight
         bias: torch.Tensor | None = self.linear.bias
         if self.out_features:
             shape = (self.num_classes, *self.out_features)
             weight, bias = weight.unflatten(0, shape), bias if bias is None else bias.view(shape)
-        own = {name: getattr(self, name) for name in _SETTINGS}
         return linear_cross_entropy(
-            input, weight, target, linear_bias=bias, weight=self.weight, **{**own, **arguments}
+            input, weight, target, linear_bias=bias, weight=self.weight, **arguments
         )
+
+    def _obstacle(self, input: torch.Tensor | None = None) -> str:
+        if getattr(self.linear, "_float8", ""):
+            return "its linear runs in FP8"
+        return bypass_obstacle(self, ("linear",), (Linear, nn.Linear), input)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in _SETTINGS)

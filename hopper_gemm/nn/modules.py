@@ -2,8 +2,9 @@
 
 import torch
 from torch import nn
+from torch.nn import functional
 
-from hopper_gemm.nn.fusing import activation_name, can_bypass
+from hopper_gemm.nn.fusing import activation_name, is_patched, mlp_obstacle, tensor_obstacle
 from hopper_gemm.ops.float8 import DEFAULT_RECIPE, check_recipe
 from hopper_gemm.ops.linear import linear_in
 from hopper_gemm.ops.mlp import mlp
@@ -14,22 +15,53 @@ GATES = {"silu": "swiglu", "gelu": "geglu"}  # by the activation that the gate p
 class Linear(nn.Linear):
     """`torch.nn.Linear` on our kernels, with the same parameters and state dict.
 
+    A call that our kernels cannot stand in for, as on a tensor subclass, is left to PyTorch.
     Set `weight_grad` to an fp32 tensor, and backward adds the weight's gradient to that instead.
     """
 
+    __jit_ignored_attributes__ = ("weight_grad",)
     weight_grad: torch.Tensor | None = None
     _float8 = ""  # the recipe
+    _replaces = nn.Linear
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._own_float8 = ""  # what `revert` goes back to. A converted layer has none.
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return linear_in(self._float8, input, self.weight, self.bias, None, None, self.weight_grad)
+        if not torch.jit.is_scripting():
+            if self.weight_grad is None and is_patched(nn.Linear):
+                return super().forward(input)
+            weight, bias = self.weight, self.bias  # once: a parametrization runs at each read
+            if self.weight_grad is None and tensor_obstacle(input, weight, bias):
+                return functional.linear(input, weight, bias)
+            return linear_in(self._float8, input, weight, bias, None, None, self.weight_grad)
+        return functional.linear(input, self.weight, self.bias)
+
+    def __prepare_scriptable__(self) -> "Linear":
+        if self._float8 or self.weight_grad is not None:
+            raise RuntimeError(
+                "TorchScript cannot run a layer in FP8, or with a weight_grad. Call "
+                "hopper_gemm.nn.revert(model) first, or use torch.nn.Linear for that layer."
+            )
+        return self
 
 
 class Float8Linear(Linear):
     """`Linear` whose three GEMMs run in FP8. Parameters, results and gradients keep their dtype.
 
     Each operand is scaled from its own values as it is used: there is nothing to calibrate, and
-    the state dict is `torch.nn.Linear`'s. `recipe` says what shares a scale: a "tile" of 256x256, a
-    "block" of 1x128 (in the weight, 128x128), or a "row".
+    the state dict is `torch.nn.Linear`'s. `recipe` says what shares a scale. By default it is a
+    "row", and a token's result depends on no other token. A "block" is 1x128 (in the weight,
+    128x128). A "tile" of 256x256 shares a scale among 256 tokens, so a causal model sees its
+    future.
     """
 
     def __init__(
@@ -44,7 +76,7 @@ class Float8Linear(Linear):
     ) -> None:
         check_recipe("recipe", recipe)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._float8 = recipe
+        self._float8 = self._own_float8 = recipe
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self._float8}"
@@ -75,15 +107,19 @@ class GatedMLP(nn.Module):
         self.act_fn = nn.SiLU() if activation == "swiglu" else nn.GELU()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-        activation = activation_name(self.act_fn)
-        if not (
-            activation in GATES
-            and can_bypass((Linear, Float8Linear), [gate, up, down], self.act_fn)
-            and (gate.bias is None) == (up.bias is None)
-        ):
-            result: torch.Tensor = down(self.act_fn(gate(x)) * up(x))
-            return result
-        bias = None if gate.bias is None else torch.cat([gate.bias, up.bias])
-        weights = gate.weight, up.weight, bias, down.weight, down.bias
-        return mlp(x, *weights, GATES[activation], down._float8)
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
+            if not self._obstacle(x):
+                gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+                bias = None if gate.bias is None else torch.cat([gate.bias, up.bias])
+                weights = gate.weight, up.weight, bias, down.weight, down.bias
+                return mlp(x, *weights, GATES[activation_name(self.act_fn)], down._float8)
+        result: torch.Tensor = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+        return result
+
+    def _obstacle(self, x: torch.Tensor | None = None) -> str:
+        layers = "gate_proj", "up_proj", "down_proj"
+        if why := mlp_obstacle(self, layers, (Linear, Float8Linear), "act_fn", GATES, x):
+            return why
+        if (self.gate_proj.bias is None) != (self.up_proj.bias is None):
+            return "only one of its gate_proj and up_proj has a bias"
+        return ""

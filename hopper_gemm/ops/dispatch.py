@@ -7,6 +7,8 @@ import torch
 from torch._library.custom_ops import CustomOpDef
 from torch.autograd import forward_ad
 
+from hopper_gemm.ops.casts import cached_cast
+
 Result = TypeVar("Result")
 
 _library = torch.library.Library("hopper_gemm", "IMPL")
@@ -39,6 +41,8 @@ def needs_grad(*tensors: torch.Tensor | None) -> bool:
 
 def wanted(ctx: Any) -> list[bool]:
     """`ctx.needs_input_grad`, less the gradients that this backward pass does not ask for."""
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd, whose `ctx` is in no graph
+        return list(ctx.needs_input_grad)
     nodes = (node for node, _ in ctx.next_functions if node is not None)
     return [needed and _will_run(next(nodes)) for needed in ctx.needs_input_grad]
 
@@ -120,7 +124,7 @@ def autocast(tensor: Any) -> Any:
         return tensor
     eligible = tensor.is_floating_point() and tensor.element_size() in (2, 4)
     if eligible and torch.is_autocast_enabled(tensor.device.type):
-        return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+        return cached_cast(tensor, torch.get_autocast_dtype(tensor.device.type))
     return tensor
 
 

@@ -1,4 +1,4 @@
-"""What each operator counts for in `torch.utils.flop_counter`. The formulas are given shapes."""
+"""The operators that multiply, and their formulas for `torch.utils.flop_counter`, given shapes."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,22 @@ from hopper_gemm.plan.problem import product_shape
 
 Shape = Sequence[int]
 _operators = torch.ops.hopper_gemm
+
+# Our counterparts of `aten.mm` and `aten.addmm`, for a selective checkpointing policy.
+MATMUL_OPS = frozenset(
+    getattr(_operators, name).default
+    for name in (
+        "activated_linear",
+        "addmm",
+        "fused",
+        "head_loss",
+        "head_statistics",
+        "linear",
+        "matmul",
+        "mlp_first_layer",
+        "mlp_second_layer",
+    )
+)
 
 
 @register_flop_formula([_operators.matmul, _operators.mlp_gradient])
@@ -35,7 +51,7 @@ def _linear(x: Shape, weight: Shape, *_: Any, **__: Any) -> int:
     return 2 * math.prod(x) * weight[0]
 
 
-@register_flop_formula(_operators.activated_linear)
+@register_flop_formula([_operators.activated_linear, _operators.mlp_first_layer])
 def _activated_linear(x: Shape, weight: Shape, up: Shape | None, *_: Any, **__: Any) -> int:
     return 2 * math.prod(x) * weight[0] * (1 if up is None else 2)
 

@@ -14,6 +14,7 @@ from hopper_gemm.epilogues.taps import Keep
 from hopper_gemm.ops import memo
 from hopper_gemm.ops.activations import ACTIVATIONS, GATED
 from hopper_gemm.ops.addmm import accumulate, add_product
+from hopper_gemm.ops.checkpointing import saving_first
 from hopper_gemm.ops.checks import check_addend, check_like
 from hopper_gemm.ops.dispatch import operator, refuse_second_derivatives, wanted
 from hopper_gemm.ops.float8 import for_weight_gradient, product_in
@@ -109,7 +110,7 @@ def run_linear(
     return results
 
 
-def _save_layer(
+def save_layer(
     ctx: Any,
     x: Tensor,
     weight: Tensor,
@@ -121,6 +122,7 @@ def _save_layer(
 ) -> None:
     # The buffer is not saved for backward: other layers and steps add to it meanwhile.
     ctx.layer = x.dtype, weight.stride(0) == 1, bias is not None and bias.shape, buffer, float8
+    ctx.is_pair = up is not None
     keeps_x = weight.requires_grad or (up is not None and up.requires_grad)
     ctx.save_for_backward(x if keeps_x else None, pre, *((weight, up) if x.requires_grad else ()))
 
@@ -168,9 +170,16 @@ def _plain_fake(
     return x.new_empty(shape, dtype=dtype)
 
 
+def _plain_result(
+    x: Tensor, weight: Tensor, bias: Tensor | None, _: Any, out_dtype: Any, float8: str
+) -> tuple[tuple[int, ...], torch.dtype]:
+    """The result's shape and dtype, unchecked."""
+    return (*x.shape[:-1], *weight.shape[:1]), out_dtype or x.dtype
+
+
 def _plain_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, bias, buffer, _, float8 = inputs
-    _save_layer(ctx, x, weight, None, bias, buffer, float8)
+    save_layer(ctx, x, weight, None, bias, buffer, float8)
 
 
 def _plain_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -194,7 +203,7 @@ def _activated_forward(
     return results[0], results[1] if keeps else x.new_empty(0)
 
 
-def _activated_fake(
+def activated_fake(
     x: Tensor, weight: Tensor, up: Tensor | None, bias: Tensor | None, _: Any, *options: Any
 ) -> tuple[Tensor, Tensor]:
     outputs = [*_signature(x, weight, up, bias, *options[:3]), ((0,), x.dtype)]
@@ -205,8 +214,7 @@ def _activated_fake(
 def _activated_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, weight, up, bias, buffer, _, ctx.activation, _, float8 = inputs
     ctx.set_materialize_grads(False)
-    ctx.is_pair = up is not None
-    _save_layer(ctx, x, weight, up, bias, buffer, float8, output[1])
+    save_layer(ctx, x, weight, up, bias, buffer, float8, output[1])
 
 
 def _activated_backward(
@@ -214,7 +222,6 @@ def _activated_backward(
 ) -> tuple[Tensor | None, ...]:
     refuse_second_derivatives("linear with an activation")
     x, pre, *weights = ctx.saved_tensors
-    # In an MLP the next layer has taken the derivative already, and only `grad_pre` arrives.
     if grad is not None:
         if grad.dtype in FLOAT8_NAMES:  # PyTorch's derivatives do not take it
             grad, pre = grad.float(), pre.float()
@@ -224,20 +231,32 @@ def _activated_backward(
         grad_pre = through if grad_pre is None else through + grad_pre
     if grad_pre is None:
         return (None,) * 9
-    needed = wanted(ctx)[:4]
-    if not ctx.is_pair:
-        del needed[2]
-    grad_x, grad_weight, *grad_up, grad_bias = _layer_gradients(ctx, grad_pre, x, weights, needed)
-    return grad_x, grad_weight, *(grad_up or [None]), grad_bias, *[None] * 5
+    return *pair_gradients(ctx, grad_pre, x, weights, wanted(ctx)[:4]), *[None] * 5
 
 
-plain_linear = operator(
-    "linear", _plain_forward, _plain_fake, _plain_save, _plain_backward, tensors=4
+def pair_gradients(
+    ctx: Any, grad: Tensor, x: Tensor, weights: list[Tensor], needed: list[bool]
+) -> list[Tensor | None]:
+    """The gradients of x, the weight, its partner and the bias. There may be no partner."""
+    if ctx.is_pair:
+        return _layer_gradients(ctx, grad, x, weights, needed)
+    grad_x, grad_weight, grad_bias = _layer_gradients(
+        ctx, grad, x, weights, needed[:2] + needed[3:]
+    )
+    return [grad_x, grad_weight, None, grad_bias]
+
+
+plain_linear = saving_first(
+    operator("linear", _plain_forward, _plain_fake, _plain_save, _plain_backward, tensors=4),
+    _plain_result,
+    _plain_save,
+    _plain_backward,
+    tensors=4,
 )
 activated_linear = operator(
     "activated_linear",
     _activated_forward,
-    _activated_fake,
+    activated_fake,
     _activated_save,
     _activated_backward,
     tensors=5,

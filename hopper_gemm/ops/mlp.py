@@ -2,6 +2,9 @@
 
 The first GEMM's epilogue applies the activation. In backward, the epilogue of the second layer's
 input gradient applies its derivative, and sums the first layer's bias gradient.
+
+Each layer is one node of the autograd graph, which owns that layer's parameters and whose first
+output alone has a gradient. Pipeline schedules that split the backward pass rely on both.
 """
 
 from typing import Any
@@ -12,19 +15,20 @@ from hopper_gemm.epilogues.base import key_of
 from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.epilogues.taps import ColumnSum
 from hopper_gemm.ops.activations import ACTIVATIONS, GATED
-from hopper_gemm.ops.dispatch import (
-    autocast,
-    custom_op,
-    is_plain,
-    needs_grad,
-    operator,
-    refuse_second_derivatives,
-    wanted,
-)
+from hopper_gemm.ops.checkpointing import has_saved_tensor_hooks, saving_first
+from hopper_gemm.ops.dispatch import autocast, custom_op, is_plain, needs_grad, operator, wanted
 from hopper_gemm.ops.float8 import product_in
 from hopper_gemm.ops.fusion import Fusion
-from hopper_gemm.ops.layer import activated_linear, rows, run_linear, weight_gradient
+from hopper_gemm.ops.layer import (
+    activated_fake,
+    pair_gradients,
+    rows,
+    run_linear,
+    save_layer,
+    weight_gradient,
+)
 from hopper_gemm.ops.linear import linear_in
+from hopper_gemm.ops.mm import mm
 
 Tensor = torch.Tensor
 
@@ -50,13 +54,46 @@ def mlp(
         tensors = map(autocast, (x, first, up, first_bias, second, second_bias))
         x, first, up, first_bias, second, second_bias = tensors
     # A gated layer's bias has two halves, and takes the ordinary way to its gradient.
-    summed_bias = None if activation in GATED else first_bias
-    first_bias = first_bias if summed_bias is None else summed_bias.detach()
-    hidden, pre = activated_linear(x, first, up, first_bias, None, None, activation, True, float8)
+    sums = activation not in GATED and first_bias is not None and first_bias.requires_grad
+    pre, hidden = _first_layer(x, first, up, first_bias, activation, float8)
     result: Tensor = _second_layer(
-        hidden.detach(), pre, second, second_bias, summed_bias, activation, float8
+        hidden.detach(), pre, second, second_bias, activation, sums, float8
     )
     return result
+
+
+def _first_forward(
+    x: Tensor, weight: Tensor, up: Tensor | None, bias: Tensor | None, activation: str, float8: str
+) -> tuple[Tensor, Tensor]:
+    """The values before the activation, and after it. Only the former take a gradient."""
+    hidden, pre = run_linear(x, weight, up, bias, None, float8, activation, keeps=True)
+    return pre, hidden
+
+
+def _first_fake(
+    x: Tensor, weight: Tensor, up: Tensor | None, bias: Tensor | None, activation: str, float8: str
+) -> tuple[Tensor, Tensor]:
+    hidden, pre = activated_fake(x, weight, up, bias, None, None, activation, True)
+    return pre, hidden
+
+
+def _first_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, weight, up, bias, _, float8 = inputs
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(output[1])
+    save_layer(ctx, x, weight, up, bias, None, float8)
+
+
+def _first_backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 6
+    x, _, *weights = ctx.saved_tensors
+    *needed, bias_wanted = wanted(ctx)[:4]
+    sums = getattr(grad, "_column_sums", None) if bias_wanted else None
+    *grads, grad_bias = pair_gradients(
+        ctx, grad, x, weights, [*needed, bias_wanted and sums is None]
+    )
+    return *grads, grad_bias if sums is None else sums, None, None
 
 
 def _write_gradient(
@@ -93,50 +130,79 @@ def _mlp_gradient_fake(
     )
 
 
-def _forward(
+def _second_forward(
     hidden: Tensor,
     pre: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    first_bias: Tensor | None,
     activation: str,
+    sums: bool,
     float8: str,
 ) -> Tensor:
-    """`hidden` is the activation of `pre`. The gradient goes to `pre` and `first_bias` instead."""
+    """The second layer. `hidden` is the activation of `pre`, which gets the gradient instead."""
     return run_linear(hidden, weight, None, bias, None, float8)[0]
 
 
-def _fake(hidden: Tensor, pre: Tensor, weight: Tensor, *_: Any) -> Tensor:
-    return hidden.new_empty(*hidden.shape[:-1], weight.shape[0])
+def _second_result(
+    hidden: Tensor, pre: Tensor, weight: Tensor, *_: Any
+) -> tuple[tuple[int, ...], torch.dtype]:
+    return (*hidden.shape[:-1], weight.shape[0]), hidden.dtype
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    hidden, pre, weight, _, _, ctx.activation, ctx.float8 = inputs
-    # A saved-tensor hook may keep what it is given.
-    ctx.owns_pre = torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+def _second_fake(hidden: Tensor, *others: Any) -> Tensor:
+    return hidden.new_empty(_second_result(hidden, *others)[0])
+
+
+def _second_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    hidden, pre, weight, _, ctx.activation, ctx.sums, ctx.float8 = inputs
+    ctx.owns_pre = not has_saved_tensor_hooks()  # a hook may keep what it is given
     ctx.save_for_backward(hidden if weight.requires_grad else None, pre, weight)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    refuse_second_derivatives("a fused MLP")
+def _second_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     hidden, pre, weight = ctx.saved_tensors
-    float8 = ctx.float8
-    weight_wanted, bias_wanted, sums = wanted(ctx)[2:5]
-    grad_weight = (
-        weight_gradient(grad, hidden, weight.stride(0) == 1, float8) if weight_wanted else None
-    )
-    runs_again = torch._C._autograd._get_current_graph_task_keep_graph()
-    if ctx.owns_pre and not runs_again and is_plain(grad, weight, pre):
-        # Nobody will read `pre` again, so its gradient takes its memory. `.data` hides the write
-        # from the first layer, which saved `pre` too.
-        grad_pre = pre.data
-        column_sums = _write_gradient(
-            grad, weight, grad_pre, grad_pre, ctx.activation, sums, float8
-        )
-    else:
-        grad_pre, column_sums = _mlp_gradient(grad, weight, pre, ctx.activation, sums, float8)
+    pre_wanted, weight_wanted, bias_wanted = wanted(ctx)[1:4]
+    grad_pre = grad_weight = None
+    if torch.is_grad_enabled():  # create_graph=True: autograd must see the activation
+        # The new graph reads `pre`, and adds to its gradient.
+        ctx.owns_pre = ctx.sums = False
+        [hidden] = recipe_of(key_of(ACTIVATIONS[ctx.activation].piece)).reference(pre, [], [])
+        hidden = hidden.to(pre.dtype)
+    if weight_wanted:
+        grad_weight = weight_gradient(grad, hidden, weight.stride(0) == 1, ctx.float8)
+    if pre_wanted and torch.is_grad_enabled():
+        grad_hidden = mm(grad, weight, None, "", ctx.float8)
+        [grad_pre] = torch.autograd.grad(hidden, pre, grad_hidden, create_graph=True)
+    elif pre_wanted:
+        grad_pre = _fused_gradient(ctx, grad, weight, pre)
     grad_bias = rows(grad).sum(0) if bias_wanted else None
-    return None, grad_pre, grad_weight, grad_bias, column_sums if sums else None, None, None
+    return None, grad_pre, grad_weight, grad_bias, None, None, None
 
 
-_second_layer = operator("mlp_second_layer", _forward, _fake, _save, _backward, tensors=5)
+def _fused_gradient(ctx: Any, grad: Tensor, weight: Tensor, pre: Tensor) -> Tensor:
+    """The gradient of `pre`, from one GEMM."""
+    settings = ctx.activation, ctx.sums, ctx.float8
+    runs_again = torch._C._autograd._get_current_graph_task_keep_graph
+    if ctx.owns_pre and is_plain(grad, weight, pre) and not runs_again():
+        grad_pre: Any = pre.data  # nobody will read `pre` again, so its gradient takes its memory
+        column_sums = _write_gradient(grad, weight, grad_pre, grad_pre, *settings)
+    else:
+        grad_pre, column_sums = _mlp_gradient(grad, weight, pre, *settings)
+    if ctx.sums:
+        grad_pre._column_sums = column_sums  # if they get lost, the first layer sums for itself
+    result: Tensor = grad_pre
+    return result
+
+
+_first_layer = operator(
+    "mlp_first_layer", _first_forward, _first_fake, _first_save, _first_backward, tensors=4
+)
+_second_layer = saving_first(
+    operator(
+        "mlp_second_layer", _second_forward, _second_fake, _second_save, _second_backward, tensors=4
+    ),
+    _second_result,
+    _second_save,
+    _second_backward,
+    tensors=4,
+)

@@ -17,8 +17,8 @@ from hopper_gemm.ops.classifier.arguments import (
     flat_weights,
 )
 from hopper_gemm.ops.classifier.head import Head, Measured, Wanted
-from hopper_gemm.ops.classifier.objective import Classes, Objective
-from hopper_gemm.ops.classifier.shards import Shards
+from hopper_gemm.ops.classifier.objective import Classes, Objective, Settings
+from hopper_gemm.ops.classifier.shards import Shards, shared_input
 from hopper_gemm.ops.dispatch import autocast, needs_grad
 from hopper_gemm.plan.route import AHEAD, KEEP, RECOMPUTE
 
@@ -95,14 +95,32 @@ def linear_cross_entropy(
         return (loss, argmax.long().view(shape)) if want.argmax else loss
 
     shards = None if group is None else Shards(group, vocab, x.device)
-    x, own_target = (shards.shared(x), shards.own(target)) if shards else (x, target)
+    x, own_target = (shared_input(x, group), shards.own(target)) if shards else (x, target)
     measured = _measure(x, heads, own_target, want, route == KEEP, sizes.budget)
+    objective = target, weight, token_weight, settings
+    return results_of(measured, shards, vocab, shape, *objective, return_log_probs, return_entropy)
+
+
+def results_of(
+    measured: Measured,
+    shards: Shards | None,
+    vocab: int,
+    shape: tuple[int, ...],
+    target: Tensor,
+    weight: Tensor | None,
+    token_weight: Tensor | None,
+    settings: Settings,
+    return_log_probs: bool,
+    return_entropy: bool,
+) -> Any:
+    """The loss and whatever else was asked for, from the statistics of this rank's logits."""
+    own_target = shards.own(target) if shards else target
     whole, best = shards.merged(measured) if shards else (measured.statistics, measured.argmax)
     classes = Classes.of(own_target, vocab, weight)
     classes = shards.classes(classes) if shards else classes
     objective = Objective(target, classes, token_weight, settings)
     loss = objective.loss(whole)
-    results = [loss.view(shape) if reduction == "none" else loss]
+    results = [loss.view(shape) if settings.reduction == "none" else loss]
     if return_log_probs:
         results.append(objective.log_probabilities(whole).view(shape))
     if return_entropy:

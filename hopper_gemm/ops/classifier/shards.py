@@ -24,11 +24,6 @@ class Shards:
         self._sizes = torch.cat(self._gathered(torch.full((1,), own_classes, device=device)))
         self._firsts = self._sizes.cumsum(0) - self._sizes
 
-    def shared(self, x: Tensor) -> Tensor:
-        """The input that every process has. Its gradient is the sum of theirs."""
-        shared: Tensor = _SumGradient.apply(x, self._group)
-        return shared
-
     def own(self, target: Tensor) -> Tensor:
         return target - self._firsts[self._rank]
 
@@ -57,6 +52,12 @@ class Shards:
         tensors = [torch.empty_like(own) for _ in range(distributed.get_world_size(self._group))]
         distributed.all_gather(tensors, own, group=self._group)
         return tensors
+
+
+def shared_input(x: Tensor, group: Any) -> Tensor:
+    """The input that every process has. Its gradient is the sum of theirs."""
+    shared: Tensor = _SumGradient.apply(x, group)
+    return shared
 
 
 def merge(parts: Sequence[Measured], firsts: Tensor) -> tuple[Statistics, Tensor | None]:

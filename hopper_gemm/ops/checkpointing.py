@@ -1,0 +1,63 @@
+"""Saving a layer's inputs before its GEMM runs, as PyTorch's own operators do.
+
+A checkpoint stops recomputing at the last tensor that is saved, which spares it a last layer's
+GEMM. But a `Function` saves only once its forward has returned. So under saved-tensor hooks a layer
+is two nodes: the first saves and differentiates, and the second computes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hopper_gemm.ops.dispatch import needs_grad
+
+Tensor = torch.Tensor
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def saving_first(
+    call: Callable[..., Tensor],
+    describe: Callable[..., tuple[tuple[int, ...], torch.dtype]],
+    save: Callable[..., None],
+    backward: Callable[..., Any],
+    tensors: int,
+) -> Callable[..., Tensor]:
+    """Wraps what `operator` returned. `describe` gives the result's shape and dtype."""
+
+    def save_only(ctx: Any, *arguments: Any) -> Tensor:
+        shape, dtype = describe(*arguments)
+        strides, device = [0] * len(shape), arguments[0].device
+        placeholder = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        save(ctx, arguments, placeholder)
+        return placeholder
+
+    methods = {"forward": staticmethod(save_only), "backward": staticmethod(backward)}
+    saver: Any = type("hopper_gemm_layer", (torch.autograd.Function,), methods)
+
+    def ordered_call(*arguments: Any) -> Tensor:
+        if (
+            torch.compiler.is_compiling()  # a compiler drops the unused GEMM itself
+            or not has_saved_tensor_hooks()
+            or not needs_grad(*arguments[:tensors])
+        ):
+            return call(*arguments)
+        result: Tensor = _Compute.apply(saver.apply(*arguments), lambda: call(*arguments))
+        return result
+
+    return ordered_call
+
+
+class _Compute(torch.autograd.Function):
+    """Gives the values that a placeholder stands for, and hands their gradient back to it."""
+
+    @staticmethod
+    def forward(ctx: Any, placeholder: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
