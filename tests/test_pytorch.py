@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 import hopper_gemm as hg
 from hopper_gemm import epilogues as ep
@@ -64,6 +64,44 @@ def test_autocast(device, call):
         assert_same(result, want)
     result.sum().backward()
     assert wide.grad.dtype == FP32
+
+
+def test_autocast_keeps_a_weights_cast_for_one_region(device):
+    x, w, _ = arguments(device, dtype=FP32)
+    x.requires_grad_(), w.requires_grad_()
+
+    def cast():
+        result = hg.linear(x, w)
+        return result.grad_fn.saved_tensors[2]
+
+    with torch.autocast(device, BF16):
+        with torch.no_grad():
+            hg.linear(x, w)
+        first = cast()
+        assert first.requires_grad and cast() is first
+        w.detach().add_(1)
+        assert_same(cast(), w.to(BF16))
+    w.data.neg_()  # which leaves no trace in its version
+    with torch.autocast(device, BF16):
+        assert_same(cast(), w.to(BF16))
+    with torch.autocast(device, BF16, cache_enabled=False):
+        assert cast() is not cast()
+
+
+def test_the_public_operators_are_those_that_multiply_in_forward():
+    ours = {x.default for x in flop_registry if str(x).startswith("hopper_gemm.")}
+    assert {x for x in ours if "gradient" not in x.name()} == hg.MATMUL_OPS
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_mlps_epilogue_sums_its_first_bias_gradient(compiled):
+    call = torch.compile(CALLS["mlp"], backend="aot_eager") if compiled else CALLS["mlp"]
+    x, w, c = (x.requires_grad_() for x in arguments("cpu", dtype=FP32))
+    result, upstream = call(x, w, c), integers(24, 40, device="cpu", dtype=FP32)
+    with torch.profiler.profile() as profile:
+        result.backward(upstream)
+    assert_same(c.grad, (upstream @ w.T * (x @ w.T + c > 0)).sum(0))
+    assert sum(x.name == "aten::sum" for x in profile.events()) == 1  # the epilogue's reference
 
 
 @every_call

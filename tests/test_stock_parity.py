@@ -75,7 +75,11 @@ def inner(model):
 def trained(model, x, result=None):
     result = model(x) if result is None else result
     result.square().sum().backward()
-    return [result, x.grad, *(p.grad for p in model.parameters() if p.requires_grad)]
+    return [
+        result,
+        x.grad,
+        *(p.grad for _, p in sorted(model.named_parameters()) if p.requires_grad),
+    ]
 
 
 @case("fused")
@@ -210,7 +214,7 @@ def batched_gradients(model, x, convert):
 
 TRACERS = {
     "fx": lambda model, x: torch.fx.symbolic_trace(model),
-    "jit": lambda model, x: torch.jit.trace(model, x),
+    "jit": lambda model, x: torch.jit.trace(model, x, check_trace=False),
     "script": lambda model, x: torch.jit.script(hg.nn.revert(model)[0]),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
     "strict_export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),

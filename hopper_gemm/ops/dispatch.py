@@ -15,6 +15,7 @@ _library = torch.library.Library("hopper_gemm", "IMPL")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 _has_transforms = torch._C._are_functorch_transforms_active
 
 
@@ -26,6 +27,8 @@ def is_plain(*tensors: torch.Tensor | None) -> bool:
         if tensor is not None and (
             type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor()
         ):
+            return False
+        if tensor is not None and _is_batched(tensor):  # by `is_grads_batched`
             return False
     return True
 

@@ -1,6 +1,7 @@
 """A linear layer as two operators: a plain one, and one with an activation."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +28,9 @@ Tensor = torch.Tensor
 
 
 def rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2)
+    # Not `flatten`, which the batched gradients of a vectorised Jacobian do not take.
+    *leading, width = tensor.shape
+    return tensor if len(leading) == 1 else tensor.reshape(math.prod(leading), width)
 
 
 def weight_gradient(
