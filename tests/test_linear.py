@@ -130,6 +130,9 @@ def test_a_backward_pass_that_does_not_ask_for_the_weight_leaves_its_buffer():
     buffer = torch.zeros(8, 8)
     torch.autograd.grad(hg.linear(x, w, weight_grad=buffer).sum(), x)
     hg.linear(x, w, weight_grad=buffer).sum().backward(inputs=[x])
+    loss = hg.linear(x, w, weight_grad=buffer).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        torch.autograd.grad(loss, x)
     assert not buffer.any() and x.grad.all()
 
 

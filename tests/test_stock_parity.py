@@ -231,8 +231,9 @@ def traced(name, model, x, convert):
 @case("fused", counted=False)
 def compiled_autograd(model, x, convert):
     result = convert(model)(x)
-    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
-        return trained(model, x, result)
+    loss, compiler = result.square().sum(), torch.compile(backend="aot_eager", fullgraph=True)
+    with torch._dynamo.compiled_autograd._enable(compiler):
+        return torch.autograd.grad(loss, [x, *model.parameters()])
 
 
 @case("fused")

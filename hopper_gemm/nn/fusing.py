@@ -49,8 +49,10 @@ def activation_name(module: object) -> str:
 
 def tensor_obstacle(x: Any, weight: Any, bias: Any) -> str:
     """Why our GEMM cannot stand in for `F.linear` on these tensors, here and now."""
-    if x is not None and (kind := _unusual_kind(x)):
-        return f"its input is {kind}"
+    return _input_obstacle(x) or _weight_obstacle(weight, bias)
+
+
+def _weight_obstacle(weight: Any, bias: Any) -> str:
     if kind := _unusual_kind(weight):
         return f"its weight is {kind}"
     if bias is not None and type(bias) not in _PLAIN and (kind := _unusual_kind(bias)):
@@ -59,9 +61,16 @@ def tensor_obstacle(x: Any, weight: Any, bias: Any) -> str:
         return f"its weight is {weight.dtype}"
     if not (_is_hopper(weight.device.index) if weight.is_cuda else weight.is_cpu or weight.is_meta):
         return f"its weight is on {weight.device}, which is not a Hopper GPU"
+    return ""
+
+
+def _input_obstacle(x: Any) -> str:
+    """What is unusual in the input, or in what is active round the call."""
+    if x is not None and (kind := _unusual_kind(x)):
+        return f"its input is {kind}"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "a transform of torch.func, or forward-mode AD, is active"
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
         return "torch.jit is tracing"
     if functional.linear is not torch._C._nn.linear:
         return "torch.nn.functional.linear has been replaced"
@@ -77,22 +86,24 @@ def bypass_obstacle(
     owner: nn.Module, names: tuple[str, ...], kinds: Container[type], x: Any
 ) -> str:
     """Why `owner` must call the layers with these names, instead of reading their weights."""
+    if nn.modules.module._has_any_global_hook():
+        return "a hook is set on every module"
     for name in names:
-        layer = getattr(owner, name)
+        layer: Any = owner._modules.get(name)
         if type(layer) not in kinds:
             what = "has an adapter" if hasattr(layer, "base_layer") else "is not one of our layers"
             return f"its {name} {what}"
         if why := _call_obstacle(layer):
             return f"its {name} {why}"
-        if getattr(layer, "weight_grad", None) is not None:
+        if "weight_grad" in layer.__dict__ and layer.weight_grad is not None:
             return f"its {name} has a weight_grad"
-        weight = layer.weight
-        if why := tensor_obstacle(x, weight, layer.bias):
+        weight, bias = weight_and_bias(layer)
+        if why := _weight_obstacle(weight, bias):
             return f"in its {name}, {why}"
         # Between calls, FSDP2 holds as DTensors the weights that a call finds whole.
         if x is not None and type(weight) not in _PLAIN:
             return f"its {name} is sharded"
-    return ""
+    return _input_obstacle(x)
 
 
 def mlp_obstacle(
@@ -104,23 +115,33 @@ def mlp_obstacle(
     x: Any,
 ) -> str:
     """Why an MLP must call its layers and its activation, which are named, one by one."""
-    function = getattr(owner, activation)
+    parts: dict[str, Any] = owner._modules
+    function = parts[activation] if activation in parts else getattr(owner, activation)
     if activation_name(function) not in fusable:
         return f"its activation, {type(function).__name__}, has no fused form"
     if why := _call_obstacle(function):
         return f"its {activation} {why}"
     if why := bypass_obstacle(owner, names, kinds, x):
         return why
-    recipe = getattr(owner, names[0])._float8
+    recipe = parts[names[0]]._float8
     for name in names[1:]:
-        if getattr(owner, name)._float8 != recipe:
+        if parts[name]._float8 != recipe:
             return "its layers differ in their FP8 recipes"
     return ""
 
 
+def weight_and_bias(layer: Any) -> tuple[Any, Any]:
+    """`layer.weight` and `layer.bias`, without the half microsecond of each `__getattr__`."""
+    parameters = layer._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return layer.weight, layer.bias
+
+
 def is_patched(kind: Any) -> bool:
     """Whether the class's `forward` comes from another package, whatever name it bears."""
-    return _is_foreign(kind.forward, kind)
+    is_foreign: bool = _is_foreign(kind.forward, kind)
+    return is_foreign
 
 
 @torch.compiler.assume_constant_result
@@ -144,10 +165,9 @@ def _call_obstacle(module: nn.Module) -> str:
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
-        or nn.modules.module._has_any_global_hook()
     ):
         return "has a hook"
-    if has_own_forward(module):
+    if "forward" in module.__dict__ and has_own_forward(module):
         return "has a hook" if hasattr(module, "_hf_hook") else "has had its forward replaced"
     replaced = getattr(type(module), "_replaces", None)
     if is_patched(type(module)) or (replaced is not None and is_patched(replaced)):

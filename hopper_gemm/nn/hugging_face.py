@@ -15,6 +15,7 @@ from hopper_gemm.nn.fusing import (
     is_patched,
     mlp_obstacle,
     tensor_obstacle,
+    weight_and_bias,
 )
 from hopper_gemm.nn.modules import GatedMLP
 from hopper_gemm.ops.activations import ACTIVATIONS
@@ -52,7 +53,7 @@ class Conv1D(_Unscriptable, _Conv1D):  # type: ignore[misc, valid-type]
     def forward(self, x: torch.Tensor) -> Any:
         if is_patched(_Conv1D):
             return super().forward(x)
-        weight, bias = self.weight, self.bias  # once: a parametrization runs at each read
+        weight, bias = weight_and_bias(self)  # once: a parametrization runs at each read
         if tensor_obstacle(x, weight, bias):
             return _Conv1D.forward(SimpleNamespace(nf=self.nf, weight=weight, bias=bias), x)
         return linear_in(self._float8, x, _transposed(weight), bias)

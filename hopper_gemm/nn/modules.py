@@ -1,10 +1,18 @@
 """`Linear`, `Float8Linear` and `GatedMLP`."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn import functional
 
-from hopper_gemm.nn.fusing import activation_name, is_patched, mlp_obstacle, tensor_obstacle
+from hopper_gemm.nn.fusing import (
+    activation_name,
+    is_patched,
+    mlp_obstacle,
+    tensor_obstacle,
+    weight_and_bias,
+)
 from hopper_gemm.ops.float8 import DEFAULT_RECIPE, check_recipe
 from hopper_gemm.ops.linear import linear_in
 from hopper_gemm.ops.mlp import mlp
@@ -36,10 +44,10 @@ class Linear(nn.Linear):
         self._own_float8 = ""  # what `revert` goes back to. A converted layer has none.
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             if self.weight_grad is None and is_patched(nn.Linear):
                 return super().forward(input)
-            weight, bias = self.weight, self.bias  # once: a parametrization runs at each read
+            weight, bias = weight_and_bias(self)  # once: a parametrization runs at each read
             if self.weight_grad is None and tensor_obstacle(input, weight, bias):
                 return functional.linear(input, weight, bias)
             return linear_in(self._float8, input, weight, bias, None, None, self.weight_grad)
@@ -107,19 +115,27 @@ class GatedMLP(nn.Module):
         self.act_fn = nn.SiLU() if activation == "swiglu" else nn.GELU()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
+        # TorchScript skips a branch only under this very condition.
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
             if not self._obstacle(x):
-                gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-                bias = None if gate.bias is None else torch.cat([gate.bias, up.bias])
-                weights = gate.weight, up.weight, bias, down.weight, down.bias
-                return mlp(x, *weights, GATES[activation_name(self.act_fn)], down._float8)
+                return self._fused(x)
         result: torch.Tensor = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
         return result
+
+    def _fused(self, x: torch.Tensor) -> torch.Tensor:
+        parts: dict[str, Any] = self._modules
+        gate, gate_bias = weight_and_bias(parts["gate_proj"])
+        up, up_bias = weight_and_bias(parts["up_proj"])
+        bias = None if gate_bias is None else torch.cat([gate_bias, up_bias])
+        down, activation = parts["down_proj"], GATES[activation_name(parts["act_fn"])]
+        return mlp(x, gate, up, bias, *weight_and_bias(down), activation, down._float8)
 
     def _obstacle(self, x: torch.Tensor | None = None) -> str:
         layers = "gate_proj", "up_proj", "down_proj"
         if why := mlp_obstacle(self, layers, (Linear, Float8Linear), "act_fn", GATES, x):
             return why
-        if (self.gate_proj.bias is None) != (self.up_proj.bias is None):
+        _, gate_bias = weight_and_bias(self._modules["gate_proj"])
+        _, up_bias = weight_and_bias(self._modules["up_proj"])
+        if (gate_bias is None) != (up_bias is None):
             return "only one of its gate_proj and up_proj has a bias"
         return ""

@@ -48,6 +48,7 @@ def conversion_report(model: nn.Module) -> Report:
     """Which of the model's modules would now run on our kernels, and why the others would not."""
     check_model(model)
     classes, report, taken = replacements(model), Report(), _taken_by_others(model)
+    module: Any
     for name, module in model.named_modules():
         if module in taken:
             report.skipped[name] = taken[module]

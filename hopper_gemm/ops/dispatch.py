@@ -42,9 +42,10 @@ def needs_grad(*tensors: torch.Tensor | None) -> bool:
     return forward_ad._current_level >= 0
 
 
-def wanted(ctx: Any) -> list[bool]:
+def wanted(ctx: Any, has_side_effects: bool = False) -> list[bool]:
     """`ctx.needs_input_grad`, less the gradients that this backward pass does not ask for."""
-    if torch.compiler.is_dynamo_compiling():  # compiled autograd, whose `ctx` is in no graph
+    # To ask breaks compiled autograd's graph, and the compiler drops unused results itself.
+    if torch.compiler.is_dynamo_compiling() and not has_side_effects:
         return list(ctx.needs_input_grad)
     nodes = (node for node, _ in ctx.next_functions if node is not None)
     return [needed and _will_run(next(nodes)) for needed in ctx.needs_input_grad]

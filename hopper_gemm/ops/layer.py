@@ -125,7 +125,7 @@ def save_layer(
 ) -> None:
     # The buffer is not saved for backward: other layers and steps add to it meanwhile.
     ctx.layer = x.dtype, weight.stride(0) == 1, bias is not None and bias.shape, buffer, float8
-    ctx.is_pair = up is not None
+    ctx.is_pair, ctx.has_buffer = up is not None, buffer is not None
     keeps_x = weight.requires_grad or (up is not None and up.requires_grad)
     ctx.save_for_backward(x if keeps_x else None, pre, *((weight, up) if x.requires_grad else ()))
 
@@ -187,7 +187,12 @@ def _plain_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _plain_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, _, *weights = ctx.saved_tensors
-    return *_layer_gradients(ctx, grad, x, weights, wanted(ctx)[:3]), None, None, None
+    return (
+        *_layer_gradients(ctx, grad, x, weights, wanted(ctx, ctx.has_buffer)[:3]),
+        None,
+        None,
+        None,
+    )
 
 
 def _activated_forward(
@@ -234,7 +239,7 @@ def _activated_backward(
         grad_pre = through if grad_pre is None else through + grad_pre
     if grad_pre is None:
         return (None,) * 9
-    return *pair_gradients(ctx, grad_pre, x, weights, wanted(ctx)[:4]), *[None] * 5
+    return *pair_gradients(ctx, grad_pre, x, weights, wanted(ctx, ctx.has_buffer)[:4]), *[None] * 5
 
 
 def pair_gradients(

@@ -188,7 +188,7 @@ def _fused_gradient(ctx: Any, grad: Tensor, weight: Tensor, pre: Tensor) -> Tens
         column_sums = _write_gradient(grad, weight, grad_pre, grad_pre, *settings)
     else:
         grad_pre, column_sums = _mlp_gradient(grad, weight, pre, *settings)
-    if ctx.sums:
+    if ctx.sums and not torch.compiler.is_dynamo_compiling():  # which sets no attribute
         grad_pre._column_sums = column_sums  # if they get lost, the first layer sums for itself
     result: Tensor = grad_pre
     return result
