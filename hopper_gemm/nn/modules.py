@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn import functional
 
 from hopper_gemm.nn.fusing import (
@@ -44,7 +45,7 @@ class Linear(nn.Linear):
         self._own_float8 = ""  # what `revert` goes back to. A converted layer has none.
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        if not is_scripting():
             if self.weight_grad is None and is_patched(nn.Linear):
                 return super().forward(input)
             weight, bias = weight_and_bias(self)  # once: a parametrization runs at each read
@@ -116,7 +117,7 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         # TorchScript skips a branch only under this very condition.
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
+        if not is_scripting():  # noqa: SIM102
             if not self._obstacle(x):
                 return self._fused(x)
         result: torch.Tensor = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))

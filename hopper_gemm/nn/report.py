@@ -48,7 +48,6 @@ def conversion_report(model: nn.Module) -> Report:
     """Which of the model's modules would now run on our kernels, and why the others would not."""
     check_model(model)
     classes, report, taken = replacements(model), Report(), _taken_by_others(model)
-    module: Any
     for name, module in model.named_modules():
         if module in taken:
             report.skipped[name] = taken[module]
@@ -59,7 +58,7 @@ def conversion_report(model: nn.Module) -> Report:
                 report.fused.append(name)
             else:
                 report.linear.append(name)
-                if module._float8:
+                if getattr(module, "_float8", ""):
                     report.float8.append(name)
         elif isinstance(module, LinearCrossEntropyLoss):
             if why := module._obstacle():
