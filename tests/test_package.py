@@ -44,6 +44,7 @@ def test_the_pins_of_vllm_are_in_our_ranges(pin):
 
 def test_the_public_names():
     assert hg.__all__ == [
+        "MATMUL_OPS",
         "Config",
         "addmm",
         "cross_entropy",
@@ -67,6 +68,7 @@ def test_the_public_names():
         "LinearCrossEntropyLoss",
         "conversion_report",
         "convert",
+        "revert",
     ]
 
 

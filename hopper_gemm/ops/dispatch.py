@@ -7,12 +7,15 @@ import torch
 from torch._library.custom_ops import CustomOpDef
 from torch.autograd import forward_ad
 
+from hopper_gemm.ops.casts import cached_cast
+
 Result = TypeVar("Result")
 
 _library = torch.library.Library("hopper_gemm", "IMPL")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 _has_transforms = torch._C._are_functorch_transforms_active
 
 
@@ -24,6 +27,8 @@ def is_plain(*tensors: torch.Tensor | None) -> bool:
         if tensor is not None and (
             type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor()
         ):
+            return False
+        if tensor is not None and _is_batched(tensor):  # by `is_grads_batched`
             return False
     return True
 
@@ -37,8 +42,11 @@ def needs_grad(*tensors: torch.Tensor | None) -> bool:
     return forward_ad._current_level >= 0
 
 
-def wanted(ctx: Any) -> list[bool]:
+def wanted(ctx: Any, has_side_effects: bool = False) -> list[bool]:
     """`ctx.needs_input_grad`, less the gradients that this backward pass does not ask for."""
+    # To ask breaks compiled autograd's graph, and the compiler drops unused results itself.
+    if torch.compiler.is_dynamo_compiling() and not has_side_effects:
+        return list(ctx.needs_input_grad)
     nodes = (node for node, _ in ctx.next_functions if node is not None)
     return [needed and _will_run(next(nodes)) for needed in ctx.needs_input_grad]
 
@@ -120,7 +128,7 @@ def autocast(tensor: Any) -> Any:
         return tensor
     eligible = tensor.is_floating_point() and tensor.element_size() in (2, 4)
     if eligible and torch.is_autocast_enabled(tensor.device.type):
-        return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+        return cached_cast(tensor, torch.get_autocast_dtype(tensor.device.type))
     return tensor
 
 
