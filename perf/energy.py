@@ -12,7 +12,7 @@ from hopper_gemm.bench.runner import Runner, plan_of
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.runtime import cache, streams
-from hopper_gemm.runtime.launch import BoundGemm
+from hopper_gemm.runtime.call import BoundGemm
 from perf.bar import LONG, Bar, ratio
 
 _CUBE, _SHORT_K = Gemm(Shape(8192, 8192, 8192)), Gemm(Shape(65536, 3072, 768))

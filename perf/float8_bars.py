@@ -11,7 +11,7 @@ from hopper_gemm.bench.runner import BASELINE, Runner
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.epilogues.quantize import quantization, reference
-from hopper_gemm.ops.float8 import DEFAULT_RECIPE, RECIPES
+from hopper_gemm.gemm.float8 import DEFAULT_RECIPE, RECIPES
 from hopper_gemm.plan.float8.blocks import WHOLE, Block
 from perf import convergence, steps
 from perf.bar import OURS, Bar, measure, ratio

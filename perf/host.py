@@ -10,7 +10,7 @@ import torch
 from hopper_gemm.bench.machine import planning_card
 from hopper_gemm.bench.meter import Contender
 from hopper_gemm.bench.workloads import Gemm
-from hopper_gemm.ops import planning
+from hopper_gemm.gemm import planning
 
 _CALLS = 100  # few enough that the launch queue never fills
 _ROUNDS = 31

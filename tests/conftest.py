@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hopper_gemm.bench.machine import has_hopper
-from hopper_gemm.ops import memo
+from hopper_gemm.gemm import memo
 from tests.helpers import ROOT
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

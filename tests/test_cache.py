@@ -8,8 +8,8 @@ import pytest
 import hopper_gemm as hg
 from hopper_gemm.epilogues.base import key_of
 from hopper_gemm.epilogues.recipe import recipe_of
-from hopper_gemm.ops import planning
-from hopper_gemm.ops.fusion import Fusion
+from hopper_gemm.gemm import planning
+from hopper_gemm.gemm.request import Fusion
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.runtime import cache, compiler, precompile
@@ -24,7 +24,7 @@ COUNT_BUILDS = """
     sys.path[:0] = sys.argv[1:]
     import torch
     from hopper_gemm import Config
-    from hopper_gemm.ops import planning
+    from hopper_gemm.gemm import planning
     from hopper_gemm.runtime import cache, compiler
     builds, build = [], compiler.build
     compiler.build = lambda kernel: builds.append(kernel) or build(kernel)

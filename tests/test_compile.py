@@ -15,8 +15,8 @@ from hopper_gemm.epilogues.base import flatten
 from hopper_gemm.epilogues.condition import OnlyIf
 from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.epilogues.softmax import Exponential, SoftmaxGrad
-from hopper_gemm.ops import planning
-from hopper_gemm.ops.fusion import Fusion
+from hopper_gemm.gemm import planning
+from hopper_gemm.gemm.request import Fusion
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.classifier import softmax
 from hopper_gemm.plan.float8.blocks import WHOLE

@@ -14,7 +14,7 @@ import hopper_gemm as hg
 from hopper_gemm.bench.cli import main
 from hopper_gemm.bench.results import Case, Results
 from hopper_gemm.bench.shapes import Shape
-from hopper_gemm.ops.planning import problem_of
+from hopper_gemm.gemm.planning import problem_of
 from hopper_gemm.plan.card import H100
 from hopper_gemm.runtime import files, tuning
 from tests.helpers import BF16, ROOT, meta

@@ -9,7 +9,7 @@ import torch
 
 import hopper_gemm as hg
 from hopper_gemm import Config
-from hopper_gemm.ops import planning
+from hopper_gemm.gemm import planning
 from hopper_gemm.plan.card import CLUSTER_SIZES
 from hopper_gemm.plan.gemm import planner
 from hopper_gemm.runtime import compiler, driver, gpu, streams

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import hopper_gemm as hg
-from hopper_gemm.ops.planning import problem_of
+from hopper_gemm.gemm.planning import problem_of
 from hopper_gemm.plan.card import H100, H200
 from hopper_gemm.runtime import tuning
 from tests.helpers import BF16, ROOT, meta

@@ -16,7 +16,7 @@ from hopper_gemm.bench.meter import Contender, Meter, Method
 from hopper_gemm.bench.results import Case, Results
 from hopper_gemm.bench.telemetry import Telemetry
 from hopper_gemm.bench.workloads import Gemm, Workload
-from hopper_gemm.ops import planning
+from hopper_gemm.gemm import planning
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.gemm.problem import Problem

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from hopper_gemm.gemm.float8 import DEFAULT_RECIPE, check_recipe
 from hopper_gemm.nn.classes import check_model, replacements
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
 from hopper_gemm.nn.modules import Float8Linear, Linear
 from hopper_gemm.nn.report import Report as Report  # pickled reports name it here
 from hopper_gemm.nn.report import conversion_report
-from hopper_gemm.ops.float8 import DEFAULT_RECIPE, check_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -16,7 +16,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from hopper_gemm.ops.checks import DTYPE_NAMES
+from hopper_gemm.gemm.checks import DTYPE_NAMES
 from hopper_gemm.runtime import gpu
 
 PATCHED = "its class's forward method has been replaced"

@@ -7,6 +7,7 @@ from torch import nn
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn import functional
 
+from hopper_gemm.gemm.float8 import DEFAULT_RECIPE, check_recipe
 from hopper_gemm.nn.fusing import (
     activation_name,
     is_patched,
@@ -14,7 +15,6 @@ from hopper_gemm.nn.fusing import (
     tensor_obstacle,
     weight_and_bias,
 )
-from hopper_gemm.ops.float8 import DEFAULT_RECIPE, check_recipe
 from hopper_gemm.ops.linear import linear_in
 from hopper_gemm.ops.mlp import mlp
 

@@ -8,10 +8,10 @@ from hopper_gemm.epilogues.add import Residual
 from hopper_gemm.epilogues.base import key_of
 from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.epilogues.scale import Scale
-from hopper_gemm.ops.checks import check_addend, check_product, check_type, check_types
+from hopper_gemm.gemm.checks import check_addend, check_product, check_type, check_types
+from hopper_gemm.gemm.float8 import product_in
+from hopper_gemm.gemm.request import Fusion
 from hopper_gemm.ops.dispatch import autocast, is_plain, operator, wanted
-from hopper_gemm.ops.float8 import product_in
-from hopper_gemm.ops.fusion import Fusion
 from hopper_gemm.ops.matmul import matmul
 from hopper_gemm.ops.mm import operand_gradients, save_operands
 from hopper_gemm.plan.program import ADD

@@ -7,9 +7,9 @@ import torch
 
 from hopper_gemm.epilogues.base import Chain, Epilogue, flatten
 from hopper_gemm.epilogues.recipe import recipe_of
-from hopper_gemm.ops import planning
-from hopper_gemm.ops.checks import split_pair
-from hopper_gemm.ops.fusion import Fusion, signature
+from hopper_gemm.gemm import planning
+from hopper_gemm.gemm.checks import split_pair
+from hopper_gemm.gemm.request import Fusion, signature
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm import explanation
 from hopper_gemm.plan.gemm.plan import Plan, UnsupportedError

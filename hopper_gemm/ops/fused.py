@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from hopper_gemm.epilogues.recipe import join, recipe_of
+from hopper_gemm.gemm.engine import product
+from hopper_gemm.gemm.request import Fusion, signature, stand_ins
 from hopper_gemm.ops.dispatch import custom_op, refuse_second_derivatives
-from hopper_gemm.ops.fusion import Fusion, signature, stand_ins
 from hopper_gemm.ops.mm import gradient_like, mm, parse_config, refuse_float8_gradients
-from hopper_gemm.ops.product import product
 
 
 @custom_op("fused")

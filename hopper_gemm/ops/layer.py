@@ -12,16 +12,16 @@ from hopper_gemm.epilogues.base import Epilogue, key_of
 from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
 from hopper_gemm.epilogues.recipe import Recipe, join, recipe_of
 from hopper_gemm.epilogues.taps import Keep
-from hopper_gemm.ops import memo
+from hopper_gemm.gemm import memo
+from hopper_gemm.gemm.checks import check_addend, check_like
+from hopper_gemm.gemm.engine import planned_call
+from hopper_gemm.gemm.float8 import for_weight_gradient, product_in
+from hopper_gemm.gemm.request import Fusion, Signature, signature
 from hopper_gemm.ops.activations import ACTIVATIONS, GATED
 from hopper_gemm.ops.addmm import accumulate, add_product
 from hopper_gemm.ops.checkpointing import saving_first
-from hopper_gemm.ops.checks import check_addend, check_like
 from hopper_gemm.ops.dispatch import operator, refuse_second_derivatives, wanted
-from hopper_gemm.ops.float8 import for_weight_gradient, product_in
-from hopper_gemm.ops.fusion import Fusion, Signature, signature
 from hopper_gemm.ops.mm import gradient_like, mm, refuse_float8_gradients
-from hopper_gemm.ops.product import planned_call
 from hopper_gemm.runtime import streams
 
 Tensor = torch.Tensor

@@ -2,8 +2,8 @@
 
 import torch
 
+from hopper_gemm.gemm.checks import check_type, check_types, split_pair
 from hopper_gemm.ops.activations import ACTIVATIONS
-from hopper_gemm.ops.checks import check_type, check_types, split_pair
 from hopper_gemm.ops.dispatch import autocast, needs_grad
 from hopper_gemm.ops.layer import activated_linear, plain_linear, rows
 

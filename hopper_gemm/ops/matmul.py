@@ -6,12 +6,12 @@ import torch
 
 from hopper_gemm.epilogues.base import Chain, Epilogue, flatten
 from hopper_gemm.epilogues.recipe import recipe_of
-from hopper_gemm.ops.checks import check_out, check_types, split_pair
+from hopper_gemm.gemm.checks import check_out, check_types, split_pair
+from hopper_gemm.gemm.engine import deliver, product
+from hopper_gemm.gemm.request import Fusion
 from hopper_gemm.ops.dispatch import autocast, is_plain, needs_grad
 from hopper_gemm.ops.fused import fused
-from hopper_gemm.ops.fusion import Fusion
 from hopper_gemm.ops.mm import mm
-from hopper_gemm.ops.product import deliver, product
 from hopper_gemm.plan.config import Config
 
 

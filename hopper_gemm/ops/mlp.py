@@ -14,11 +14,11 @@ import torch
 from hopper_gemm.epilogues.base import key_of
 from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.epilogues.taps import ColumnSum
+from hopper_gemm.gemm.float8 import product_in
+from hopper_gemm.gemm.request import Fusion
 from hopper_gemm.ops.activations import ACTIVATIONS, GATED
 from hopper_gemm.ops.checkpointing import has_saved_tensor_hooks, saving_first
 from hopper_gemm.ops.dispatch import autocast, custom_op, is_plain, needs_grad, operator, wanted
-from hopper_gemm.ops.float8 import product_in
-from hopper_gemm.ops.fusion import Fusion
 from hopper_gemm.ops.layer import (
     activated_fake,
     pair_gradients,

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
-from hopper_gemm.ops.checks import check_product
+from hopper_gemm.gemm.checks import check_product
+from hopper_gemm.gemm.engine import product
+from hopper_gemm.gemm.float8 import product_in
 from hopper_gemm.ops.dispatch import operator, wanted
-from hopper_gemm.ops.float8 import product_in
-from hopper_gemm.ops.product import product
 from hopper_gemm.plan.config import Config
 
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from hopper_gemm.epilogues.quantize import new_scales, quantization, reference
-from hopper_gemm.ops.checks import DTYPE_NAMES, check_values
+from hopper_gemm.gemm.checks import DTYPE_NAMES, check_values
+from hopper_gemm.gemm.planning import view_of
 from hopper_gemm.ops.dispatch import custom_op, is_plain
-from hopper_gemm.ops.planning import view_of
 from hopper_gemm.plan.float8.blocks import Quantization, scales_shape
 from hopper_gemm.plan.float8.quantize import plan_quantize
 from hopper_gemm.plan.layout import MAX_SIZE, Matrix, View, broadcast_layout
 from hopper_gemm.runtime import streams
-from hopper_gemm.runtime.launch import BoundQuantize
+from hopper_gemm.runtime.call import BoundQuantize
 
 Tensor = torch.Tensor
 

@@ -7,7 +7,7 @@ import torch
 from hopper_gemm.epilogues.add import Bias
 from hopper_gemm.epilogues.base import Chain, Epilogue, pieces_of
 from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
-from hopper_gemm.ops.checks import check_type, check_types, split_pair
+from hopper_gemm.gemm.checks import check_type, check_types, split_pair
 from hopper_gemm.ops.matmul import with_epilogue
 from hopper_gemm.plan.config import Config
 

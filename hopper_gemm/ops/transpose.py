@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from hopper_gemm.ops.checks import check_tensor
+from hopper_gemm.gemm.checks import check_tensor
+from hopper_gemm.gemm.planning import view_of
 from hopper_gemm.ops.dispatch import operator
-from hopper_gemm.ops.planning import view_of
 from hopper_gemm.plan.layout import MAX_SIZE, Matrix, View, broadcast_layout, coalesce, dense
 from hopper_gemm.plan.repack import plan_copy
 from hopper_gemm.runtime import streams
-from hopper_gemm.runtime.launch import BoundCopy
+from hopper_gemm.runtime.call import BoundCopy
 
 
 def transpose(x: torch.Tensor) -> torch.Tensor:

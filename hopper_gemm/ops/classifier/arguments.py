@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from hopper_gemm.ops.checks import check_tensor
+from hopper_gemm.gemm.checks import check_tensor
 from hopper_gemm.ops.classifier.objective import Settings
 
 Tensor = torch.Tensor

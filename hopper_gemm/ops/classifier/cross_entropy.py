@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn import _reduction
 
-from hopper_gemm.ops.checks import check_values, is_expanded
+from hopper_gemm.gemm.checks import check_values, is_expanded
 from hopper_gemm.ops.classifier import rows
 from hopper_gemm.ops.classifier.arguments import (
     as_integer,

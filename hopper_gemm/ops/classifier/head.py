@@ -12,10 +12,10 @@ from hopper_gemm.epilogues.condition import OnlyIf
 from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.epilogues.scale import ColumnScale, RowScale, Scale
 from hopper_gemm.epilogues.taps import ColumnSum, RowMax, RowSum
+from hopper_gemm.gemm.engine import bound_product, product
+from hopper_gemm.gemm.request import Fusion
 from hopper_gemm.ops.classifier import tokens
 from hopper_gemm.ops.classifier.objective import Statistics
-from hopper_gemm.ops.fusion import Fusion
-from hopper_gemm.ops.product import bound_product, product
 from hopper_gemm.plan.classifier.route import Sizes
 from hopper_gemm.plan.program import ADD, DISCARD, PAD, STORE
 

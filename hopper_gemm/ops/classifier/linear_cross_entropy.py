@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from hopper_gemm.ops.checks import check_like, check_values
+from hopper_gemm.gemm.checks import check_like, check_values
 from hopper_gemm.ops.classifier import statistics
 from hopper_gemm.ops.classifier.ahead import loss_ahead
 from hopper_gemm.ops.classifier.arguments import (

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hopper_gemm.ops.checks import check_tensor
+from hopper_gemm.gemm.checks import check_tensor
 from hopper_gemm.ops.classifier.arguments import (
     check_shaping,
     checked_settings,

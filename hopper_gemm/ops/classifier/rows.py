@@ -8,9 +8,9 @@ largest, and the target's logit.
 import torch
 from torch.nn import functional
 
-from hopper_gemm.ops.checks import DTYPE_NAMES
+from hopper_gemm.gemm.checks import DTYPE_NAMES
 from hopper_gemm.plan.classifier.softmax import SMALLEST_SUM, VECTOR_BYTES, SoftmaxSpec, Spread
-from hopper_gemm.runtime.launch import addresses, launch_on
+from hopper_gemm.runtime.call import addresses, launch_on
 
 Tensor = torch.Tensor
 

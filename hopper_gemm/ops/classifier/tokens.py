@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hopper_gemm.ops.checks import DTYPE_NAMES
+from hopper_gemm.gemm.checks import DTYPE_NAMES
 from hopper_gemm.plan.classifier import softmax
 from hopper_gemm.plan.classifier.route import pitch_of
-from hopper_gemm.runtime.launch import addresses, launch_on
+from hopper_gemm.runtime.call import addresses, launch_on
 
 Tensor = torch.Tensor
 

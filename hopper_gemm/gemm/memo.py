@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from hopper_gemm.gemm.planning import allows_tf32
 from hopper_gemm.ops.options import limits
-from hopper_gemm.ops.planning import allows_tf32
 from hopper_gemm.plan.hardware import TMA_ALIGNMENT
 from hopper_gemm.runtime import streams
 

@@ -5,8 +5,8 @@ values, so there is nothing to calibrate and no history to keep.
 import torch
 
 from hopper_gemm.epilogues.recipe import recipe_of
-from hopper_gemm.ops.fusion import Fusion, signature
-from hopper_gemm.ops.product import product
+from hopper_gemm.gemm.engine import product
+from hopper_gemm.gemm.request import Fusion, signature
 from hopper_gemm.ops.quantize import run_quantize
 from hopper_gemm.plan.float8.blocks import WHOLE, Quantization
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 
 from hopper_gemm.epilogues.quantize import converted
-from hopper_gemm.ops import memo, planning
-from hopper_gemm.ops.call import Call
-from hopper_gemm.ops.checks import check_out
-from hopper_gemm.ops.fusion import Fusion, Signature, reference, signature
+from hopper_gemm.gemm import memo, planning
+from hopper_gemm.gemm.checks import check_out
+from hopper_gemm.gemm.prepare import Call
+from hopper_gemm.gemm.request import Fusion, Signature, reference, signature
 from hopper_gemm.ops.quantize import run_quantize
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm import outputs

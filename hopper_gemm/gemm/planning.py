@@ -5,8 +5,8 @@ import dataclasses
 import torch
 
 from hopper_gemm.epilogues.recipe import halves, recipe_of
-from hopper_gemm.ops.checks import ALL_DTYPE_NAMES, DTYPE_NAMES
-from hopper_gemm.ops.fusion import Fusion, Signature, signature
+from hopper_gemm.gemm.checks import ALL_DTYPE_NAMES, DTYPE_NAMES
+from hopper_gemm.gemm.request import Fusion, Signature, signature
 from hopper_gemm.ops.options import Limits, limits
 from hopper_gemm.plan.card import H100, Card
 from hopper_gemm.plan.config import Config

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import torch
 
 from hopper_gemm.epilogues.recipe import combine, join
-from hopper_gemm.ops.fusion import Signature
-from hopper_gemm.ops.planning import Parts
+from hopper_gemm.gemm.planning import Parts
+from hopper_gemm.gemm.request import Signature
 from hopper_gemm.plan.gemm import outputs
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.layout import View
 from hopper_gemm.plan.program import DISCARD, FULL, SCALES
 from hopper_gemm.runtime import gpu
-from hopper_gemm.runtime.launch import BoundGemm
+from hopper_gemm.runtime.call import BoundGemm
 from hopper_gemm.runtime.streams import Stream
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from hopper_gemm.epilogues.quantize import spread
-from hopper_gemm.ops.checks import check_tensor
+from hopper_gemm.gemm.checks import check_tensor
 from hopper_gemm.plan.float8.blocks import OPERAND_BLOCKS, WHOLE, Block, scales_shape, shift_of
 from hopper_gemm.plan.gemm.spec import ScaleGrid
 from hopper_gemm.plan.layout import Layout

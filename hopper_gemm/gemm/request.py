@@ -9,9 +9,9 @@ from hopper_gemm.epilogues.base import KEY_SEPARATOR, key_of
 from hopper_gemm.epilogues.quantize import FLOAT8_NAMES, converted, new_scales
 from hopper_gemm.epilogues.recipe import Recipe, join, recipe_of
 from hopper_gemm.epilogues.scale import ColumnScale
-from hopper_gemm.ops.checks import check_broadcast, check_like, check_product, check_values
+from hopper_gemm.gemm.checks import check_broadcast, check_like, check_product, check_values
+from hopper_gemm.gemm.scales import Scaled
 from hopper_gemm.ops.options import limits
-from hopper_gemm.ops.scales import Scaled
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.float8.blocks import Quantization, scales_shape
 from hopper_gemm.plan.gemm.problem import product_shape

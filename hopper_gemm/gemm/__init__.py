@@ -1,0 +1,1 @@
+"""The engine: from a request, through a plan, to a prepared call."""
