@@ -7,12 +7,16 @@ from unittest import mock
 import torch
 
 from hopper_gemm import Config
+from hopper_gemm.bench.machine import planning_card
 from hopper_gemm.bench.meter import Contender, Method, Unusual
-from hopper_gemm.bench.runner import Runner, plan_of
+from hopper_gemm.bench.runner import Runner
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
+from hopper_gemm.gemm.prepare import prepare
+from hopper_gemm.gemm.request import Operand, Options, Request
+from hopper_gemm.gemm.settings import Settings
 from hopper_gemm.runtime import cache, streams
-from hopper_gemm.runtime.call import BoundGemm
+from hopper_gemm.runtime.call import addresses
 from perf.bar import LONG, Bar, ratio
 
 _CUBE, _SHORT_K = Gemm(Shape(8192, 8192, 8192)), Gemm(Shape(65536, 3072, 768))
@@ -47,12 +51,17 @@ def energy(runner: Runner) -> Iterator[Bar]:
 def _without(gemm: Gemm, parts: tuple[str, ...], config: Config) -> Contender:
     from perf import ablations  # it imports the DSL
 
-    device = torch.cuda.current_device()
+    a, b, out = gemm.stand_ins()
+    request = Request(Operand(a), Operand(b), Options(config=config), out)
     with mock.patch.object(cache, "launcher", functools.partial(ablations.launcher_without, parts)):
-        bound = BoundGemm(plan_of(gemm, config))
+        prepared = prepare(request, planning_card(), Settings.current(a.dtype))
+    assert callable(prepared)
+
+    def launch(stream: streams.Stream, tensors: tuple[torch.Tensor, ...]) -> None:
+        prepared(stream, request, addresses(*tensors))
 
     def run(*tensors: torch.Tensor) -> tuple[()]:
-        streams.current(device).run(bound, *(x.data_ptr() for x in tensors), None)
+        streams.run_on(torch.cuda.current_device(), launch, tensors)
         return ()
 
     return Unusual(run, expected=lambda *_: ())

@@ -11,6 +11,7 @@ from hopper_gemm.bench.machine import planning_card
 from hopper_gemm.bench.meter import Contender
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.gemm import planning
+from hopper_gemm.gemm.request import Operand, Request
 
 _CALLS = 100  # few enough that the launch queue never fills
 _ROUNDS = 31
@@ -27,9 +28,9 @@ def call_ratio(ours: Contender, theirs: Contender, *tensors: torch.Tensor) -> fl
 def planning_seconds(gemm: Gemm) -> float:
     """Plans are not remembered at this level, so each try does all the work."""
     a, b, _ = gemm.stand_ins()
-    card = planning_card()
+    card, request = planning_card(), Request(Operand(a), Operand(b))
     return min(
-        _seconds(lambda: planning.plan_for(planning.problem_of(a, b, None), None, card))
+        _seconds(lambda: planning.plan_for(planning.problem_of(request), None, card))
         for _ in range(9)
     )
 

@@ -9,6 +9,9 @@ import torch
 from torch.nn import functional
 
 import hopper_gemm as hg
+from hopper_gemm.epilogues.base import Chain
+from hopper_gemm.gemm import planning
+from hopper_gemm.gemm.request import Operand, Request
 from hopper_gemm.plan.card import H100, Card
 from hopper_gemm.runtime import driver
 
@@ -55,6 +58,12 @@ def operands(m, n, k, layout="nt", **options):
 def meta(m, n, k, dtype=BF16):
     a, w = (torch.empty(rows, k, dtype=dtype, device="meta") for rows in (m, n))
     return a, w.T
+
+
+def problem_for(a, b, epilogue=None, scales=(None, None), **options):
+    """What the planner is given for this product. `options` are those of a request."""
+    operands = Operand(a, scales[0]), Operand(b, scales[1])
+    return planning.problem_of(Request.with_epilogue(*operands, epilogue or Chain(()), **options))
 
 
 def exact(a, b, dtype=None):

@@ -6,14 +6,11 @@ from pathlib import Path
 import pytest
 
 import hopper_gemm as hg
-from hopper_gemm.epilogues.base import key_of
-from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.gemm import planning
-from hopper_gemm.gemm.request import Fusion
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.runtime import cache, compiler, precompile
-from tests.helpers import ROOT, meta, output_of, run_python, start_python
+from tests.helpers import ROOT, meta, output_of, problem_for, run_python, start_python
 from tests.test_compile import shipped_kernels
 
 pytestmark = pytest.mark.dsl
@@ -25,12 +22,13 @@ COUNT_BUILDS = """
     import torch
     from hopper_gemm import Config
     from hopper_gemm.gemm import planning
+    from hopper_gemm.gemm.request import Operand, Request
     from hopper_gemm.runtime import cache, compiler
     builds, build = [], compiler.build
     compiler.build = lambda kernel: builds.append(kernel) or build(kernel)
     for m in (100, 3000):
         a = torch.empty(m, 64, dtype=torch.bfloat16)
-        problem = planning.problem_of(a, a[:64].T, a.dtype)
+        problem = planning.problem_of(Request(Operand(a), Operand(a[:64].T)))
         plan = planning.plan_for(problem, Config(tile_n=64), planning.card_of(a))
         assert callable(cache.launcher(*plan.kernels()))
     print(len(builds))
@@ -62,8 +60,7 @@ def test_an_edited_epilogue_is_compiled_again(builds):
             def apply(self, x):
                 return x * factor  # from outside the class, so its source text never changes
 
-        fusion = Fusion(recipe_of(key_of(Mine)))
-        problem = planning.problem_of(*meta(64, 64, 64), None, fusion)
+        problem = problem_for(*meta(64, 64, 64), Mine())
         return planning.plan_for(problem, hg.Config(tile_n=64), H100).spec
 
     for factor, total in [(2, 1), (2, 1), (3, 2)]:

@@ -11,12 +11,8 @@ from hopper_gemm import epilogues as ep
 from hopper_gemm.bench.runner import plan_of, problem_of
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
-from hopper_gemm.epilogues.base import flatten
 from hopper_gemm.epilogues.condition import OnlyIf
-from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.epilogues.softmax import Exponential, SoftmaxGrad
-from hopper_gemm.gemm import planning
-from hopper_gemm.gemm.request import Fusion
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.classifier import softmax
 from hopper_gemm.plan.float8.blocks import WHOLE
@@ -28,7 +24,7 @@ from hopper_gemm.plan.layout import Layout, Matrix
 from hopper_gemm.plan.program import ADD, DISCARD, PAD
 from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.runtime import compiler, precompile
-from tests.helpers import E4M3, FP32, meta, run_python
+from tests.helpers import E4M3, FP32, meta, problem_for, run_python
 
 pytestmark = [pytest.mark.dsl, pytest.mark.cardless]
 
@@ -52,10 +48,8 @@ def fused_plans():
         (a8, b8, ep.Quantize((256, 256)), scales((16, 16), (16, 16))),
     ]
     for left, right, epilogue, given in calls:
-        key, tensors, scalars = flatten(epilogue)
-        fusion = Fusion(recipe_of(key), tensors, scalars).with_scales(left, right, given)
         config = Config(tile_k=128 // left.element_size())
-        yield make_plan(planning.problem_of(left, right, None, fusion), config, H100)
+        yield make_plan(problem_for(left, right, epilogue, given or (None, None)), config, H100)
 
 
 def classifier_kernels():
@@ -63,9 +57,8 @@ def classifier_kernels():
     measures = ep.RowMax() >> Exponential(row, row) >> OnlyIf(row[0, 0])
     calls = [(measures, PAD), (measures, DISCARD), (SoftmaxGrad(row, row, row, row), PAD)]
     for epilogue, delivery in [*calls, (ep.RowScale(row), ADD)]:
-        key, tensors, scalars = flatten(epilogue)
-        fusion = Fusion(recipe_of(key), tensors, scalars, delivery=delivery)
-        problem = planning.problem_of(a, b, FP32 if delivery == ADD else None, fusion)
+        out_dtype = FP32 if delivery == ADD else None
+        problem = problem_for(a, b, epilogue, out_dtype=out_dtype, delivery=delivery)
         yield make_plan(problem, Config(tile_n=192, pingpong=True), H100).spec
     yield from (
         softmax.SoftmaxSpec("bfloat16", True, True, is_clustered=True),

@@ -66,7 +66,7 @@ def fake(monkeypatch):
         monkeypatch.setattr(contexts, name, {})
     monkeypatch.setattr(contexts, "_primary", contexts._primary.__wrapped__)
     monkeypatch.setattr(gpu, "check_supported", gpu.check_supported.__wrapped__)
-    monkeypatch.setattr(gpu, "current_card", lambda _: H100._replace(name=fake.contexts[-1]))
+    monkeypatch.setattr(gpu, "describe_card", lambda _: H100._replace(name=fake.contexts[-1]))
     monkeypatch.setattr(torch.cuda, "_exchange_device", fake.exchange)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", fake.exchange)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: fake.handle, raising=False)
@@ -81,67 +81,81 @@ def fake(monkeypatch):
     return fake
 
 
+def in_turn(launches, device=1):
+    """Calls `launches(stream)` as a call's launches are made."""
+
+    def action(stream, _):
+        with stream.turn:
+            return launches(stream)
+
+    return streams.run_on(device, action, None)
+
+
 def counters_on(fake, handle):
     fake.handle = handle
-    return streams.current(1).run(streams.Stream.counters)
+    return in_turn(streams.Stream.counters)
+
+
+def current():
+    return in_turn(lambda stream: stream)
 
 
 def test_work_runs_on_its_tensors_device_and_stream(fake):
     fake.handle = POOLED
-    assert streams.current(1).run(lambda stream: (fake.device, stream.handle)) == (1, POOLED)
+    assert in_turn(lambda stream: (fake.device, stream.handle)) == (1, POOLED)
     assert fake.device == 0
 
 
 def test_the_current_device_returns_after_an_error(fake):
     with pytest.raises(ZeroDivisionError):
-        streams.current(1).run(lambda stream: 1 / 0)
+        in_turn(lambda stream: 1 / 0)
     assert fake.device == 0
 
 
 def test_a_thread_without_a_context_gets_the_devices(fake):
     fake.contexts[:] = [0]
-    assert streams.current(1).run(lambda stream: fake.contexts[-1]) == PRIMARY
+    assert in_turn(lambda stream: fake.contexts[-1]) == PRIMARY
 
 
 def test_a_warm_call_asks_the_driver_once(fake):
-    streams.current(1)
+    current()
     fake.log.clear()
-    streams.current(1).run(lambda stream: None)
+    in_turn(lambda stream: None)
     assert fake.log == ["cuCtxGetId"]
 
 
 def test_a_call_is_one_unit_on_its_stream_and_holds_up_no_other(fake):
-    first, order = streams.current(1), []
+    first, order = current(), []
     fake.handle = POOLED
-    threads = [
-        threading.Thread(target=stream.run, args=(lambda own: order.append(own.handle),))
-        for stream in (first, streams.current(1))
-    ]
 
-    def launches(_):
-        for thread in threads:
-            thread.start()
-            thread.join(0.2)
+    def launch(stream):
+        with stream.turn:
+            order.append(stream.handle)
+
+    threads = [threading.Thread(target=launch, args=(stream,)) for stream in (first, current())]
+    with first.turn:
+        threads[1].start()
+        threads[1].join()
+        threads[0].start()
+        threads[0].join(0.2)
         order.append("the second launch")
-
-    first.run(launches)
     threads[0].join()
     assert order == [POOLED, "the second launch", 0]
 
 
 def test_a_green_context_has_its_own_card_and_counters(fake):
-    primary, own = streams.current(1), counters_on(fake, 0)
+    primary, own = current(), counters_on(fake, 0)
     fake.contexts.append(GREEN)
-    assert streams.current(1).context.card.name == GREEN and counters_on(fake, 0) != own
+    assert current().context.card.name == GREEN and counters_on(fake, 0) != own
     fake.handle = POOLED  # a stream keeps its context, whichever is current
-    assert streams.current(1).context is primary.context
+    assert current().context is primary.context
 
 
 def test_a_new_stream_with_an_old_handle_waits_for_the_old_stream(fake):
     counters_on(fake, EXTERNAL)
     for identity, waits in [(1, []), (2, ["cuStreamWaitEvent"]), (2, [])]:
         fake.identity, fake.log[:] = identity, []
-        streams.current(1).run(lambda _: fake.log.append("launch"))
+        in_turn(lambda _: fake.log.append("launch"))
         ordering = [name for name in fake.log if "Event" in name or name == "launch"]
         assert ordering == [*waits, "launch", "cuEventRecord"]
 
@@ -157,16 +171,16 @@ def test_counters_are_taken_back_from_idle_external_streams_only(fake, is_busy, 
 
 def test_another_gpu_is_named(fake):
     with pytest.raises(RuntimeError, match=r"cuda:0 is NVIDIA A100 .*8\.0.*H100, H200 or GH200"):
-        streams.current(0)
+        streams.current_card(0)
 
 
 def test_an_old_driver_is_named(fake):
     fake.cuda = 12080
     with pytest.raises(RuntimeError, match=r"CUDA 12\.8.*driver 580"):
-        streams.current(1)
+        current()
 
 
 def test_an_old_pytorch_build_is_named(fake, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     with pytest.raises(RuntimeError, match=r"built for CUDA 12\.8.*CUDA 13 build"):
-        streams.current(1)
+        current()

@@ -13,7 +13,17 @@ from hopper_gemm.gemm import planning
 from hopper_gemm.plan.card import CLUSTER_SIZES
 from hopper_gemm.plan.gemm import planner
 from hopper_gemm.runtime import compiler, driver, gpu, streams
-from tests.helpers import BF16, FP16, FP32, assert_exact, assert_same, integers, meta, operands
+from tests.helpers import (
+    BF16,
+    FP16,
+    FP32,
+    assert_exact,
+    assert_same,
+    integers,
+    meta,
+    operands,
+    problem_for,
+)
 from tests.test_schedule import CLUSTERS
 
 pytestmark = pytest.mark.gpu
@@ -107,8 +117,8 @@ def test_random_shapes_under_the_planner(seed):
 
 @pytest.mark.parametrize("index", range(11))
 def test_each_of_the_planners_tilings_with_stream_k(index):
-    card = streams.current(0).context.card
-    tiling = planner.tilings(planning.problem_of(*meta(16, 4096, 4096), BF16), card)[index]
+    card = streams.current_card(0)
+    tiling = planner.tilings(problem_for(*meta(16, 4096, 4096)), card)[index]
     config = dataclasses.replace(tiling, cluster=2, stream_k=True)
     assert_exact(*operands(2504, 3000, 1096), config=config)
 
@@ -132,8 +142,8 @@ def test_a_data_parallel_plan_allocates_only_its_output():
 
 
 def test_the_card_fits_the_real_kernel_as_it_fits_the_probe(tmp_path):
-    card = streams.current(0).context.card
-    plan = planning.plan_for(planning.problem_of(*meta(8, 8, 8), BF16), Config(), card)
+    card = streams.current_card(0)
+    plan = planning.plan_for(problem_for(*meta(8, 8, 8)), Config(), card)
     compiler.build(plan.kernels()[0], keep_cubin_in=tmp_path)
     [cubin] = tmp_path.glob("*.cubin")
     module = driver.call("cuModuleLoadData", cubin.read_bytes())

@@ -409,12 +409,10 @@ def test_the_last_of_more_than_two_to_the_31_logits_within_the_budget(budget):
 def test_a_gradients_gemm_takes_a_workspace_only_for_a_large_gain(tokens, cuts, monkeypatch):
     plans = []
 
-    def plan(a, b, out, fusion):
-        problem = planning.Parts(a, b, out, [(out.shape, out.dtype)], fusion).problem
-        plans.append(planning.plan_for(problem, None, H200))
-        return lambda *_: []
+    def plan(request):
+        plans.append(planning.plan_for(planning.problem_of(request), None, H200))
 
-    monkeypatch.setattr("hopper_gemm.ops.classifier.head.bound_product", plan)
+    monkeypatch.setattr("hopper_gemm.gemm.engine.run", plan)
     x, weight = (torch.empty(rows, 768, dtype=BF16, device="meta") for rows in (tokens, 50257))
     each = x.new_empty(tokens, dtype=FP32)
     slopes, into = Statistics(each, each, None, None), Gradients(x, weight.float(), None)

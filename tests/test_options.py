@@ -3,7 +3,7 @@ import torch
 
 import hopper_gemm as hg
 from hopper_gemm.gemm import planning
-from hopper_gemm.ops.options import Limits, limits
+from hopper_gemm.gemm.settings import Limits, limits
 from tests.helpers import BF16, FORMULAS, FP32, assert_exact, assert_same, meta, operands
 
 

@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 import hopper_gemm as hg
 from tests.helpers import ROOT, run_python
 
-LAYERS = ["plan", "device", "epilogues", "kernels", "runtime", "ops", "nn", "bench"]
+LAYERS = ["plan", "device", "epilogues", "kernels", "runtime", "gemm", "ops", "nn", "bench"]
 
 
 def imports(layer):

@@ -136,7 +136,7 @@ def test_graphs_that_have_gone_give_their_counters_back(monkeypatch):
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool=kept[0][0].pool() if kept else None)
             result = hg.matmul(a, b, config=config)
-            address = streams.current(0).counters()
+            address = streams.run_on(0, lambda stream, _: stream.counters(), None)
             graph.capture_end()
             assert address not in [own for _, own in kept]
             kept += [(graph, address)] * (turn % 100 == 0)

@@ -21,7 +21,7 @@ def has_hopper() -> bool:
 
 def planning_card() -> Card:
     """The current GPU if it is a Hopper, and otherwise an H100."""
-    return streams.current(torch.cuda.current_device()).context.card if has_hopper() else H100
+    return streams.current_card(torch.cuda.current_device()) if has_hopper() else H100
 
 
 def describe(telemetry: Telemetry) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from hopper_gemm.bench.results import Case, Results
 from hopper_gemm.bench.telemetry import Telemetry
 from hopper_gemm.bench.workloads import Gemm, Workload
 from hopper_gemm.gemm import planning
+from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.gemm.problem import Problem
@@ -43,7 +44,9 @@ def ours(config: Config | None = None) -> Contender:
 def problem_of(gemm: Gemm, out_dtype: torch.dtype | None = None) -> Problem:
     a, b, out = gemm.stand_ins()
     with gemm.precision():
-        return planning.problem_of(a, b, out_dtype or out.dtype)
+        return planning.problem_of(
+            Request(Operand(a), Operand(b), Options(out_dtype=out_dtype or out.dtype))
+        )
 
 
 def plan_of(gemm: Gemm, config: Config | None, out_dtype: torch.dtype | None = None) -> Plan:

@@ -1,13 +1,13 @@
-"""FP8 training. A recipe quantises both operands of each GEMM just before it, from their own
+"""FP8 training's recipes. Each quantises both operands of a GEMM just before it, from their own
 values, so there is nothing to calibrate and no history to keep.
 """
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
 import torch
 
-from hopper_gemm.epilogues.recipe import recipe_of
-from hopper_gemm.gemm.engine import product
-from hopper_gemm.gemm.request import Fusion, signature
-from hopper_gemm.ops.quantize import run_quantize
+from hopper_gemm.gemm.request import Operand, Request
 from hopper_gemm.plan.float8.blocks import WHOLE, Quantization
 
 RECIPES = ("tile", "block", "row")
@@ -27,25 +27,26 @@ def check_recipe(name: str, recipe: object) -> None:
 
 
 def for_weight_gradient(recipe: str) -> str:
+    """The recipe by which a layer with this one computes its weight's gradient."""
     return "block, no weight" if recipe == "block" else recipe
 
 
-def product_in(
-    recipe: str,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    out: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    fusion: Fusion | None = None,
-) -> list[torch.Tensor]:
-    """`product` of two matrices by way of FP8; or, where the recipe is "", as they are."""
-    if not recipe:
-        return product(a, b, out, out_dtype, None, fusion)
-    _, out_dtype = signature(a, b, out_dtype, None, fusion)[0]
-    fusion = fusion or Fusion(recipe_of(""))
-    a_form, b_form = (Quantization(block, "float8_e4m3fn") for block in _BLOCKS[recipe])
-    a, scale_a = run_quantize(a, a_form)
-    weights = [run_quantize(x.T, b_form) for x in (b, fusion.up) if x is not None]
-    (b, *up), scales_b = ([x.T for x in group] for group in zip(*weights, strict=True))
-    fusion = fusion._replace(up=up[0] if up else None).with_scales(a, b, [scale_a, *scales_b])
-    return product(a, b, out, out_dtype, None, fusion)
+def quantize_operands(
+    request: Request, quantize: Callable[[torch.Tensor, Quantization], Sequence[torch.Tensor]]
+) -> Request:
+    """An upright request of two matrices, with its FP8 recipe applied, if it has one.
+
+    `quantize` gives a matrix's data and scales.
+    """
+    options = request.options
+    if not options.float8:
+        return request
+    of_a, of_b = (Quantization(block, "float8_e4m3fn") for block in _BLOCKS[options.float8])
+
+    def weight(operand: Operand) -> Operand:
+        data, scales = quantize(operand.data.T, of_b)
+        return Operand(data.T, scales.T, operand.partner and weight(operand.partner))
+
+    data, scales = quantize(request.a.data, of_a)
+    quantized = replace(request, a=Operand(data, scales), b=weight(request.b))
+    return quantized.with_options(float8="", out_dtype=options.out_dtype or request.a.data.dtype)

@@ -1,41 +1,56 @@
-"""Calls that have been checked and planned, by everything that they depend on.
+"""The one memo of prepared calls, by everything that they depend on.
 
 Looking one up and launching it is what keeps a warm call about as cheap as PyTorch's own.
 """
 
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
-import torch
-
-from hopper_gemm.gemm.planning import allows_tf32
-from hopper_gemm.ops.options import limits
+from hopper_gemm.gemm.settings import Settings, snapshot
+from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.hardware import TMA_ALIGNMENT
-from hopper_gemm.runtime import streams
+from hopper_gemm.runtime.streams import Stream
 
-Key = tuple[Any, ...]
+Subject = TypeVar("Subject")
+Prepared = TypeVar("Prepared")
 
 _MAX_REMEMBERED = 8192
-_calls: dict[Key, Any] = {}
-_is_deterministic = torch._C._get_deterministic_algorithms
+_prepared: dict[tuple[Any, ...], Any] = {}
 
-recall = _calls.get
-forget = _calls.clear  # has every later call planned again, as after a change to the tuning file
+forget = _prepared.clear  # has every later call planned again, as after a change to the tuning file
 
 
-def key(choices: object, *tensors: Any) -> Key:
-    """Any tensor but the first may be None. One without strides or storage raises."""
-    rounds = tensors[0].dtype is torch.float32 and allows_tf32(torch.float32)
-    context = streams.current(tensors[0].get_device()).context if tensors[0].is_cuda else None
-    parts: Key = choices, context, limits(), _is_deterministic(), rounds
-    for x in tensors:
-        if x is None:
-            parts += (None,)
-        else:
-            parts += x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % TMA_ALIGNMENT
-    return parts
+def recall(
+    prepare: Callable[[Subject, Card, Settings], Prepared],
+    subject: Subject,
+    stream: Stream,
+    options: Hashable,
+    tensors: Sequence[Any],
+) -> tuple[Prepared, list[int]]:
+    """What `prepare` gave for an earlier subject like this one, or gives now; and the addresses.
 
-
-def remember(key: Key, call: Any) -> None:
-    if len(_calls) >= _MAX_REMEMBERED:
-        forget()
-    _calls[key] = call
+    Two subjects are alike if they have equal `options`, and `tensors` that are laid out alike. Any
+    tensor but the first may be None, and then has no address in the list.
+    """
+    settings, addresses = snapshot(tensors[0].dtype), []
+    parts: list[Any] = [prepare, stream.context, settings, options]
+    try:
+        for x in tensors:
+            if x is None:
+                parts.append(None)
+            else:
+                addresses.append(address := x.data_ptr())
+                parts += x.shape, x.stride(), x.dtype, x.get_device(), address % TMA_ALIGNMENT
+        prepared = _prepared.get(key := tuple(parts))
+    except (RuntimeError, TypeError) as error:
+        unreadable = error
+    else:
+        if prepared is None:
+            prepared = prepare(subject, stream.context.card, Settings(*settings))
+            if len(_prepared) >= _MAX_REMEMBERED:
+                forget()
+            _prepared[key] = prepared
+        return prepared, addresses
+    # A sparse tensor, say. The checks explain it better.
+    prepare(subject, stream.context.card, Settings(*settings))
+    raise unreadable

@@ -1,13 +1,18 @@
-"""From tensors and the process's settings to a plan."""
+"""From a request and the process's settings to a plan. Nothing here needs a GPU."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 
-from hopper_gemm.epilogues.recipe import halves, recipe_of
+from hopper_gemm.epilogues.base import KEY_SEPARATOR, key_of
+from hopper_gemm.epilogues.recipe import Recipe, halves, recipe_of
+from hopper_gemm.epilogues.scale import ColumnScale
 from hopper_gemm.gemm.checks import ALL_DTYPE_NAMES, DTYPE_NAMES
-from hopper_gemm.gemm.request import Fusion, Signature, signature
-from hopper_gemm.ops.options import Limits, limits
+from hopper_gemm.gemm.request import Request
+from hopper_gemm.gemm.results import Result, check
+from hopper_gemm.gemm.scales import Scaled, fit_an_epilogue, scaled_operands
+from hopper_gemm.gemm.settings import Limits, Settings
 from hopper_gemm.plan.card import H100, Card
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm import planner
@@ -18,118 +23,136 @@ from hopper_gemm.plan.hardware import TMA_ALIGNMENT
 from hopper_gemm.plan.layout import View
 from hopper_gemm.plan.program import FULL
 from hopper_gemm.runtime import streams, tuning
+from hopper_gemm.runtime.call import address_of
+
+Tensor = torch.Tensor
 
 
-def view_of(tensor: torch.Tensor) -> View:
-    return View(tuple(tensor.shape), tensor.stride(), tensor.data_ptr() % TMA_ALIGNMENT == 0)
+def view_of(tensor: Tensor) -> View:
+    return View(tuple(tensor.shape), tensor.stride(), address_of(tensor) % TMA_ALIGNMENT == 0)
 
 
-def card_of(tensor: torch.Tensor) -> Card:
-    return streams.current(tensor.get_device()).context.card if tensor.is_cuda else H100
+def card_of(tensor: Tensor) -> Card:
+    """The card to plan for: the tensor's own, or an H100 for one that is on no GPU."""
+    return streams.current_card(tensor.get_device()) if tensor.is_cuda else H100
 
 
-class Parts:
-    """A call's tensors as the kernel takes them: what a gate halves is in two parts."""
-
-    def __init__(
-        self,
-        a: torch.Tensor,
-        b: torch.Tensor,
-        out: torch.Tensor | None,
-        results: Signature,
-        fusion: Fusion | None,
-    ) -> None:
-        fusion = fusion or Fusion(recipe_of(""))
-        recipe, operands = fusion.recipe, fusion.operands()
-        self.slots, self.keeps_partials = recipe.outputs, fusion.keeps_partials
-        # For each address after the first three: which of (b, operands, further outputs) it lies
-        # in, and how many bytes from the start. The order is `gemm_launch.launch`'s.
-        self.places: list[tuple[int, int]] = []
-        weights = self._add(0, b, recipe.is_gated and fusion.up is None)
-        del self.places[0]
-        if fusion.up is not None:
-            weights += self._add(len(operands), fusion.up, False)
-        scales = self._add_scales(a, b, fusion)
-        inputs = [
-            (view, DTYPE_NAMES[x.dtype])
-            for owner, (slot, x) in enumerate(zip(recipe.inputs, fusion.tensors, strict=True), 1)
-            for view in self._add(owner, x, slot.is_wide)
-        ]
-        self.owners = 1 + len(operands)
-        (shape, out_dtype), *others = results
-        outs, given = [View.contiguous(shape) if out is None else view_of(out)], list(fusion.outs)
-        for slot, (size, dtype) in zip(recipe.outputs[1:], others, strict=True):
-            if slot.name == FULL:
-                x = given.pop(0) if given else torch.empty(size, dtype=dtype, device="meta")
-                outs += self._add(self.owners, x, slot.is_wide)
-                self.owners += 1
-        self.problem = Problem.of(
-            "tfloat32" if allows_tf32(a.dtype) else ALL_DTYPE_NAMES[a.dtype],
-            ALL_DTYPE_NAMES[out_dtype],
-            view_of(a),
-            weights,
-            outs,
-            inputs,
-            recipe.program.delivered(fusion.delivery),
-        )._replace(
-            b_dtype="" if b.dtype == a.dtype else ALL_DTYPE_NAMES[b.dtype],
-            fast_accum=fusion.fast_accum,
-            scales=scales,
-            saves_memory=fusion.saves_memory,
-        )
-
-    def _add(self, owner: int, tensor: torch.Tensor, is_wide: bool) -> list[View]:
-        parts = halves(tensor, is_wide)
-        offsets = (part.storage_offset() - tensor.storage_offset() for part in parts)
-        self.places += [(owner, int(offset) * tensor.element_size()) for offset in offsets]
-        return list(map(view_of, parts))
-
-    def _add_scales(
-        self, a: torch.Tensor, b: torch.Tensor, fusion: Fusion
-    ) -> tuple[ScaleGrid, ...]:
-        scaled = fusion.scaled(a, b)
-        grids = [x.grid() for x in scaled]
-        self.places += [(1 + len(fusion.tensors) + index, 0) for index in range(len(grids))]
-        if grids and fusion.recipe.is_gated and fusion.up is None:
-            # A block may straddle the two halves, so the second reads the same scales, further on.
-            grids.append(scaled[1].grid(first_line=b.shape[1] // 2))
-            self.places.append(self.places[-1])
-        return tuple(grids)
+def problem_of(request: Request, settings: Settings | None = None) -> Problem:
+    """Checks a request, and describes it for the planner. Any FP8 recipe must have been applied."""
+    results, request = check(request), request.upright()
+    a, b, options = request.a.data, request.b.data, request.options
+    settings = settings or Settings.current(a.dtype)
+    recipe, inputs = epilogue_of(request)
+    problem = Problem.of(
+        "tfloat32"
+        if settings.allows_tf32 and a.dtype is torch.float32
+        else ALL_DTYPE_NAMES[a.dtype],
+        ALL_DTYPE_NAMES[results[0].dtype],
+        view_of(a),
+        [view_of(part) for part in weight_parts(request)],
+        [view_of(part) for part in matrix_parts(recipe, _matrices(request, results))],
+        [(view_of(part), DTYPE_NAMES[part.dtype]) for part in inputs],
+        recipe.program.delivered(options.delivery),
+    )
+    return problem._replace(
+        b_dtype="" if b.dtype == a.dtype else ALL_DTYPE_NAMES[b.dtype],
+        fast_accum=options.fast_accum,
+        scales=tuple(grid for _, grid in block_scales(request)),
+        saves_memory=options.saves_memory,
+    )
 
 
-def problem_of(
-    a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, fusion: Fusion | None = None
-) -> Problem:
-    return Parts(a, b, None, signature(a, b, out_dtype, None, fusion), fusion).problem
-
-
-def plan_for(problem: Problem, config: Config | None, card: Card) -> Plan:
+def plan_for(
+    problem: Problem, config: Config | None, card: Card, settings: Settings | None = None
+) -> Plan:
     """Plans with the caller's config, or else a tuned one, or else the planner's."""
-    max_sms, batch_invariant = limits()
-    if config is None and limits() == Limits():
+    limits, is_deterministic, _ = settings or Settings.current(torch.bfloat16)
+    if config is None and limits == Limits():
         config = tuning.lookup(problem, card)
     if config is None:
-        config = planner.choose(problem, card, max_sms, batch_invariant)
-    if max_sms is not None and max_sms < (config.sms or card.sms):
-        config = dataclasses.replace(config, sms=max_sms)
-    if batch_invariant:
+        config = planner.choose(problem, card, limits.max_sms, limits.batch_invariant)
+    if limits.max_sms is not None and limits.max_sms < (config.sms or card.sms):
+        config = dataclasses.replace(config, sms=limits.max_sms)
+    if limits.batch_invariant:
         config = dataclasses.replace(
             config, reverse_k=False, stream_k=False, max_splits=None, atomic=False
         )
-    if config.atomic and torch.are_deterministic_algorithms_enabled():
+    if config.atomic and is_deterministic:
         config = dataclasses.replace(config, atomic=False)
     return make_plan(problem, config, card)
 
 
-def fused_plan(problem: Problem, config: Config | None, card: Card) -> Plan | None:
+def fused_plan(
+    problem: Problem, config: Config | None, card: Card, settings: Settings | None = None
+) -> Plan | None:
     """`plan_for`; or None, where the result must be quantised after the GEMM instead of in it."""
     try:
-        return plan_for(problem, config, card)
+        return plan_for(problem, config, card, settings)
     except UnsupportedError:
         if problem.program.block:
             return None
         raise
 
 
-def allows_tf32(dtype: torch.dtype) -> bool:
-    return dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+def before_quantizing(request: Request) -> Request:
+    """The fp32 product that goes to the quantize kernel, where `fused_plan` finds no plan."""
+    recipe = request.options.recipe.unquantized()
+    unquantized = request.with_options(recipe=recipe, out_dtype=torch.float32)
+    return dataclasses.replace(unquantized, out=None)
+
+
+# The kernel takes whatever a gate halves as two tensors, its parts. These take upright requests.
+
+
+def weight_parts(request: Request) -> Sequence[Tensor]:
+    """The parts of `b`."""
+    if request.b.partner is not None:
+        return [request.b.data, request.b.partner.data]
+    return halves(request.b.data, request.options.recipe.is_gated)
+
+
+def matrix_parts(recipe: Recipe, matrices: Sequence[Tensor]) -> list[Tensor]:
+    """The parts of the outputs that are stored whole."""
+    slots = [slot for slot in recipe.outputs if slot.name == FULL]
+    return [
+        part for slot, x in zip(slots, matrices, strict=True) for part in halves(x, slot.is_wide)
+    ]
+
+
+def epilogue_of(request: Request) -> tuple[Recipe, list[Tensor]]:
+    """The kernel's epilogue, and the parts of its inputs. Scales that can wait come first."""
+    recipe, scaled = request.options.recipe, scaled_operands(request)
+    slots = zip(recipe.inputs, request.inputs, strict=True)
+    inputs = [part for slot, x in slots for part in halves(x, slot.is_wide)]
+    if not fit_an_epilogue(scaled):
+        return recipe, inputs
+    of_a, *of_b = scaled
+    rows, cols = halves(of_a.scales, recipe.is_gated), [part.scales.T for part in of_b]
+    if request.b.partner is None:
+        cols = list(halves(cols[0], recipe.is_gated))
+    key = key_of(ColumnScale, ColumnScale) + KEY_SEPARATOR + recipe.key
+    return recipe_of(key), [*rows, *cols, *inputs]
+
+
+def block_scales(request: Request) -> list[tuple[Tensor, ScaleGrid]]:
+    """The scales that the mainloop applies, if there are any: of `a`, and of each part of `b`."""
+    scaled: list[Scaled] = scaled_operands(request)
+    if not scaled or fit_an_epilogue(scaled):
+        return []
+    parts = [(x.scales, x.grid()) for x in scaled]
+    if request.options.recipe.is_gated and request.b.partner is None:
+        # A block may straddle the two halves, so the second reads the same scales, further on.
+        parts.append((scaled[1].scales, scaled[1].grid(first_line=request.b.data.shape[1] // 2)))
+    return parts
+
+
+def _matrices(request: Request, results: list[Result]) -> list[Tensor]:
+    """The outputs that are stored whole: those that are given, and meta tensors for the others."""
+    given = [request.out, *request.outs]
+    matrices = []
+    for index, result in enumerate(x for x in results if x.kind == FULL):
+        own = given[index] if index < len(given) else None
+        if own is None:
+            own = torch.empty(result.shape, dtype=result.dtype, device="meta")
+        matrices.append(own)
+    return matrices

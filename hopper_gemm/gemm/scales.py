@@ -6,6 +6,7 @@ import torch
 
 from hopper_gemm.epilogues.quantize import spread
 from hopper_gemm.gemm.checks import check_tensor
+from hopper_gemm.gemm.request import Request
 from hopper_gemm.plan.float8.blocks import OPERAND_BLOCKS, WHOLE, Block, scales_shape, shift_of
 from hopper_gemm.plan.gemm.spec import ScaleGrid
 from hopper_gemm.plan.layout import Layout
@@ -29,13 +30,15 @@ class Scaled(NamedTuple):
                 f"scale_{name} is {scales.dtype}, on {scales.device}. Pass a float32 tensor on "
                 f"{operand.device}."
             )
-        turn = -1 if name == "b" else 1
         if scales.dim() != 2 and scales.numel() == 1:
             scales = scales.reshape(1, 1)
-        shapes = [scales_shape(operand.shape[::turn], block)[::turn] for block in OPERAND_BLOCKS]
+        data = operand.T if name == "b" else operand
+        shapes = [scales_shape(data.shape, block) for block in OPERAND_BLOCKS]
+        if name == "b":
+            shapes = [(cols, rows) for rows, cols in shapes]
         for block, shape in zip(OPERAND_BLOCKS, shapes, strict=True):
             if scales.shape == shape:
-                return Scaled(*((operand.T, scales.T) if name == "b" else (operand, scales)), block)
+                return Scaled(data, scales.T if name == "b" else scales, block)
         kinds = ", ".join(f"{x} for {kind}" for x, kind in zip(shapes, _KIND_NAMES, strict=True))
         words = (
             {"line": "column", "thin": "128x1"} if name == "b" else {"line": "row", "thin": "1x128"}
@@ -48,11 +51,21 @@ class Scaled(NamedTuple):
     def dequantized(self) -> torch.Tensor:
         return self.data.float() * spread(self.scales, self.block, self.data.shape)
 
-    def fits_an_epilogue(self) -> bool:
-        """Whether it broadcasts to the product, and can wait until K has been summed."""
-        return self.block[1] == WHOLE
-
     def grid(self, first_line: int = 0) -> ScaleGrid:
         (rows, cols), (row_stride, col_stride) = self.scales.shape, self.scales.stride()
         layout = Layout(rows, cols, row_stride, col_stride)
         return ScaleGrid(layout, shift_of(self.block[0]), shift_of(self.block[1]), first_line)
+
+
+def scaled_operands(request: Request) -> list[Scaled]:
+    """Checks an upright request's scales. Returns `a` and each weight, or nothing if unscaled."""
+    operands = [("a", request.a), *(("b", part) for part in request.b.parts())]
+    scaled = [Scaled.of(name, x.data, x.scales) for name, x in operands if x.scales is not None]
+    if scaled and scaled[1].block[1] != scaled[-1].block[1]:
+        raise RuntimeError("scale_b is a pair of two kinds. Quantise both weights alike.")
+    return scaled
+
+
+def fit_an_epilogue(scaled: list[Scaled]) -> bool:
+    """Whether there are scales, and none changes along K, so that they can wait for the sums."""
+    return bool(scaled) and all(x.block[1] == WHOLE for x in scaled)

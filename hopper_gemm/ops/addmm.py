@@ -8,9 +8,9 @@ from hopper_gemm.epilogues.add import Residual
 from hopper_gemm.epilogues.base import key_of
 from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.epilogues.scale import Scale
+from hopper_gemm.gemm import engine
 from hopper_gemm.gemm.checks import check_addend, check_product, check_type, check_types
-from hopper_gemm.gemm.float8 import product_in
-from hopper_gemm.gemm.request import Fusion
+from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.ops.dispatch import autocast, is_plain, operator, wanted
 from hopper_gemm.ops.matmul import matmul
 from hopper_gemm.ops.mm import operand_gradients, save_operands
@@ -52,7 +52,8 @@ def addmm(
 def accumulate(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, float8: str) -> None:
     """`total += a @ b` in fp32, for arguments that are known to fit and need no gradient."""
     if is_plain(total, a, b):
-        product_in(float8, a, b, total, total.dtype, Fusion(recipe_of(""), delivery=ADD))
+        options = Options(out_dtype=total.dtype, float8=float8, delivery=ADD)
+        engine.run(Request(Operand(a), Operand(b), options, total))
     else:
         total.copy_(add_product(total, a, b, total.dtype, 1.0, 1.0, float8))
 
@@ -83,8 +84,10 @@ def _forward(
     float8: str,
 ) -> torch.Tensor:
     _check(input, a, b, out_dtype)
-    fusion = Fusion(_RESIDUAL, [input], [alpha, beta]) if beta else Fusion(_SCALE, [], [alpha])
-    return product_in(float8, *_operands(a, b, alpha), None, out_dtype, fusion)[0]
+    recipe, inputs, scalars = (_RESIDUAL, [input], [alpha, beta]) if beta else (_SCALE, [], [alpha])
+    a, b = _operands(a, b, alpha)
+    options = Options(recipe, out_dtype, float8=float8)
+    return engine.run(Request(Operand(a), Operand(b), options, None, inputs, scalars))[0]
 
 
 def _fake(

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from hopper_gemm.epilogues.base import Chain, Epilogue, flatten
-from hopper_gemm.epilogues.recipe import recipe_of
+from hopper_gemm.epilogues.base import Chain, Epilogue
 from hopper_gemm.gemm import planning
-from hopper_gemm.gemm.checks import split_pair
-from hopper_gemm.gemm.request import Fusion, signature
+from hopper_gemm.gemm.checks import check_types, split_pair
+from hopper_gemm.gemm.request import Operand, Request
+from hopper_gemm.gemm.results import check
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm import explanation
 from hopper_gemm.plan.gemm.plan import Plan, UnsupportedError
@@ -79,17 +79,20 @@ def supports(
 def _plan(
     a: torch.Tensor, b: Any, out_dtype: torch.dtype | None, epilogue: Any, config: Config | None
 ) -> Plan | None:
-    fusion = None
+    up = None
     if epilogue is not None:
-        key, tensors, scalars = flatten(epilogue)
         b, up = split_pair("b", b)
-        fusion = Fusion(recipe_of(key), tensors, scalars, up)
-    signature(a, b, out_dtype, config, fusion)
-    if a.numel() * b.numel() == 0:
+    check_types(a, b, None, out_dtype, config)
+    weight = Operand(b, partner=None if up is None else Operand(up))
+    epilogue = Chain(()) if epilogue is None else epilogue
+    request = Request.with_epilogue(Operand(a), weight, epilogue, out_dtype=out_dtype)
+    check(request)
+    if request.is_empty():
         return None
     card = planning.card_of(a)
-    plan = planning.fused_plan(planning.problem_of(a, b, out_dtype, fusion), config, card)
-    if plan is None and fusion is not None:  # the GEMM that runs before the quantize kernel
-        fusion = fusion._replace(recipe=fusion.recipe.unquantized())
-        return planning.plan_for(planning.problem_of(a, b, torch.float32, fusion), config, card)
+    plan = planning.fused_plan(planning.problem_of(request), config, card)
+    if plan is None:
+        return planning.plan_for(
+            planning.problem_of(planning.before_quantizing(request)), config, card
+        )
     return plan

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from hopper_gemm.epilogues.recipe import join, recipe_of
-from hopper_gemm.gemm.engine import product
-from hopper_gemm.gemm.request import Fusion, signature, stand_ins
+from hopper_gemm.gemm import engine
+from hopper_gemm.gemm.request import Operand, Options, Request
+from hopper_gemm.gemm.results import check
 from hopper_gemm.ops.dispatch import custom_op, refuse_second_derivatives
 from hopper_gemm.ops.mm import gradient_like, mm, parse_config, refuse_float8_gradients
 
@@ -30,12 +31,17 @@ def fused(
     config: str,
     fast_accum: bool,
 ) -> list[torch.Tensor]:
-    fusion = Fusion(recipe_of(key), tensors, scalars, up, fast_accum=fast_accum)
-    return product(a, b, None, out_dtype, parse_config(config), fusion.with_scales(a, b, scales))
+    """`scales` is empty, or has those of `a`, of `b` and of any `up`."""
+    arguments = a, b, up, tensors, scales, out_dtype, key, scalars, config, fast_accum
+    return engine.run(_request(*arguments))
 
 
 @fused.register_fake
-def _fake(
+def _fake(a: torch.Tensor, *others: Any) -> list[torch.Tensor]:
+    return [result.new(a) for result in check(_request(a, *others))]
+
+
+def _request(
     a: torch.Tensor,
     b: torch.Tensor,
     up: torch.Tensor | None,
@@ -46,10 +52,11 @@ def _fake(
     scalars: list[float],
     config: str,
     fast_accum: bool,
-) -> list[torch.Tensor]:
-    fusion = Fusion(recipe_of(key), tensors, scalars, up, scales=scales)
-    fusion.scaled(a, b)  # checks them
-    return stand_ins(a, fusion.recipe, signature(a, b, out_dtype, None, fusion))
+) -> Request:
+    of_a, of_b, of_up = [*scales, None, None, None][:3]
+    weight = Operand(b, of_b, None if up is None else Operand(up, of_up))
+    options = Options(recipe_of(key), out_dtype, parse_config(config), fast_accum=fast_accum)
+    return Request(Operand(a, of_a), weight, options, None, tensors, scalars)
 
 
 # An operator, so that no cached backward graph holds on to an epilogue that has since been edited.

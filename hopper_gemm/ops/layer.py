@@ -10,19 +10,18 @@ import torch
 from hopper_gemm.epilogues.add import Bias
 from hopper_gemm.epilogues.base import Epilogue, key_of
 from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
-from hopper_gemm.epilogues.recipe import Recipe, join, recipe_of
+from hopper_gemm.epilogues.recipe import join, recipe_of
 from hopper_gemm.epilogues.taps import Keep
-from hopper_gemm.gemm import memo
+from hopper_gemm.gemm import engine
 from hopper_gemm.gemm.checks import check_addend, check_like
-from hopper_gemm.gemm.engine import planned_call
-from hopper_gemm.gemm.float8 import for_weight_gradient, product_in
-from hopper_gemm.gemm.request import Fusion, Signature, signature
+from hopper_gemm.gemm.float8 import for_weight_gradient
+from hopper_gemm.gemm.request import Operand, Options, Request
+from hopper_gemm.gemm.results import check
 from hopper_gemm.ops.activations import ACTIVATIONS, GATED
 from hopper_gemm.ops.addmm import accumulate, add_product
 from hopper_gemm.ops.checkpointing import saving_first
 from hopper_gemm.ops.dispatch import operator, refuse_second_derivatives, wanted
 from hopper_gemm.ops.mm import gradient_like, mm, refuse_float8_gradients
-from hopper_gemm.runtime import streams
 
 Tensor = torch.Tensor
 
@@ -45,44 +44,21 @@ def weight_gradient(
 
 
 @functools.cache
-def _recipe(has_bias: bool, activation: str | None, keeps: bool) -> Recipe | None:
-    pieces: list[type[Epilogue]] = [Bias] * has_bias + [Keep] * keeps
-    pieces += [ACTIVATIONS[activation].piece] if activation else []
-    return recipe_of(key_of(*pieces)) if pieces else None
+def _options(
+    has_bias: bool, out_dtype: torch.dtype | None, float8: str, activation: str | None, keeps: bool
+) -> Options:
+    pieces: list[type[Epilogue]] = []
+    if has_bias:
+        pieces.append(Bias)
+    if keeps:
+        pieces.append(Keep)
+    if activation is not None:
+        pieces.append(ACTIVATIONS[activation].piece)
+    recipe = recipe_of(key_of(*pieces))
+    return Options(recipe, out_dtype, float8=float8, transposes_b=True, check=_check_layer)
 
 
-def _fusion(
-    up: Tensor | None, bias: Tensor | None, activation: str | None, keeps: bool
-) -> Fusion | None:
-    recipe = _recipe(bias is not None, activation, keeps)
-    if recipe is None:
-        return None
-    return Fusion(recipe, () if bias is None else (bias,), (), up if up is None else up.T)
-
-
-def _signature(
-    x: Tensor,
-    weight: Tensor,
-    up: Tensor | None,
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    activation: str | None = None,
-    keeps: bool = False,
-) -> Signature:
-    """Checks the arguments under their own names, and returns what they give."""
-    check_like("weight", weight, "x", x)
-    if x.dim() < 2 or weight.dim() != 2 or x.shape[-1] != weight.shape[-1]:
-        raise RuntimeError(
-            f"x is {tuple(x.shape)} and weight is {tuple(weight.shape)}. Pass x as (..., in) and "
-            "weight as (out, in)."
-        )
-    if bias is not None:
-        shape = (*x.shape[:-1], weight.shape[0] * (1 if up is None else 2))
-        check_addend("bias", bias, x, shape, out_dtype or x.dtype)
-    return signature(x, weight.T, out_dtype, None, _fusion(up, bias, activation, keeps))
-
-
-def run_linear(
+def layer_request(
     x: Tensor,
     weight: Tensor,
     up: Tensor | None,
@@ -91,26 +67,25 @@ def run_linear(
     float8: str,
     activation: str | None = None,
     keeps: bool = False,
-) -> list[Tensor]:
-    # Its own key spares a warm call the transposed view and the fusion.
-    try:
-        key = memo.key((out_dtype, float8, activation, keeps), x, weight, up, bias)
-        call = memo.recall(key)
-    except RuntimeError:  # a sparse tensor, say. The checks explain it better.
-        _signature(x, weight, up, bias, out_dtype, activation, keeps)
-        raise
-    if call is None:
-        _signature(x, weight, up, bias, out_dtype, activation, keeps)
-        fusion = _fusion(up, bias, activation, keeps)
-        call = planned_call(x, weight.T, out_dtype, fusion) if x.is_cuda and not float8 else None
-        if call is None:
-            return product_in(float8, x, weight.T, None, out_dtype, fusion)
-        memo.remember(key, call)
-    operands = [] if bias is None else [bias]
-    if up is not None:
-        operands.append(up)
-    results: list[Tensor] = streams.current(x.get_device()).run(call, x, weight, None, operands)
-    return results
+) -> Request:
+    """A layer's forward pass. With `keeps`, it also gives the values before the activation."""
+    options = _options(bias is not None, out_dtype, float8, activation, keeps)
+    weights = Operand(weight, None, None if up is None else Operand(up))
+    return Request(Operand(x), weights, options, None, () if bias is None else (bias,))
+
+
+def _check_layer(request: Request) -> None:
+    """What `linear` asks beyond the engine, in the names of its own arguments."""
+    x, weight, weights = request.a.data, request.b.data, request.b.parts()
+    check_like("weight", weight, "x", x)
+    if x.dim() < 2 or weight.dim() != 2 or x.shape[-1] != weight.shape[-1]:
+        raise RuntimeError(
+            f"x is {tuple(x.shape)} and weight is {tuple(weight.shape)}. Pass x as (..., in) and "
+            "weight as (out, in)."
+        )
+    for bias in request.inputs:
+        shape = (*x.shape[:-1], weight.shape[0] * len(weights))
+        check_addend("bias", bias, x, shape, request.options.out_dtype or x.dtype)
 
 
 def save_layer(
@@ -163,14 +138,14 @@ def _plain_forward(
     out_dtype: torch.dtype | None,
     float8: str,
 ) -> Tensor:
-    return run_linear(x, weight, None, bias, out_dtype, float8)[0]
+    return engine.run(layer_request(x, weight, None, bias, out_dtype, float8))[0]
 
 
 def _plain_fake(
     x: Tensor, weight: Tensor, bias: Tensor | None, _: Any, out_dtype: Any, float8: str
 ) -> Tensor:
-    [(shape, dtype)] = _signature(x, weight, None, bias, out_dtype)
-    return x.new_empty(shape, dtype=dtype)
+    [result] = check(layer_request(x, weight, None, bias, out_dtype, float8))
+    return result.new(x)
 
 
 def _plain_result(
@@ -207,16 +182,16 @@ def _activated_forward(
     float8: str,
 ) -> tuple[Tensor, Tensor]:
     """The result and, with `keeps`, the values before the activation."""
-    results = run_linear(x, weight, up, bias, out_dtype, float8, activation, keeps)
+    results = engine.run(layer_request(x, weight, up, bias, out_dtype, float8, activation, keeps))
     return results[0], results[1] if keeps else x.new_empty(0)
 
 
-def activated_fake(
+def _activated_fake(
     x: Tensor, weight: Tensor, up: Tensor | None, bias: Tensor | None, _: Any, *options: Any
 ) -> tuple[Tensor, Tensor]:
-    outputs = [*_signature(x, weight, up, bias, *options[:3]), ((0,), x.dtype)]
-    result, pre = (x.new_empty(shape, dtype=dtype) for shape, dtype in outputs[:2])
-    return result, pre
+    out_dtype, activation, keeps, float8 = options
+    results = check(layer_request(x, weight, up, bias, out_dtype, float8, activation, keeps))
+    return results[0].new(x), results[1].new(x) if keeps else x.new_empty(0)
 
 
 def _activated_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -264,7 +239,7 @@ plain_linear = saving_first(
 activated_linear = operator(
     "activated_linear",
     _activated_forward,
-    activated_fake,
+    _activated_fake,
     _activated_save,
     _activated_backward,
     tensors=5,

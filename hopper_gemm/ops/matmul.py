@@ -1,14 +1,15 @@
 """`matmul`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from hopper_gemm.epilogues.base import Chain, Epilogue, flatten
 from hopper_gemm.epilogues.recipe import recipe_of
+from hopper_gemm.gemm import engine
 from hopper_gemm.gemm.checks import check_out, check_types, split_pair
-from hopper_gemm.gemm.engine import deliver, product
-from hopper_gemm.gemm.request import Fusion
+from hopper_gemm.gemm.request import DEFAULT_OPTIONS, NO_EPILOGUE, Operand, Options, Request
 from hopper_gemm.ops.dispatch import autocast, is_plain, needs_grad
 from hopper_gemm.ops.fused import fused
 from hopper_gemm.ops.mm import mm
@@ -44,38 +45,42 @@ def matmul(
     if out is None and torch._C._is_any_autocast_enabled():
         a, b, up = autocast(a), autocast(b), autocast(up)
     if epilogue is not None:
-        return with_epilogue(a, b, up, out, out_dtype, epilogue, config, [], False)
+        weight = Operand(b, partner=None if up is None else Operand(up))
+        return with_epilogue(Operand(a), weight, flatten(epilogue), out, out_dtype, config)
     if not needs_grad(a, b, out) and is_plain(a, b, out):
-        return product(a, b, out, out_dtype, config)[0]
+        options = DEFAULT_OPTIONS
+        if out_dtype is not None or config is not None:
+            options = Options(NO_EPILOGUE, out_dtype, config)
+        return engine.run(Request(Operand(a), Operand(b), options, out))[0]
     _check_differentiable(out, a, b)
     return _into(mm(a, b, out_dtype, "" if config is None else str(config), ""), out)
 
 
 def with_epilogue(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    up: torch.Tensor | None,
+    a: Operand,
+    b: Operand,
+    epilogue: tuple[str, Sequence[torch.Tensor], Sequence[float]],
     out: torch.Tensor | None,
     out_dtype: torch.dtype | None,
-    epilogue: Epilogue | Chain,
     config: Config | None,
-    scales: list[torch.Tensor],
-    fast_accum: bool,
+    fast_accum: bool = False,
 ) -> Any:
-    key, tensors, scalars = flatten(epilogue)
-    operands = a, b, up, *tensors, *scales
-    if not needs_grad(out, *operands) and is_plain(out, *operands):
-        fusion = Fusion(recipe_of(key), tensors, scalars, up, fast_accum=fast_accum)
-        fusion = fusion.with_scales(a, b, scales) if scales else fusion
-        result, *others = product(a, b, out, out_dtype, config, fusion)
+    """A product of operands that may have scales, with a flattened epilogue that may be empty."""
+    key, inputs, scalars = epilogue
+    up, up_scales = (None, None) if b.partner is None else (b.partner.data, b.partner.scales)
+    tensors = a.data, a.scales, b.data, b.scales, up, up_scales, *inputs
+    if not needs_grad(out, *tensors) and is_plain(out, *tensors):
+        options = Options(recipe_of(key), out_dtype, config, fast_accum=fast_accum)
+        results = engine.run(Request(a, b, options, out, inputs, scalars))
     else:
-        _check_differentiable(out, *operands)
+        _check_differentiable(out, *tensors)
+        scales = [x for x in (a.scales, b.scales, up_scales) if x is not None]
         text = "" if config is None else str(config)
         result, *others = fused(
-            a, b, up, tensors, scales, out_dtype, key, scalars, text, fast_accum
+            a.data, b.data, up, inputs, scales, out_dtype, key, scalars, text, fast_accum
         )
-        result = _into(result, out)
-    return (result, *others) if others else result
+        results = [_into(result, out), *others]
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def _check_differentiable(out: torch.Tensor | None, *operands: torch.Tensor | None) -> None:
@@ -90,4 +95,4 @@ def _into(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
     if out is None:
         return result
     check_out(out, tuple(result.shape), result.dtype, result.device)
-    return deliver(result, out)
+    return engine.deliver(result, out)

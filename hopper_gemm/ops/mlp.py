@@ -14,16 +14,16 @@ import torch
 from hopper_gemm.epilogues.base import key_of
 from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.epilogues.taps import ColumnSum
-from hopper_gemm.gemm.float8 import product_in
-from hopper_gemm.gemm.request import Fusion
+from hopper_gemm.gemm import engine
+from hopper_gemm.gemm.request import Operand, Options, Request
+from hopper_gemm.gemm.results import check
 from hopper_gemm.ops.activations import ACTIVATIONS, GATED
 from hopper_gemm.ops.checkpointing import has_saved_tensor_hooks, saving_first
 from hopper_gemm.ops.dispatch import autocast, custom_op, is_plain, needs_grad, operator, wanted
 from hopper_gemm.ops.layer import (
-    activated_fake,
+    layer_request,
     pair_gradients,
     rows,
-    run_linear,
     save_layer,
     weight_gradient,
 )
@@ -66,15 +66,15 @@ def _first_forward(
     x: Tensor, weight: Tensor, up: Tensor | None, bias: Tensor | None, activation: str, float8: str
 ) -> tuple[Tensor, Tensor]:
     """The values before the activation, and after it. Only the former take a gradient."""
-    hidden, pre = run_linear(x, weight, up, bias, None, float8, activation, keeps=True)
+    hidden, pre = engine.run(layer_request(x, weight, up, bias, None, float8, activation, True))
     return pre, hidden
 
 
 def _first_fake(
     x: Tensor, weight: Tensor, up: Tensor | None, bias: Tensor | None, activation: str, float8: str
 ) -> tuple[Tensor, Tensor]:
-    hidden, pre = activated_fake(x, weight, up, bias, None, None, activation, True)
-    return pre, hidden
+    hidden, pre = check(layer_request(x, weight, up, bias, None, float8, activation, True))
+    return pre.new(x), hidden.new(x)
 
 
 def _first_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -108,8 +108,11 @@ def _write_gradient(
     """Writes the gradient of `pre`, which it may overwrite, and returns its columns' sums."""
     derivative, inputs = ACTIVATIONS[activation].derivative, ACTIVATIONS[activation].inputs
     out, *outs = inputs(grad_pre)
-    fusion = Fusion(recipe_of(key_of(derivative, *[ColumnSum] * sums)), inputs(pre), outs=outs)
-    results = product_in(float8, grad, weight, out, None, fusion)
+    recipe = recipe_of(key_of(derivative, ColumnSum) if sums else key_of(derivative))
+    options = Options(recipe, float8=float8)
+    results = engine.run(
+        Request(Operand(grad), Operand(weight), options, out, inputs(pre), (), outs)
+    )
     return results[-1] if sums else pre.new_empty(0, dtype=torch.float32)
 
 
@@ -140,7 +143,7 @@ def _second_forward(
     float8: str,
 ) -> Tensor:
     """The second layer. `hidden` is the activation of `pre`, which gets the gradient instead."""
-    return run_linear(hidden, weight, None, bias, None, float8)[0]
+    return engine.run(layer_request(hidden, weight, None, bias, None, float8))[0]
 
 
 def _second_result(

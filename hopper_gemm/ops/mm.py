@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
+from hopper_gemm.gemm import engine
 from hopper_gemm.gemm.checks import check_product
-from hopper_gemm.gemm.engine import product
-from hopper_gemm.gemm.float8 import product_in
+from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.ops.dispatch import operator, wanted
 from hopper_gemm.plan.config import Config
 
@@ -82,9 +82,12 @@ def operand_gradients(
 def _forward(
     a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, config: str, float8: str
 ) -> torch.Tensor:
-    if float8:
-        return product_in(float8, a, b, None, out_dtype)[0]
-    return product(a, b, None, out_dtype, parse_config(config))[0]
+    return engine.run(Request(Operand(a), Operand(b), _options(out_dtype, config, float8)))[0]
+
+
+@functools.lru_cache
+def _options(out_dtype: torch.dtype | None, config: str, float8: str) -> Options:
+    return Options(out_dtype=out_dtype, config=parse_config(config), float8=float8)
 
 
 def _fake(a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, *_: str) -> torch.Tensor:

@@ -1,23 +1,11 @@
 """`options`: limits that every GEMM in the process obeys."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
+from hopper_gemm.gemm.settings import change_limits, limits
 from hopper_gemm.plan.config import is_count
 
-
-class Limits(NamedTuple):
-    max_sms: int | None = None
-    batch_invariant: bool = False
-
-
 _UNCHANGED: Any = ...
-_limits = Limits()
-
-
-def limits() -> Limits:
-    return _limits
 
 
 class options:  # noqa: N801
@@ -43,17 +31,11 @@ class options:  # noqa: N801
             raise ValueError(f"batch_invariant={batch_invariant!r} is not possible. Use a bool.")
         given = {"max_sms": max_sms, "batch_invariant": batch_invariant}
         changes = {name: value for name, value in given.items() if value is not _UNCHANGED}
-        self._previous = {name: getattr(_limits, name) for name in changes}
-        _change(changes)
+        self._previous = {name: getattr(limits(), name) for name in changes}
+        change_limits(changes)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *exception: object) -> None:
-        _change(self._previous)
-
-
-@torch.compiler.disable  # traced, a change and its undoing would cancel before any GEMM saw them
-def _change(changes: dict[str, Any]) -> None:
-    global _limits
-    _limits = _limits._replace(**changes)
+        change_limits(self._previous)

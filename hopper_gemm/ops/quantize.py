@@ -1,19 +1,15 @@
 """`quantize`."""
 
-import functools
 from typing import Any
 
 import torch
 
-from hopper_gemm.epilogues.quantize import new_scales, quantization, reference
-from hopper_gemm.gemm.checks import DTYPE_NAMES, check_values
-from hopper_gemm.gemm.planning import view_of
+from hopper_gemm.epilogues.quantize import quantization
+from hopper_gemm.gemm import copies
+from hopper_gemm.gemm.checks import check_values
 from hopper_gemm.ops.dispatch import custom_op, is_plain
-from hopper_gemm.plan.float8.blocks import Quantization, scales_shape
-from hopper_gemm.plan.float8.quantize import plan_quantize
-from hopper_gemm.plan.layout import MAX_SIZE, Matrix, View, broadcast_layout
-from hopper_gemm.runtime import streams
-from hopper_gemm.runtime.call import BoundQuantize
+from hopper_gemm.plan.float8.blocks import Quantization
+from hopper_gemm.plan.layout import MAX_SIZE
 
 Tensor = torch.Tensor
 
@@ -44,39 +40,15 @@ def quantize(
         raise ValueError(f"x has a side past the limit of {MAX_SIZE:,}. Quantise it in parts.")
     form = quantization(block, dtype, x.shape)
     if is_plain(x):
-        return tuple(run_quantize(x.detach(), form, bool(transposed)))
+        return tuple(copies.quantize(x.detach(), form, bool(transposed)))
     return tuple(_operator(x.detach(), *form.block, form.dtype, bool(transposed)))
-
-
-def run_quantize(x: Tensor, form: Quantization, transposed: bool = False) -> list[Tensor]:
-    if not x.is_cuda or x.numel() == 0:
-        return [y for each in (x, x.T)[: 1 + transposed] for y in reference(each, form)]
-    stream = streams.current(x.get_device())
-    launch = _bound(view_of(x), DTYPE_NAMES[x.dtype], form, transposed)
-    results = _allocate(x, form, transposed)
-    stream.run(launch, x.data_ptr(), results)
-    return results
-
-
-def _allocate(x: Tensor, form: Quantization, transposed: bool) -> list[Tensor]:
-    results = []
-    for shape in (x.shape, x.shape[::-1])[: 1 + transposed]:
-        results.append(x.new_empty(shape, dtype=getattr(torch, form.dtype)))
-        results.append(new_scales(x, scales_shape(shape, form.block)))
-    return results
-
-
-@functools.lru_cache(maxsize=1024)
-def _bound(view: View, dtype: str, form: Quantization, transposed: bool) -> BoundQuantize:
-    matrix = Matrix(broadcast_layout(view, ()), view.aligned)
-    return BoundQuantize(*plan_quantize(matrix, dtype, form.dtype, form.block, transposed))
 
 
 @custom_op("quantize")
 def _operator(x: Tensor, rows: int, cols: int, dtype: str, transposed: bool) -> list[Tensor]:
-    return run_quantize(x, Quantization((rows, cols), dtype), transposed)
+    return copies.quantize(x, Quantization((rows, cols), dtype), transposed)
 
 
 @_operator.register_fake
 def _fake(x: Tensor, rows: int, cols: int, dtype: str, transposed: Any) -> list[Tensor]:
-    return _allocate(x, Quantization((rows, cols), dtype), transposed)
+    return copies.new_quantized(x, Quantization((rows, cols), dtype), transposed)

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from hopper_gemm.epilogues.add import Bias
-from hopper_gemm.epilogues.base import Chain, Epilogue, pieces_of
+from hopper_gemm.epilogues.base import Chain, Epilogue, flatten
 from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
 from hopper_gemm.gemm.checks import check_type, check_types, split_pair
+from hopper_gemm.gemm.request import Operand
 from hopper_gemm.ops.matmul import with_epilogue
 from hopper_gemm.plan.config import Config
 
@@ -54,18 +55,26 @@ def scaled_mm(
             "scale_result is not supported. To multiply the result, pass "
             "epilogue=ColumnScale(scale); for FP8 with scales of its own, epilogue=Quantize()."
         )
-    scales: list[Any] = []
-    if scale_a is not None or scale_b is not None:
-        first, second = (scale_b, None) if up is None else split_pair("scale_b", scale_b)
-        if up is not None and first is not None and second is None:
+    scale_up = None
+    if up is not None and scale_b is not None:
+        scale_b, scale_up = split_pair("scale_b", scale_b)
+        if scale_up is None:
             raise TypeError("b is a pair, and scale_b is not. Pass the scales of each weight.")
-        named = [("scale_a", scale_a), ("scale_b", first), ("scale_b", second)]
-        for name, scale in named[: 2 if up is None else 3]:
-            scales.append(a.new_ones((), dtype=torch.float32) if scale is None else scale)
-            check_type(name, scales[-1])
-    pieces = () if epilogue is None else pieces_of(epilogue)
+    is_scaled = scale_a is not None or scale_b is not None
+    left, right = _operand("a", a, scale_a, is_scaled), _operand("b", b, scale_b, is_scaled)
+    if up is not None:
+        right.partner = _operand("b", up, scale_up, is_scaled)
     if bias is not None:
         check_type("bias", bias)
-        pieces = (Bias(bias), *pieces)
-    fast_accum = bool(use_fast_accum)
-    return with_epilogue(a, b, up, out, out_dtype, Chain(pieces), config, scales, fast_accum)
+        epilogue = Bias(bias) if epilogue is None else Bias(bias) >> epilogue
+    flattened = ("", [], []) if epilogue is None else flatten(epilogue)
+    return with_epilogue(left, right, flattened, out, out_dtype, config, bool(use_fast_accum))
+
+
+def _operand(name: str, data: Tensor, scales: Any, is_scaled: bool) -> Operand:
+    """The kernel scales both operands or neither, so where the other has scales, None becomes 1."""
+    if scales is None:
+        return Operand(data, data.new_ones((), dtype=torch.float32) if is_scaled else None)
+    if not isinstance(scales, Tensor):
+        check_type(f"scale_{name}", scales)
+    return Operand(data, scales)

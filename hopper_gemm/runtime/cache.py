@@ -17,7 +17,7 @@ from hopper_gemm.runtime import compiler, files
 from hopper_gemm.runtime.compiler import Kernel
 
 _PACKAGE = Path(__file__).parent.parent
-_CALLERS = ("bench", "nn", "ops")  # the layers above this one, which no kernel may import
+_CALLERS = ("bench", "gemm", "nn", "ops")  # the layers above this one, which no kernel may import
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 

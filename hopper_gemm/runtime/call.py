@@ -1,126 +1,199 @@
-"""Plans, bound to their compiled kernels. All that can be done once is done here, not per call."""
+"""A prepared call: the tensors that it allocates and the kernels that it launches.
 
-from itertools import islice
-from typing import Any
+All that can be done once is done by a `CallBuilder`, on stand-ins: meta tensors, laid out as the
+real ones will be. A launch names its tensors by any views of those. What is left for each call is
+to allocate, and to add each view's offset to the address of its tensor.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from hopper_gemm.plan.float8.quantize import QuantizeArguments, QuantizeSpec
-from hopper_gemm.plan.gemm.addresses import Addresses
-from hopper_gemm.plan.gemm.plan import Plan
-from hopper_gemm.plan.gemm.scales import Packing
-from hopper_gemm.plan.repack import Copy
+from hopper_gemm.plan.hardware import TMA_ALIGNMENT
+from hopper_gemm.plan.integers import round_up
 from hopper_gemm.runtime import cache, compiler, gpu, streams
 from hopper_gemm.runtime.streams import Stream
 
+Tensor = torch.Tensor
 
-class BoundCopy:
-    def __init__(self, copy: Copy) -> None:
-        self._launch = cache.launcher(copy.spec)
-        self._arguments = (compiler.freeze(copy.source), compiler.freeze(copy.target), copy.ctas)
-        self._bytes = copy.bytes
-
-    def __call__(self, stream: Stream, source: int, target: int) -> None:
-        self._launch(*self._arguments, source, target, stream.handle)
-
-    def into_scratch(self, stream: Stream, source: int, scratch: list[torch.Tensor]) -> int:
-        scratch.append(_new_bytes(self._bytes))
-        target = scratch[-1].data_ptr()
-        self(stream, source, target)
-        return target
+_SCRATCH_ALIGNMENT = 512  # that of PyTorch's own allocations
 
 
-class BoundQuantize:
-    def __init__(self, specs: list[QuantizeSpec], arguments: QuantizeArguments) -> None:
-        self._launches = list(map(cache.launcher, specs))
-        self._arguments = compiler.freeze(arguments)
+class _Allocation(NamedTuple):
+    """The arguments of `empty_strided`."""
 
-    def __call__(self, stream: Stream, source: int, results: list[torch.Tensor]) -> None:
-        """`results` has the data and then the scales of each target."""
-        data, scales = results[::2], results[1::2]
-        maxima = list(map(torch.zeros_like, scales)) if len(self._launches) > 1 else scales
-        addresses = [
-            [x.data_ptr() for x in each] for each in zip(data, scales, maxima, strict=True)
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class _Place(NamedTuple):
+    """Where a stand-in lies: so many bytes into a buffer."""
+
+    buffer: str | tuple[str, int]
+    offset: int = 0
+
+
+class _Launch(NamedTuple):
+    function: Callable[..., None]
+    fixed: tuple[Any, ...]  # the arguments that come first, and never change
+    places: list[_Place]
+
+
+_NULL, _STREAM = _Place("null"), _Place("stream")
+
+
+class CallBuilder:
+    """Collects a call's tensors and launches."""
+
+    def __init__(self, scalars: int = 0) -> None:
+        self._scalars, self._given = scalars, 0
+        self._results: list[_Allocation] = []
+        self._scratch_bytes = {"scratch": 0, "zeros": 0}
+        self._launches: list[_Launch] = []
+        self._places: dict[torch.UntypedStorage, _Place] = {}
+
+    def given(self, tensor: Tensor) -> Tensor:
+        """A stand-in for the caller's next tensor. Each call brings their addresses, in order."""
+        first = address_of(tensor) % TMA_ALIGNMENT // tensor.element_size()  # keeps its alignment
+        place = _Place(("given", self._given), -first * tensor.element_size())
+        self._given += 1
+        layout = _Allocation(tensor.shape, tensor.stride(), tensor.dtype)
+        return self._stand_in(layout, place, first)
+
+    def result(self, like: Tensor) -> Tensor:
+        """A stand-in for a tensor that each call allocates and returns, laid out like `like`."""
+        self._results.append(_Allocation(tuple(like.shape), like.stride(), like.dtype))
+        return self._stand_in(self._results[-1], _Place(("result", len(self._results) - 1)))
+
+    def scratch(self, like: Tensor | int, zeroed: bool = False) -> Tensor:
+        """A stand-in for memory that lasts for one call: a tensor like `like`, or so many bytes."""
+        if isinstance(like, int):
+            like = torch.empty(like, dtype=torch.uint8, device="meta")
+        buffer = "zeros" if zeroed else "scratch"
+        place = _Place(buffer, self._scratch_bytes[buffer])
+        self._scratch_bytes[buffer] += round_up(like.nbytes, _SCRATCH_ALIGNMENT)
+        return self._stand_in(_Allocation(like.shape, like.stride(), like.dtype), place)
+
+    def counters(self) -> Tensor:
+        """A stand-in for the stream's counters, for Stream-K."""
+        return self._stand_in(_Allocation((1,), (1,), torch.int32), _Place("counters"))
+
+    def launch(
+        self,
+        kernel: compiler.Kernel,
+        fixed: Sequence[Any],
+        tensors: Iterable[Tensor | None],
+        takes_scalars: bool = False,
+    ) -> None:
+        """Adds a launch. Its arguments are `fixed`, the addresses, any scalars, and the stream."""
+        places = [_NULL if x is None else self._place_of(x) for x in tensors]
+        if takes_scalars:
+            places += [_Place(("scalar", index)) for index in range(self._scalars)]
+        frozen = tuple(map(compiler.freeze, fixed))
+        self._launches.append(_Launch(cache.launcher(kernel), frozen, [*places, _STREAM]))
+
+    def build(self) -> "Call":
+        used = dict.fromkeys(place for launch in self._launches for place in launch.places)
+        has_counters = _Place("counters") in used
+        # In the order in which `Call` lists their values.
+        buffers: list[str | tuple[str, int]] = [("given", index) for index in range(self._given)]
+        buffers += [("scalar", index) for index in range(self._scalars)]
+        buffers += ["null", "stream"]
+        buffers += [("result", index) for index in range(len(self._results))]
+        buffers += [name for name, size in self._scratch_bytes.items() if size]
+        buffers += ["counters"] if has_counters else []
+        inner = [place for place in used if place.offset]
+        table = [*map(_Place, buffers), *inner]
+        launches = [
+            (function, fixed, operator.itemgetter(*map(table.index, places)))
+            for function, fixed, places in self._launches
         ]
-        for launch in self._launches:
-            launch(self._arguments, source, addresses, stream.handle)
+        offsets = [(buffers.index(place.buffer), place.offset) for place in inner]
+        scratch, zeros = self._scratch_bytes["scratch"], self._scratch_bytes["zeros"]
+        return Call(self._results, scratch, zeros, has_counters, offsets, launches)
+
+    def _stand_in(self, layout: _Allocation, place: _Place, first: int = 0) -> Tensor:
+        """`place` is that of its storage, of which its first element is number `first`."""
+        shape, strides, dtype = layout
+        storage = torch.empty(first + extent(shape, strides), dtype=dtype, device="meta")
+        self._places[storage.untyped_storage()] = place
+        return storage.as_strided(shape, strides, first)
+
+    def _place_of(self, view: Tensor) -> _Place:
+        buffer, offset = self._places[view.untyped_storage()]
+        return _Place(buffer, offset + address_of(view))
 
 
-class BoundPacking:
-    def __init__(self, packing: Packing, swaps: bool) -> None:
-        self._launch = cache.launcher(packing.spec)
-        self._arguments = (compiler.freeze(tuple(packing.sources)), packing.ctas)
-        self._bytes, self._order = packing.bytes, -1 if swaps else 1
-        first = len(packing.sources) - 2  # after any second B
-        self._places = slice(first, first + len(packing.sources))
+class Call:
+    """What a `CallBuilder` builds. It holds no tensor, and any thread may run it."""
 
-    def into_scratch(self, stream: Stream, more: list[Any], scratch: list[torch.Tensor]) -> None:
-        """Replaces the scales' addresses, in `more`, by that of their packed copy."""
-        scratch.append(_new_bytes(self._bytes))
-        target = scratch[-1].data_ptr()
-        self._launch(*self._arguments, more[self._places][:: self._order], target, stream.handle)
-        more[self._places] = [target]
+    def __init__(
+        self,
+        results: list[_Allocation],
+        scratch_bytes: int,
+        zeroed_bytes: int,
+        has_counters: bool,
+        offsets: list[tuple[int, int]],
+        launches: list[tuple[Callable[..., None], tuple[Any, ...], Callable[..., Any]]],
+    ) -> None:
+        self._results, self._offsets, self._launches = results, offsets, launches
+        self._scratch_bytes, self._zeroed_bytes = scratch_bytes, zeroed_bytes
+        self._has_counters = has_counters
 
-
-class BoundGemm:
-    def __init__(self, plan: Plan) -> None:
-        self._launch = cache.launcher(plan.spec)
-        self._arguments = compiler.freeze(plan.arguments())
-        copies = [copy and BoundCopy(copy) for copy in plan.operands.copies]
-        self._copy_a, self._copy_b, self._copy_up = (*copies, None)[:3]
-        self._swaps = plan.config.swap_ab
-        self._packing = plan.packing and BoundPacking(plan.packing, plan.config.swap_ab)
-        self._workspace_bytes = plan.workspace_bytes
-        self._is_atomic = plan.spec.atomic
-        self._spec = plan.spec
-
-    def __call__(self, stream: Stream, a: int, b: int, out: int, more: Any) -> None:
-        """Runs the GEMM on these addresses.
-
-        `more` is None, or has the addresses of any second B, of each operand's scales, and of the
-        epilogue's inputs, further matrices and partial results; and then its scalars.
-        """
-        # Freed on return. PyTorch hands the memory on only to later work on the same stream.
-        scratch: list[torch.Tensor] = []
-        if self._swaps:
-            a, b = b, a
-        if self._copy_a:
-            a = self._copy_a.into_scratch(stream, a, scratch)
-        if self._copy_b:
-            b = self._copy_b.into_scratch(stream, b, scratch)
-        if self._copy_up:
-            more[0] = self._copy_up.into_scratch(stream, more[0], scratch)
-        if self._packing:
-            self._packing.into_scratch(stream, more, scratch)
-        partials = arrivals = 0
-        if self._workspace_bytes:
-            workspace = _new_bytes(self._workspace_bytes)
-            if self._is_atomic:
-                workspace.zero_()
-            partials, arrivals = workspace.data_ptr(), stream.counters()
-        if more is None:
-            named, scalars = Addresses(a, (b,), (out,), (), (), 0, partials, arrivals), []
-        else:
-            rest, epilogue = iter(more), self._spec.epilogue
-            b_parts = (b, *islice(rest, self._spec.b.parts - 1))
-            scales = next(rest) if self._packing else 0
-            inputs = tuple(islice(rest, len(epilogue.inputs)))
-            outs = (out, *islice(rest, len(epilogue.program.matrices) - 1))
-            reductions = tuple(islice(rest, len(epilogue.program.reductions)))
-            named = Addresses(a, b_parts, outs, inputs, reductions, scales, partials, arrivals)
-            scalars = list(rest)
-        self._launch(self._arguments, *named.flatten(), *scalars, stream.handle)
+    def run(
+        self, stream: Stream, addresses: Sequence[int], scalars: Sequence[float] = ()
+    ) -> list[Tensor]:
+        """Launches on the given tensors' addresses, and returns the tensors that it allocated."""
+        values: list[Any] = [*addresses, *scalars, 0, stream.handle]
+        results = []
+        for allocation in self._results:
+            results.append(result := gpu.empty_strided(*allocation))
+            values.append(result.data_ptr())
+        with stream.turn:
+            # Freed on return. PyTorch hands the memory on only to later work on the same stream.
+            if self._scratch_bytes:
+                scratch = gpu.empty_strided((self._scratch_bytes,), (1,), torch.uint8)
+                values.append(scratch.data_ptr())
+            if self._zeroed_bytes:
+                zeros = gpu.empty_strided((self._zeroed_bytes,), (1,), torch.uint8).zero_()
+                values.append(zeros.data_ptr())
+            if self._has_counters:
+                values.append(stream.counters())
+            for buffer, offset in self._offsets:
+                values.append(values[buffer] + offset)
+            for function, fixed, pick in self._launches:
+                function(*fixed, *pick(values))
+        return results
 
 
 def launch_on(device: int, kernel: compiler.Kernel, *arguments: Any) -> None:
-    """For a kernel that needs no plan."""
-    stream, launch = streams.current(device), cache.launcher(kernel)
-    stream.run(lambda _: launch(arguments, stream.handle))
+    """Launches a kernel that needs no plan and allocates nothing."""
+
+    def launch(stream: Stream, arguments: tuple[Any, ...]) -> None:
+        function = cache.launcher(kernel)
+        with stream.turn:
+            function(arguments, stream.handle)
+
+    streams.run_on(device, launch, arguments)
 
 
-def addresses(*tensors: torch.Tensor | None) -> list[int]:
+def addresses(*tensors: Tensor | None) -> list[int]:
+    """Each one's address, or 0 for None."""
     return [0 if x is None else x.data_ptr() for x in tensors]
 
 
-def _new_bytes(size: int) -> torch.Tensor:
-    return gpu.empty_strided((size,), (1,), torch.uint8)
+def address_of(tensor: Tensor) -> int:
+    """Its first element's address. A meta tensor's storage counts as lying at 0."""
+    if tensor.is_meta:
+        return int(tensor.storage_offset()) * tensor.element_size()
+    return tensor.data_ptr()
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from a tensor's first to its last, both included."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -99,7 +99,7 @@ def load(path: Path) -> Callable[..., None]:
         return function
 
 
-def freeze(arguments: tuple[Any, ...]) -> Any:
+def freeze(arguments: Any) -> Any:
     """Converts a nested tuple once, rather than in every call."""
     dsl()
     return sys.modules["tvm_ffi"].convert(arguments)

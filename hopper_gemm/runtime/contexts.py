@@ -15,7 +15,7 @@ class Context:
         self.device, self.id = device, _id_of(handle)
         self.is_primary = self.id == _id_of(_primary(device))
         with driver.within(handle):
-            self.card = gpu.current_card(device)
+            self.card = gpu.describe_card(device)
         # A green context shares the primary one's memory and events, which outlast it.
         self._home = _primary(device) if is_green else handle
         self.counters = _pools.setdefault(_id_of(self._home), CounterPool(self._home))

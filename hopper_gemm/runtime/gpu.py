@@ -72,7 +72,7 @@ def check_supported(device: int) -> None:
         )
 
 
-def current_card(device: int) -> Card:
+def describe_card(device: int) -> Card:
     """Describes the current context's part of the card."""
     module = driver.call("cuModuleLoadData", _PROBE)  # unloading it would synchronise the device
     probe = driver.call("cuModuleGetFunction", module, b"probe")

@@ -5,44 +5,36 @@ docs/design.md, "Calls that overlap", says who owns that state and what orders i
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 
+from hopper_gemm.plan.card import Card
 from hopper_gemm.runtime import contexts, driver
 from hopper_gemm.runtime.contexts import Context
 from hopper_gemm.runtime.graphs import GraphLifetime
 
+Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
 
 class Stream:
-    """One of PyTorch's own streams in a primary context. It lasts as long as the process."""
+    """One of PyTorch's own streams in a primary context. It lasts as long as the process.
+
+    A call holds `turn` round its launches. Each launch releases the GIL, so otherwise another
+    thread's call could come between two that share the counters.
+    """
 
     def __init__(self, context: Context, handle: int) -> None:
         self.context, self.handle = context, handle
-        self._lock = threading.RLock()
+        self.turn: AbstractContextManager[Any] = threading.RLock()
         self._counters = 0  # their address, once a call has needed them
         self._capture: int | None = None  # the id of the last capture that needed some, and
         self._capture_counters = 0  # their address
 
-    def run(self, launches: Callable[..., Result], *arguments: Any) -> Result:
-        """Calls `launches(self, *arguments)` with the device current, as one unit on the stream.
-
-        A launch releases the GIL, so without the lock another thread's call could come between
-        two launches that share the counters.
-        """
-        device = self.context.device
-        previous = torch.cuda._exchange_device(device)
-        try:
-            with self._lock:
-                return launches(self, *arguments)
-        finally:
-            if previous != device:
-                torch.cuda._maybe_exchange_device(previous)
-
     def counters(self) -> int:
-        """The address of Stream-K's counters for the next launch. Call this within `run`."""
+        """The address of Stream-K's counters for the next launch. Call this during a turn."""
         if self._is_capturing():
             # The graph may be replayed on any stream, beside this one's later calls.
             _, capture, graph, *_ = driver.call("cuStreamGetCaptureInfo", self.handle)
@@ -70,21 +62,29 @@ class _ExternalStream(Stream):
 
     def __init__(self, context: Context, handle: int) -> None:
         super().__init__(context, handle)
+        self._lock, self.turn = threading.RLock(), self
         self._identity: int | None = None
         self._last_call = context.new_event()
 
-    def run(self, launches: Callable[..., Result], *arguments: Any) -> Result:
-        with self._lock:
-            if self._is_capturing():  # nothing runs yet, and the driver refuses `cuStreamGetId`
-                return super().run(launches, *arguments)
-            identity = int(driver.call("cuStreamGetId", self.handle))
-            if identity != self._identity:
-                driver.call("cuStreamWaitEvent", self.handle, self._last_call, 0)
-                self._identity = identity
-            try:
-                return super().run(launches, *arguments)
-            finally:
+    def __enter__(self) -> None:
+        """Starts a turn, behind any earlier stream that had this handle."""
+        self._lock.acquire()
+        try:
+            if not self._is_capturing():  # nothing runs then, and the driver refuses the question
+                identity = int(driver.call("cuStreamGetId", self.handle))
+                if identity != self._identity:
+                    driver.call("cuStreamWaitEvent", self.handle, self._last_call, 0)
+                    self._identity = identity
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if not self._is_capturing():
                 driver.call("cuEventRecord", self._last_call, self.handle)
+        finally:
+            self._lock.release()
 
     def _gives_up_counters(self) -> bool:
         """Nothing says when a stream is destroyed, so an idle one gives them up until next time."""
@@ -105,16 +105,24 @@ _external: dict[tuple[int, int], Stream] = {}
 _lock = threading.Lock()
 
 
-def current(device: int) -> Stream:
-    """PyTorch's current stream on a GPU. One that is no Hopper gets an error that says so."""
+def run_on(device: int, action: Callable[[Stream, Argument], Result], argument: Argument) -> Result:
+    """Calls `action(stream, argument)` with a GPU current, and PyTorch's current stream there.
+
+    A GPU that cannot run our kernels gets an error that says what is needed.
+    """
     previous = torch.cuda._exchange_device(device)
     try:
         handle = torch._C._cuda_getCurrentRawStream(device)
         _, context_id = driver.api().cuCtxGetId(None)  # None again, if the thread has none yet
-        return _lasting.get((context_id, handle)) or _find(device, handle)
+        return action(_lasting.get((context_id, handle)) or _find(device, handle), argument)
     finally:
         if previous != device:
             torch.cuda._maybe_exchange_device(previous)
+
+
+def current_card(device: int) -> Card:
+    """What the current stream of a GPU can run on."""
+    return run_on(device, lambda stream, _: stream.context.card, None)
 
 
 def _find(device: int, handle: int) -> Stream:

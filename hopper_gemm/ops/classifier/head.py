@@ -7,13 +7,12 @@ import torch
 
 from hopper_gemm.epilogues import softmax
 from hopper_gemm.epilogues.add import Bias
-from hopper_gemm.epilogues.base import Chain, Epilogue, flatten
+from hopper_gemm.epilogues.base import Chain, Epilogue
 from hopper_gemm.epilogues.condition import OnlyIf
-from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.epilogues.scale import ColumnScale, RowScale, Scale
 from hopper_gemm.epilogues.taps import ColumnSum, RowMax, RowSum
-from hopper_gemm.gemm.engine import bound_product, product
-from hopper_gemm.gemm.request import Fusion
+from hopper_gemm.gemm import engine
+from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.ops.classifier import tokens
 from hopper_gemm.ops.classifier.objective import Statistics
 from hopper_gemm.plan.classifier.route import Sizes
@@ -98,14 +97,16 @@ class Head(NamedTuple):
             pieces.append(softmax.Exponential(shifts, columns))
 
         flags = targets.flags.unbind()
-        fusion = _fusion([*pieces, OnlyIf(flags[0])], DISCARD if exponentials is None else PAD)
-        run = bound_product(x, self.weight.T, exponentials, fusion._replace(keeps_partials=True))
+        delivery = DISCARD if exponentials is None else PAD
+        pieces.append(OnlyIf(flags[0]))
+        request = _request(x, self.weight.T, exponentials, pieces, delivery, keeps_partials=True)
         partials: list[Tensor] = []
         others = torch.empty_like(targets.logits)
         for turn, flag in enumerate(flags):
             if x.is_cpu and not flag:
                 break
-            _, *partials = run([*fusion.tensors[:-1], flag], partials)
+            request.inputs, request.outs = [*request.inputs[:-1], flag], partials
+            _, *partials = engine.run(request)
             tokens.total_rows(partials[0], partials[-1 - wanted.entropy], targets, turn, others)
 
         total = partials[1 + wanted.argmax].sum(0) if wanted.total else None
@@ -234,23 +235,40 @@ def new_gradients(
     ]
 
 
-def _fusion(pieces: Sequence[Epilogue], delivery: str) -> Fusion:
-    key, tensors, scalars = flatten(Chain(tuple(pieces)))
-    return Fusion(recipe_of(key), tensors, scalars, delivery=delivery, saves_memory=True)
+def _request(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor | None,
+    pieces: Sequence[Epilogue],
+    delivery: str,
+    keeps_partials: bool = False,
+) -> Request:
+    return Request.with_epilogue(
+        Operand(a),
+        Operand(b),
+        Chain(tuple(pieces)),
+        out,
+        out_dtype=None if out is None else out.dtype,
+        delivery=delivery,
+        keeps_partials=keeps_partials,
+        saves_memory=True,
+    )
 
 
 def _multiply(
     a: Tensor, b: Tensor, out: Tensor, pieces: Sequence[Epilogue], delivery: str = STORE
 ) -> list[Tensor]:
-    fusion = _fusion(pieces, delivery)
-    return bound_product(a, b, out, fusion)(fusion.tensors, ())
+    return engine.run(_request(a, b, out, pieces, delivery))
 
 
 def _row_times(vector: Tensor, matrix: Tensor) -> Tensor:
     """In two terms: where a vector's elements are equal, their rounding would not average out."""
     high = vector.to(matrix.dtype)
     terms = torch.stack([high, (vector - high).to(matrix.dtype)])
-    return product(terms, matrix, None, torch.float32)[0].sum(0)
+    [products] = engine.run(
+        Request(Operand(terms), Operand(matrix), Options(out_dtype=torch.float32))
+    )
+    return products.sum(0)
 
 
 def _unit_of(slopes: Statistics) -> Tensor:

@@ -7,30 +7,32 @@ and nothing else knows the order.
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from hopper_gemm.plan.gemm.spec import GemmSpec
 
+Address = TypeVar("Address")  # a stand-in tensor while a call is prepared; an integer in a kernel
 
-class Addresses(NamedTuple):
+
+class Addresses(NamedTuple, Generic[Address]):
     """Where a call's tensors lie, as the kernel takes them: after any swap or repacking."""
 
-    a: int
-    b: Sequence[int]  # of each part
-    out: Sequence[int]  # the result, then the further output matrices
-    inputs: Sequence[int]  # the epilogue's
-    reductions: Sequence[int]  # their partial results
-    scales: int  # the packed block scales, or 0
-    workspace: int  # Stream-K's partial sums, or 0
-    counters: int  # Stream-K's, or 0
+    a: Address
+    b: Sequence[Address]  # of each part
+    out: Sequence[Address]  # the result, then the further output matrices
+    inputs: Sequence[Address]  # the epilogue's
+    reductions: Sequence[Address]  # their partial results
+    scales: Address  # the packed block scales, or 0
+    workspace: Address  # Stream-K's partial sums, or 0
+    counters: Address  # Stream-K's, or 0
 
-    def flatten(self) -> tuple[int, ...]:
+    def flatten(self) -> tuple[Address, ...]:
         """Every address, in the order of the fields."""
         a, b, out, inputs, reductions, scales, workspace, counters = self
         return a, *b, *out, *inputs, *reductions, scales, workspace, counters
 
     @staticmethod
-    def unflatten(spec: GemmSpec, flat: Sequence[int]) -> "Addresses":
+    def unflatten(spec: GemmSpec, flat: Sequence[Address]) -> "Addresses[Address]":
         """The inverse of `flatten`, for a call of this kernel."""
         a, *middle, scales, workspace, counters = flat
         rest = iter(middle)
