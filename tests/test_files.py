@@ -14,10 +14,9 @@ import hopper_gemm as hg
 from hopper_gemm.bench.cli import main
 from hopper_gemm.bench.results import Case, Results
 from hopper_gemm.bench.shapes import Shape
-from hopper_gemm.gemm.planning import problem_of
 from hopper_gemm.plan.card import H100
 from hopper_gemm.runtime import files, tuning
-from tests.helpers import BF16, ROOT, meta
+from tests.helpers import ROOT, meta, problem_for
 
 CASE = Case(Shape(8, 8, 8), "bf16", "burst", [])
 OLD = b'{"format": "hopper-gemm tuning", "version": 1, "cards": {}}'  # so that `tune` adds to it
@@ -27,7 +26,7 @@ OLD = b'{"format": "hopper-gemm tuning", "version": 1, "cards": {}}'  # so that 
 def write(request, monkeypatch):
     def tune(path):
         monkeypatch.setenv("HOPPER_GEMM_TUNING_FILE", str(path))
-        tuning.record(H100, {problem_of(*meta(8, 8, 8), BF16): hg.Config()})
+        tuning.record(H100, {problem_for(*meta(8, 8, 8)): hg.Config()})
 
     def report(path):
         if main(["report", str(ROOT / "tests/data/results-v1.json"), f"--html={path}"]):

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 import hopper_gemm as hg
-from hopper_gemm.ops import mm
+from hopper_gemm.gemm import engine
 from tests.helpers import (
     BF16,
     FORMULAS,
@@ -119,10 +119,10 @@ def test_a_pair_of_weights_has_the_gradients_of_their_concatenation(device):
 def test_a_gradient_that_nobody_needs_is_not_computed(monkeypatch, frozen):
     tensors = [integers(24, 40, device="cpu"), integers(48, 40, device="cpu")]
     wanted = tensors[1 - frozen].requires_grad_()
-    result, shapes, product = hg.linear(*tensors), [], mm.product
-    monkeypatch.setattr(mm, "product", lambda *x: shapes.append(x[0].shape) or product(*x))
+    result, requests, run = hg.linear(*tensors), [], engine.run
+    monkeypatch.setattr(engine, "run", lambda request: requests.append(request) or run(request))
     result.sum().backward()
-    assert len(shapes) == 1 and wanted.grad.shape == wanted.shape
+    assert len(requests) == 1 and wanted.grad.shape == wanted.shape
 
 
 def test_a_backward_pass_that_does_not_ask_for_the_weight_leaves_its_buffer():

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import hopper_gemm as hg
-from hopper_gemm.ops import memo, planning, product
+from hopper_gemm.gemm import engine, memo, planning
 from hopper_gemm.ops.classifier import shards, statistics
 from hopper_gemm.ops.classifier.head import Gradients, Head, Measured, Wanted
 from hopper_gemm.ops.classifier.objective import Classes, Objective, Settings, Statistics
@@ -114,13 +114,13 @@ def test_frozen_tensors_cost_no_gemm(device, route, trains):
 
 @ROUTES
 def test_the_gemms_that_run(route, monkeypatch):
-    flops, multiply = [], product.reference
+    flops, multiply = [], engine.reference
 
-    def counted(a, b, *others):
-        flops.append(a.numel() * b.shape[1])
-        return multiply(a, b, *others)
+    def counted(request, results):
+        flops.append(request.a.data.numel() * request.b.data.shape[1])
+        return multiply(request, results)
 
-    monkeypatch.setattr(product, "reference", counted)
+    monkeypatch.setattr(engine, "reference", counted)
     x, weight, target = layer(TOKENS, VOCAB, WIDTH, "cpu")
     loss = functools.partial(hg.linear_cross_entropy, workspace_bytes=budget_for(route))
 

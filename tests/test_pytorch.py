@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode, flop_registry
 import hopper_gemm as hg
 from hopper_gemm import epilogues as ep
 from hopper_gemm.epilogues.base import key_of
-from hopper_gemm.ops import product
+from hopper_gemm.gemm import engine
 from hopper_gemm.ops.mlp import mlp
 from tests.helpers import BF16, FP32, assert_same, exact, integers, operands, with_gradients
 from tests.test_matmul import BATCHES
@@ -126,13 +126,13 @@ def test_backward_twice(device, call):
 def test_a_gradient_of_zeros_without_memory(device, monkeypatch, call):
     """Autograd makes those for `sgn`, and a kernel must not be handed their null address."""
     leaves = [x.requires_grad_() for x in arguments(device)]
-    loss, run = call(*leaves).sgn().sum(), product._Request.checked
+    loss, run = call(*leaves).sgn().sum(), engine.run
 
     def checked(request):
-        assert request.a.data_ptr() and request.b.data_ptr()
+        assert request.a.data.data_ptr() and request.b.data.data_ptr()
         return run(request)
 
-    monkeypatch.setattr(product._Request, "checked", checked)
+    monkeypatch.setattr(engine, "run", checked)
     assert not any(grad.any() for grad in torch.autograd.grad(loss, leaves))
 
 

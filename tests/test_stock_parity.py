@@ -385,14 +385,14 @@ def test_a_converted_model_does_what_the_stock_one_does(device, monkeypatch, nam
     _, runs, is_counted = CASES[name]
     want = run(name, kind, device, lambda model: model)
 
-    activations, run_linear = [], layer.run_linear
+    activations, layer_request = [], layer.layer_request
 
     def spy(*arguments, **keywords):
         activations.append(len(arguments) > 6 and arguments[6])
-        return run_linear(*arguments, **keywords)
+        return layer_request(*arguments, **keywords)
 
     for module in (layer, mlp):
-        monkeypatch.setattr(module, "run_linear", spy)
+        monkeypatch.setattr(module, "layer_request", spy)
     got = run(name, kind, device, hg.nn.convert)
     assert runs in (None, "fused" if any(activations) else "layers" if activations else "pytorch")
     for ours, theirs in zip(got, want, strict=True):

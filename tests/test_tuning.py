@@ -4,13 +4,12 @@ import shutil
 import pytest
 
 import hopper_gemm as hg
-from hopper_gemm.gemm.planning import problem_of
 from hopper_gemm.plan.card import H100, H200
 from hopper_gemm.runtime import tuning
-from tests.helpers import BF16, ROOT, meta
+from tests.helpers import ROOT, meta, problem_for
 
 OPERANDS = meta(1000, 2000, 3000)
-PROBLEM = problem_of(*OPERANDS, BF16)
+PROBLEM = problem_for(*OPERANDS)
 TUNED = hg.Config.parse(
     "tile_m=64,tile_n=48,tile_k=32,stages=3,cluster=1x2,hybrid=false,traversal=raster,"
     "supertile_m=1024,pingpong=true,stream_k=true,max_splits=2"
@@ -24,7 +23,7 @@ def test_a_version_1_file_opens_whole(tuning_file):
 
 
 def test_recording_keeps_other_cards_and_problems(tuning_file):
-    other = problem_of(*meta(8, 8, 8), BF16)
+    other = problem_for(*meta(8, 8, 8))
     tuning.record(H100, {PROBLEM: TUNED})
     tuning.record(H100, {other: hg.Config(cluster=1)})
     tuning.record(H200, {PROBLEM: hg.Config()})

@@ -137,7 +137,7 @@ class Call:
         zeroed_bytes: int,
         has_counters: bool,
         offsets: list[tuple[int, int]],
-        launches: list[tuple[Callable[..., None], tuple[Any, ...], Callable[..., Any]]],
+        launches: Sequence[tuple[Callable[..., None], tuple[Any, ...], Callable[..., Any]]],
     ) -> None:
         self._results, self._offsets, self._launches = results, offsets, launches
         self._scratch_bytes, self._zeroed_bytes = scratch_bytes, zeroed_bytes
