@@ -54,11 +54,11 @@ def _without(gemm: Gemm, parts: tuple[str, ...], config: Config) -> Contender:
     a, b, out = gemm.stand_ins()
     request = Request(Operand(a), Operand(b), Options(config=config), out)
     with mock.patch.object(cache, "launcher", functools.partial(ablations.launcher_without, parts)):
-        prepared = prepare(request, planning_card(), Settings.current(a.dtype))
+        prepared = prepare(request, planning_card(), Settings.current())
     assert callable(prepared)
 
     def launch(stream: streams.Stream, tensors: tuple[torch.Tensor, ...]) -> None:
-        prepared(stream, request, addresses(*tensors))
+        prepared(stream, addresses(*tensors), request)
 
     def run(*tensors: torch.Tensor) -> tuple[()]:
         streams.run_on(torch.cuda.current_device(), launch, tensors)

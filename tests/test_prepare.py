@@ -58,7 +58,7 @@ def rig(monkeypatch):
         rig.launches.clear(), rig.allocated.clear()
         arguments = request, rig.stream, request.options, request.tensors()
         prepared, addresses = memo.recall(prepare, *arguments)
-        return prepared(rig.stream, request, addresses) if callable(prepared) else prepared
+        return prepared(rig.stream, addresses, request) if callable(prepared) else prepared
 
     monkeypatch.setattr(cache, "launcher", launcher)
     monkeypatch.setattr(compiler, "freeze", lambda _: "fixed")

@@ -1,6 +1,6 @@
 """The kernels that copy one tensor, quantised or transposed: alone, or ahead of a GEMM."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,6 +28,7 @@ class _Copying(NamedTuple):
     x: Tensor
     form: Quantization | None
     transposed: bool
+    scalars: Sequence[float] = ()
 
 
 def quantize(x: Tensor, form: Quantization, transposed: bool = False) -> list[Tensor]:
@@ -88,7 +89,7 @@ def add_copy(builder: CallBuilder, copy: Copy, source: Tensor, target: Tensor) -
 def _run(stream: Stream, request: _Copying) -> list[Tensor]:
     options = request.form, request.transposed
     call, addresses = memo.recall(_prepare, request, stream, options, [request.x])
-    return call.run(stream, addresses)
+    return call.run(stream, addresses, request)
 
 
 def _prepare(request: _Copying, card: Card, settings: Settings) -> Call:

@@ -35,7 +35,7 @@ def deliver(result: Tensor, out: Tensor) -> Tensor:
 
 def _run_on_gpu(stream: Stream, request: Request) -> list[Tensor]:
     prepared, addresses = memo.recall(prepare, request, stream, request.options, request.tensors())
-    outcome = prepared(stream, request, addresses) if callable(prepared) else prepared
+    outcome = prepared(stream, addresses, request) if callable(prepared) else prepared
     return outcome if isinstance(outcome, list) else _WAYS_ROUND[outcome](request)
 
 

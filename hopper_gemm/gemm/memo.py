@@ -33,15 +33,15 @@ def recall(
     tensor but the first may be None, and then has no address in the list.
     """
     settings, addresses = snapshot(tensors[0].dtype), []
-    parts: list[Any] = [prepare, stream.context, settings, options]
+    key: tuple[Any, ...] = prepare, stream.context, settings, options
     try:
         for x in tensors:
             if x is None:
-                parts.append(None)
+                key += (None,)
             else:
                 addresses.append(address := x.data_ptr())
-                parts += x.shape, x.stride(), x.dtype, x.get_device(), address % TMA_ALIGNMENT
-        prepared = _prepared.get(key := tuple(parts))
+                key += x.shape, x.stride(), x.dtype, x.get_device(), address % TMA_ALIGNMENT
+        prepared = _prepared.get(key)
     except (RuntimeError, TypeError) as error:
         unreadable = error
     else:

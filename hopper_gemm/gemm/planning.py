@@ -41,7 +41,7 @@ def problem_of(request: Request, settings: Settings | None = None) -> Problem:
     """Checks a request, and describes it for the planner. Any FP8 recipe must have been applied."""
     results, request = check(request), request.upright()
     a, b, options = request.a.data, request.b.data, request.options
-    settings = settings or Settings.current(a.dtype)
+    settings = settings or Settings.current()
     recipe, inputs = epilogue_of(request)
     problem = Problem.of(
         "tfloat32"
@@ -66,7 +66,7 @@ def plan_for(
     problem: Problem, config: Config | None, card: Card, settings: Settings | None = None
 ) -> Plan:
     """Plans with the caller's config, or else a tuned one, or else the planner's."""
-    limits, is_deterministic, _ = settings or Settings.current(torch.bfloat16)
+    limits, is_deterministic, _ = settings or Settings.current()
     if config is None and limits == Limits():
         config = tuning.lookup(problem, card)
     if config is None:

@@ -3,14 +3,15 @@
 import enum
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
 
-from hopper_gemm.epilogues.recipe import combine, join
+from hopper_gemm.epilogues.recipe import Recipe, combine, join
 from hopper_gemm.gemm import planning
 from hopper_gemm.gemm.copies import add_copy, add_quantize
 from hopper_gemm.gemm.float8 import quantize_operands
+from hopper_gemm.gemm.overlaps import Overlaps
 from hopper_gemm.gemm.request import Request
 from hopper_gemm.gemm.results import Result, check
 from hopper_gemm.gemm.settings import Settings
@@ -19,7 +20,7 @@ from hopper_gemm.plan.gemm import outputs
 from hopper_gemm.plan.gemm.addresses import Addresses
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.program import DISCARD, FULL, SCALES
-from hopper_gemm.runtime.call import Call, CallBuilder, extent
+from hopper_gemm.runtime.call import CallBuilder
 from hopper_gemm.runtime.streams import Stream
 
 Tensor = torch.Tensor
@@ -34,48 +35,11 @@ class Declined(enum.Enum):
     QUANTIZE = "no cluster finishes a whole block of the result, to quantise it"
 
 
-class PreparedProduct:
-    """Runs any request like the one that it was prepared for."""
-
-    def __init__(self, call: Call, request: Request, results: list[Result]) -> None:
-        self._call, self._results = call, results
-        self._overlaps = _Overlaps(request) if request.out is not None else None
-        self._slots = request.options.recipe.outputs
-        has_reductions = any(result.kind not in (FULL, SCALES) for result in results)
-        self._combines = has_reductions and not request.options.keeps_partials
-
-    def __call__(
-        self, stream: Stream, request: Request, addresses: list[int]
-    ) -> list[Tensor] | Declined:
-        """`addresses` are those of `request.tensors()`."""
-        out = request.out
-        if self._overlaps is not None and self._overlaps.any(addresses):
-            return Declined.OUT
-        written = self._call.run(stream, addresses, request.scalars)
-        if out is not None:
-            torch.autograd.graph.increment_version(out)
-            written = [out, *request.outs, *written]
-        elif request.outs:
-            written[1:1] = request.outs
-        return self._combined(written) if self._combines else written
-
-    def _combined(self, written: list[Tensor]) -> list[Tensor]:
-        """Every output, in the recipe's order, from the matrices and then the partial results."""
-        count = sum(result.kind == FULL for result in self._results)
-        matrices, partials = iter(written[:count]), iter(written[count:])
-        combined = []
-        for (kind, shape, _), slot in zip(self._results, self._slots, strict=True):
-            if kind in (FULL, SCALES):
-                combined.append(next(matrices if kind == FULL else partials))
-                continue
-            parts = list(itertools.islice(partials, 2 if slot.is_wide else 1))
-            # A gate's two halves lie along the same rows, but have columns of their own.
-            lines = torch.cat(parts) if slot.is_wide and kind.startswith("row") else join(parts)
-            combined.append(combine(kind, lines).view(shape))
-        return combined
+# Runs any request like the one that it was prepared for, given the addresses of its tensors.
+Prepared = Callable[[Stream, list[int], Request], "list[Tensor] | Declined"]
 
 
-def prepare(request: Request, card: Card, settings: Settings) -> PreparedProduct | Declined:
+def prepare(request: Request, card: Card, settings: Settings) -> Prepared | Declined:
     """Checks, plans and compiles. Only the tensors' layouts are read, and nothing is launched."""
     results = check(request)
     if request.is_empty():
@@ -95,7 +59,12 @@ def prepare(request: Request, card: Card, settings: Settings) -> PreparedProduct
     if plan is None:
         return Declined.QUANTIZE
     _add_gemm(builder, plan, stand_in, results)
-    return PreparedProduct(builder.build(), request, results)
+    prepared: Prepared = builder.build().run
+    if request.out is not None or request.outs:
+        prepared = _into_given(prepared, request)
+    if any(x.kind not in (FULL, SCALES) for x in results) and not request.options.keeps_partials:
+        prepared = _combining(prepared, request.options.recipe, results)
+    return prepared
 
 
 def _add_gemm(builder: CallBuilder, plan: Plan, request: Request, results: list[Result]) -> None:
@@ -151,35 +120,41 @@ def _outputs(
     return [out, *further[: len(others)]], further[len(others) :]
 
 
-class _Overlaps:
-    """Tells from a call's addresses whether writing `out` could spoil what is still to be read."""
+def _into_given(call: Prepared, like: Request) -> Prepared:
+    """Adds the outputs that a request brings to those that the call allocates."""
+    overlaps = None if like.out is None or like.outs else Overlaps(like)
 
-    def __init__(self, request: Request) -> None:
-        assert request.out is not None
-        tensors = [x for x in request.tensors() if x is not None]
-        first_input = len(tensors) - len(request.outs) - len(request.inputs)
-        out, self._out = request.out, first_input - 1
-        # For each other tensor, the values of `out`'s address less its own at which the two meet.
-        self._hazards: list[tuple[int, range, bool]] = []
-        for index, x in enumerate(tensors):
-            if index != self._out and not request.outs:  # an op vouches for its own buffers
-                # An epilogue's input may be `out` itself: a warp reads an element, then writes it.
-                may_coincide = index >= first_input and _layout(x) == _layout(out)
-                self._hazards.append((index, range(1 - _reach(out), _reach(x)), may_coincide))
+    def run(stream: Stream, addresses: list[int], request: Request) -> list[Tensor] | Declined:
+        if overlaps is not None and overlaps.any(addresses):
+            return Declined.OUT
+        allocated = call(stream, addresses, request)
+        assert isinstance(allocated, list)
+        if request.out is None:
+            return [allocated[0], *request.outs, *allocated[1:]]
+        torch.autograd.graph.increment_version(request.out)
+        return [request.out, *request.outs, *allocated]
 
-    def any(self, addresses: Sequence[int]) -> bool:
-        out = addresses[self._out]
-        for index, distances, may_coincide in self._hazards:
-            distance = out - addresses[index]
-            if distance in distances and not (may_coincide and distance == 0):
-                return True
-        return False
+    return run
 
 
-def _layout(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype
+def _combining(call: Prepared, recipe: Recipe, results: list[Result]) -> Prepared:
+    """Adds up the partial results, which follow the matrices, and restores the recipe's order."""
+    matrix_count = sum(result.kind == FULL for result in results)
 
+    def run(stream: Stream, addresses: list[int], request: Request) -> list[Tensor] | Declined:
+        written = call(stream, addresses, request)
+        if isinstance(written, Declined):
+            return written
+        matrices, partials = iter(written[:matrix_count]), iter(written[matrix_count:])
+        combined = []
+        for (kind, shape, _), slot in zip(results, recipe.outputs, strict=True):
+            if kind in (FULL, SCALES):
+                combined.append(next(matrices if kind == FULL else partials))
+                continue
+            parts = list(itertools.islice(partials, 2 if slot.is_wide else 1))
+            # A gate's two halves lie along the same rows, but have columns of their own.
+            lines = torch.cat(parts) if slot.is_wide and kind.startswith("row") else join(parts)
+            combined.append(combine(kind, lines).view(shape))
+        return combined
 
-def _reach(tensor: Tensor) -> int:
-    """Bytes from its first element to the end of its last."""
-    return extent(tensor.shape, tensor.stride()) * tensor.element_size()
+    return run

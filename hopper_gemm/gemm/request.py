@@ -74,6 +74,8 @@ class Request:
     def tensors(self) -> tuple[Tensor | None, ...]:
         """Every tensor, or None in the place of one that it lacks. The order is `map`'s."""
         a, b, up = self.a, self.b, self.b.partner
+        if up is None and b.scales is None and self.out is None and not self.outs:
+            return a.data, b.data, *self.inputs  # the commonest kind spares the memo five Nones
         of_up = (None, None) if up is None else (up.data, up.scales)
         return a.data, a.scales, b.data, b.scales, *of_up, self.out, *self.inputs, *self.outs
 

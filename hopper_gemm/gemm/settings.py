@@ -17,19 +17,19 @@ class Settings(NamedTuple):
 
     limits: Limits
     is_deterministic: bool
-    allows_tf32: bool  # for the dtype in question
+    allows_tf32: bool
 
     @staticmethod
-    def current(dtype: torch.dtype) -> "Settings":
-        return Settings(*snapshot(dtype))
+    def current() -> "Settings":
+        return Settings(*snapshot())
 
 
 _limits = Limits()
 _is_deterministic = torch._C._get_deterministic_algorithms
 
 
-def snapshot(dtype: torch.dtype) -> tuple[Limits, bool, bool]:
-    """The fields of `Settings`, for operands of `dtype`. A plain tuple takes less time to make."""
+def snapshot(dtype: torch.dtype = torch.float32) -> tuple[Limits, bool, bool]:
+    """The fields of `Settings`, quickly: TF32 is asked about only where `dtype` is fp32."""
     allows_tf32 = dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return _limits, _is_deterministic(), allows_tf32
 

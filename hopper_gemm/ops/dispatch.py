@@ -14,23 +14,43 @@ Result = TypeVar("Result")
 _library = torch.library.Library("hopper_gemm", "IMPL")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
+_is_grad_enabled = torch.is_grad_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 _has_transforms = torch._C._are_functorch_transforms_active
 
 
+# The ways to an operator's code, cheapest first.
+DIRECT = "direct"  # a plain call
+RECORDED = "recorded"  # through an autograd `Function`
+DISPATCHED = "dispatched"  # through PyTorch's dispatcher
+
+
+def way_for(*tensors: torch.Tensor | None) -> str:
+    """The cheapest way that is right for these tensors, here and now."""
+    if _is_compiling() or _dispatch_modes() or _has_transforms() or _is_tracing():
+        return DISPATCHED
+    requires_grad = False
+    for x in tensors:
+        if x is None:
+            continue
+        if type(x) not in _PLAIN_TYPES or x.is_neg():
+            return DISPATCHED
+        try:
+            if not x.data_ptr() and x._is_zerotensor():
+                return DISPATCHED
+        except RuntimeError:  # it has no memory of its own. Unless it is batched, a check says so.
+            if _is_batched(x):
+                return DISPATCHED
+        requires_grad = requires_grad or x.requires_grad
+    if (requires_grad and _is_grad_enabled()) or forward_ad._current_level >= 0:
+        return RECORDED
+    return DIRECT
+
+
 def is_plain(*tensors: torch.Tensor | None) -> bool:
     """Whether nothing traces or intercepts operators, and the tensors' memory is as it seems."""
-    if _is_compiling() or _dispatch_modes() or _has_transforms() or _is_tracing():
-        return False
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor()
-        ):
-            return False
-        if tensor is not None and _is_batched(tensor):  # by `is_grads_batched`
-            return False
-    return True
+    return way_for(*tensors) != DISPATCHED
 
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:
@@ -110,14 +130,14 @@ def operator(
 
     methods = {"forward": staticmethod(forward_and_save), "backward": staticmethod(backward)}
     function: Any = type(f"hopper_gemm_{name}", (torch.autograd.Function,), methods)
-    # `Function.apply` spends 4 us on functorch, which `is_plain` has ruled out.
+    # `Function.apply` spends 4 us on functorch, which `way_for` has ruled out.
     apply = super(torch.autograd.Function, function).apply
 
     def call(*arguments: Any) -> Any:
-        operands = arguments[:tensors]
-        if not is_plain(*operands):
-            return registered(*arguments)
-        return (apply if needs_grad(*operands) else forward)(*arguments)
+        way = way_for(*arguments[:tensors])
+        if way == DIRECT:
+            return forward(*arguments)
+        return apply(*arguments) if way == RECORDED else registered(*arguments)
 
     return call
 

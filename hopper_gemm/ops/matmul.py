@@ -10,7 +10,7 @@ from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.gemm import engine
 from hopper_gemm.gemm.checks import check_out, check_types, split_pair
 from hopper_gemm.gemm.request import DEFAULT_OPTIONS, NO_EPILOGUE, Operand, Options, Request
-from hopper_gemm.ops.dispatch import autocast, is_plain, needs_grad
+from hopper_gemm.ops.dispatch import DIRECT, autocast, needs_grad, way_for
 from hopper_gemm.ops.fused import fused
 from hopper_gemm.ops.mm import mm
 from hopper_gemm.plan.config import Config
@@ -47,7 +47,7 @@ def matmul(
     if epilogue is not None:
         weight = Operand(b, partner=None if up is None else Operand(up))
         return with_epilogue(Operand(a), weight, flatten(epilogue), out, out_dtype, config)
-    if not needs_grad(a, b, out) and is_plain(a, b, out):
+    if way_for(a, b, out) == DIRECT:
         options = DEFAULT_OPTIONS
         if out_dtype is not None or config is not None:
             options = Options(NO_EPILOGUE, out_dtype, config)
@@ -69,7 +69,7 @@ def with_epilogue(
     key, inputs, scalars = epilogue
     up, up_scales = (None, None) if b.partner is None else (b.partner.data, b.partner.scales)
     tensors = a.data, a.scales, b.data, b.scales, up, up_scales, *inputs
-    if not needs_grad(out, *tensors) and is_plain(out, *tensors):
+    if way_for(out, *tensors) == DIRECT:
         options = Options(recipe_of(key), out_dtype, config, fast_accum=fast_accum)
         results = engine.run(Request(a, b, options, out, inputs, scalars))
     else:

@@ -5,9 +5,10 @@ real ones will be. A launch names its tensors by any views of those. What is lef
 to allocate, and to add each view's offset to the address of its tensor.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -19,6 +20,13 @@ from hopper_gemm.runtime.streams import Stream
 Tensor = torch.Tensor
 
 _SCRATCH_ALIGNMENT = 512  # that of PyTorch's own allocations
+
+
+class HasScalars(Protocol):
+    """A request, of which a call reads the numbers that it hands to a kernel."""
+
+    @property
+    def scalars(self) -> Sequence[float]: ...
 
 
 class _Allocation(NamedTuple):
@@ -37,8 +45,7 @@ class _Place(NamedTuple):
 
 
 class _Launch(NamedTuple):
-    function: Callable[..., None]
-    fixed: tuple[Any, ...]  # the arguments that come first, and never change
+    function: Callable[..., None]  # with the arguments that never change
     places: list[_Place]
 
 
@@ -92,8 +99,8 @@ class CallBuilder:
         places = [_NULL if x is None else self._place_of(x) for x in tensors]
         if takes_scalars:
             places += [_Place(("scalar", index)) for index in range(self._scalars)]
-        frozen = tuple(map(compiler.freeze, fixed))
-        self._launches.append(_Launch(cache.launcher(kernel), frozen, [*places, _STREAM]))
+        function = functools.partial(cache.launcher(kernel), *map(compiler.freeze, fixed))
+        self._launches.append(_Launch(function, [*places, _STREAM]))
 
     def build(self) -> "Call":
         used = dict.fromkeys(place for launch in self._launches for place in launch.places)
@@ -108,8 +115,8 @@ class CallBuilder:
         inner = [place for place in used if place.offset]
         table = [*map(_Place, buffers), *inner]
         launches = [
-            (function, fixed, operator.itemgetter(*map(table.index, places)))
-            for function, fixed, places in self._launches
+            (function, operator.itemgetter(*map(table.index, places)))
+            for function, places in self._launches
         ]
         offsets = [(buffers.index(place.buffer), place.offset) for place in inner]
         scratch, zeros = self._scratch_bytes["scratch"], self._scratch_bytes["zeros"]
@@ -137,20 +144,18 @@ class Call:
         zeroed_bytes: int,
         has_counters: bool,
         offsets: list[tuple[int, int]],
-        launches: Sequence[tuple[Callable[..., None], tuple[Any, ...], Callable[..., Any]]],
+        launches: Sequence[tuple[Callable[..., None], Callable[..., Any]]],
     ) -> None:
         self._results, self._offsets, self._launches = results, offsets, launches
         self._scratch_bytes, self._zeroed_bytes = scratch_bytes, zeroed_bytes
         self._has_counters = has_counters
 
-    def run(
-        self, stream: Stream, addresses: Sequence[int], scalars: Sequence[float] = ()
-    ) -> list[Tensor]:
+    def run(self, stream: Stream, addresses: list[int], request: HasScalars) -> list[Tensor]:
         """Launches on the given tensors' addresses, and returns the tensors that it allocated."""
-        values: list[Any] = [*addresses, *scalars, 0, stream.handle]
+        values: list[Any] = [*addresses, *request.scalars, 0, stream.handle]
         results = []
-        for allocation in self._results:
-            results.append(result := gpu.empty_strided(*allocation))
+        for shape, strides, dtype in self._results:
+            results.append(result := gpu.empty_strided(shape, strides, dtype))
             values.append(result.data_ptr())
         with stream.turn:
             # Freed on return. PyTorch hands the memory on only to later work on the same stream.
@@ -164,8 +169,8 @@ class Call:
                 values.append(stream.counters())
             for buffer, offset in self._offsets:
                 values.append(values[buffer] + offset)
-            for function, fixed, pick in self._launches:
-                function(*fixed, *pick(values))
+            for launch, pick in self._launches:
+                launch(*pick(values))
         return results
 
 
