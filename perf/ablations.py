@@ -41,7 +41,7 @@ def _fill_once(pipeline: Pipeline, tick: Uint32, maps: Any, scales: Any, tile: A
 
 
 PATCHES: dict[str, tuple[object, str, object]] = {
-    "backlog": (GemmSpec, "has_backlog", False),
+    "deferral": (GemmSpec, "defers_store", False),
     "stores": (Output, "is_needed", _is_never_needed),
     "DRAM": (tma, "load", _load_within_l2),
     "loads": (Pipeline, "fill", _fill_once),

@@ -39,9 +39,9 @@ def energy(runner: Runner) -> Iterator[Bar]:
     for name in (*configs, *ablated):
         yield Bar(f"8192 cubed, {name}, over cuBLAS", ratio(case, name))
 
-    ablated = {"no backlog": _without(_SHORT_K, ("backlog",), Config())}
+    ablated = {"no deferred store": _without(_SHORT_K, ("deferral",), Config())}
     case = runner.gemm(_SHORT_K, {_BASE: Config()}, Method("sustained", 1.2, 4), ablated)
-    yield Bar("K of 768, the backlog over none", ratio(case, _BASE) / ratio(case, *ablated))
+    yield Bar("K of 768, the deferred store over none", ratio(case, _BASE) / ratio(case, *ablated))
 
 
 def _without(gemm: Gemm, parts: tuple[str, ...], config: Config) -> Contender:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import hopper_gemm as hg
-from hopper_gemm.plan.classifier.softmax import MAX_CTAS, MAX_WARPS, THREAD_VECTORS, Spread
+from hopper_gemm.plan.classifier.softmax import MAX_CTAS, MAX_WARPS, THREAD_VECTORS, RowPartition
 from tests.helpers import BF16, CANARY, FP16, FP32, assert_same
 from tests.losses import IGNORED, assert_matches, targets
 
@@ -269,11 +269,11 @@ def test_the_last_rows_of_more_than_two_to_the_31_logits():
 
 
 @given(st.integers(1, 2**24), st.sampled_from([("bfloat16", 8), ("float32", 4)]))
-def test_a_spread_holds_its_row(vocab, kind):
-    ctas, warps, laps, _ = Spread.of(vocab, kind[0])
+def test_a_partition_holds_its_row(vocab, kind):
+    ctas, warps, iterations, _ = RowPartition.of(vocab, kind[0])
     assert ctas <= MAX_CTAS and warps <= MAX_WARPS
-    assert ctas * warps * laps * 32 * THREAD_VECTORS * kind[1] >= vocab
-    assert laps == 1 or vocab * 16 // kind[1] > 2**20
+    assert ctas * warps * iterations * 32 * THREAD_VECTORS * kind[1] >= vocab
+    assert iterations == 1 or vocab * 16 // kind[1] > 2**20
 
 
 X, T = torch.zeros(4, 10), torch.zeros(4, dtype=torch.long)

@@ -25,15 +25,15 @@ def test_layouts_and_depths_under_the_hybrid_launch(layout, tile_k):
     assert_exact(*operands(2600, 2312, 712, layout), FP32, Config(tile_k=tile_k))
 
 
-@pytest.mark.parametrize("out_dtype", [FP32, BF16], ids=str)  # only 16 bits wait in a backlog
+@pytest.mark.parametrize("out_dtype", [FP32, BF16], ids=str)  # only 16-bit stores are deferred
 @pytest.mark.parametrize("k", [1, 8, 56, 64, 72, 136, 256, 264, 320, 328])
-def test_k_around_the_pipelines_length_and_the_backlogs(k, out_dtype):
+def test_k_around_the_pipelines_length_and_the_deferred_stores(k, out_dtype):
     assert_exact(*operands(4200, 2304, k), out_dtype, Config())
 
 
 @pytest.mark.parametrize("cluster", [8, 16])
 @pytest.mark.parametrize("stream_k", [False, True])
-def test_a_backlog_outlasts_tiles_that_store_nothing(cluster, stream_k):
+def test_a_deferred_store_outlasts_tiles_that_store_nothing(cluster, stream_k):
     a, b = integers(3, 2700, 136), integers(3, 136, 2312, layout="t")
     assert_exact(a, b, BF16, Config(cluster=cluster, stream_k=stream_k))
 

@@ -13,8 +13,8 @@ from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.gemm import planner
 from hopper_gemm.plan.gemm.plan import MAX_WORKSPACE_BYTES, UnsupportedError, make_plan
 from hopper_gemm.plan.gemm.problem import Problem
-from hopper_gemm.plan.gemm.schedule import Launch, Seat
-from hopper_gemm.plan.gemm.spec import MAX_CUT_TILES
+from hopper_gemm.plan.gemm.schedule import CtaCoord, Launch
+from hopper_gemm.plan.gemm.spec import MAX_SPLIT_TILES
 from hopper_gemm.plan.integers import Divisor, ceil_div
 from hopper_gemm.plan.layout import View
 from tests.helpers import CARDS
@@ -62,26 +62,26 @@ def configs(draw):
 
 
 def assert_sound(plan):
-    """Each tile's K steps are taken once, and the pieces of a cut tile meet where they should."""
+    """Each tile's K steps are taken once, and the splits of a tile are summed where they should."""
     schedule, spec, problem = plan.schedule, plan.spec, plan.problem
-    steps, meetings = defaultdict(list), defaultdict(list)
+    steps, fixups = defaultdict(list), defaultdict(list)
     for launch in plan.launches:
         assert schedule.block_m % launch.cluster_m == schedule.block_n % launch.cluster_n == 0
         grid = map(range, (launch.workers, schedule.block_m, schedule.block_n))
         for worker, row, col in itertools.product(*grid):
-            seat = Seat(launch.first_worker + worker, row, col)
-            share = schedule.share(seat.worker)
-            for item in range(share.items):
-                work = schedule.work(share, item)
-                tile = schedule.tile(work.block, seat)
-                assert min(*share, *work, *tile) >= 0
+            cta = CtaCoord(launch.first_worker + worker, row, col)
+            work_range = schedule.work_range(cta.worker)
+            for index in range(work_range.work_tiles):
+                work = schedule.work_tile(work_range, index)
+                tile = schedule.tile(work.block, cta)
+                assert min(*work_range, *work, *tile) >= 0
                 walked = [work.k_step(step) for step in range(work.steps)]
                 steps[tile] += walked
                 if spec.promotes:
                     early = [step for step in walked if step < schedule.first_promoted]
                     assert walked[: work.unpromoted] == early
-                if work.is_piece:
-                    meetings[tile].append(schedule.meeting(share, work.block, seat))
+                if work.is_split:
+                    fixups[tile].append(schedule.fixup(work_range, work.block, cta))
 
     rows, cols = ceil_div(problem.m, spec.tile_m), ceil_div(problem.n, spec.tile_n)
     inside = {tile for tile in steps if tile.row < rows and tile.col < cols}
@@ -92,14 +92,14 @@ def assert_sound(plan):
     assert all(sorted(taken) == every_step for taken in steps.values())
 
     slots, counters = [], []
-    for pieces in meetings.values():
-        assert len({piece._replace(own=0) for piece in pieces}) == 1
-        assert sorted(piece.own for piece in pieces) == list(range(pieces[0].pieces))
-        counters.append(pieces[0].counter)
-        ordered = [piece.first_slot + piece.own * piece.slot_stride for piece in pieces]
-        slots += [pieces[0].counter] if spec.atomic else ordered
+    for splits in fixups.values():
+        assert len({split._replace(own=0) for split in splits}) == 1
+        assert sorted(split.own for split in splits) == list(range(splits[0].splits))
+        counters.append(splits[0].counter)
+        ordered = [split.first_slot + split.own * split.slot_stride for split in splits]
+        slots += [splits[0].counter] if spec.atomic else ordered
     assert len(set(slots)) == len(slots) and len(set(counters)) == len(counters)
-    assert max(counters, default=0) < MAX_CUT_TILES
+    assert max(counters, default=0) < MAX_SPLIT_TILES
     needed = (max(slots, default=-1) + 1) * spec.tile_m * spec.tile_n * 4
     assert needed <= plan.workspace_bytes <= MAX_WORKSPACE_BYTES
 
@@ -154,8 +154,10 @@ def test_both_launches_of_the_hybrid_share_one_supertile():
     assert plan.workspace_bytes == 0
     corners = []
     for wave in range(16):
-        blocks = [plan.schedule.work(plan.schedule.share(w), wave).block for w in range(16)]
-        tiles = [plan.schedule.tile(block, Seat(0, 0, 0)) for block in blocks]
+        blocks = [
+            plan.schedule.work_tile(plan.schedule.work_range(w), wave).block for w in range(16)
+        ]
+        tiles = [plan.schedule.tile(block, CtaCoord(0, 0, 0)) for block in blocks]
         [corner] = {(tile.row * 128 // 2048, tile.col * 256 // 2048) for tile in tiles}
         corners.append(corner)
     assert corners[:6] == [(0, 0), (0, 1), (0, 2), (0, 3), (1, 3), (1, 2)]
@@ -164,7 +166,7 @@ def test_both_launches_of_the_hybrid_share_one_supertile():
 def test_a_config_forces_the_number_of_workers():
     config = Config(cluster=None, stream_k=True, workers=7)
     plan = make_plan(problem_of(1024, 512, 4096), config, H100)
-    assert (ctas(plan), plan.schedule.whole_blocks, plan.schedule.cut_blocks) == (7, 14, 2)
+    assert (ctas(plan), plan.schedule.whole_blocks, plan.schedule.split_blocks) == (7, 14, 2)
 
 
 @given(st.integers(0, 2**31 - 1) | st.just(2**31 - 1), st.integers(1, 2**31 - 1))

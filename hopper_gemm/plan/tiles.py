@@ -54,7 +54,7 @@ class OperandTile:
         return self.lines * (self.span if self.k_major else self.line_bytes)
 
     @cached_property
-    def max_sharers(self) -> int:
+    def max_multicast(self) -> int:
         """How many CTAs can each load a slice of whole swizzle patterns."""
         return math.gcd(self.lines // CORE_LINES, max(CLUSTER_SIZES))
 

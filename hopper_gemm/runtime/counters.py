@@ -8,10 +8,10 @@ memory that outlasts a capture.
 
 import threading
 
-from hopper_gemm.plan.gemm.spec import MAX_CUT_TILES, MAX_TILE_WARPS
+from hopper_gemm.plan.gemm.spec import MAX_SPLIT_TILES, MAX_TILE_WARPS
 from hopper_gemm.runtime import driver
 
-_SET_BYTES = MAX_CUT_TILES * MAX_TILE_WARPS * 4
+_SET_BYTES = MAX_SPLIT_TILES * MAX_TILE_WARPS * 4
 _SLAB_BYTES = 2 << 20  # the driver's smallest allocation
 
 _sets: dict[tuple[int, int, int], int] = {}

@@ -2,7 +2,7 @@
 summary and its gradient, so it is read once.
 
 A row is cut into aligned vectors of 16 bytes. Its first and last may be partly outside it, and one
-holds the target. Those three are its *fringe*, which some lanes take an element each; the *body*
+holds the target. Those three are its *peeled*, which some lanes take an element each; the *body*
 then needs no masks.
 """
 
@@ -28,8 +28,8 @@ from hopper_gemm.plan.classifier.softmax import (
     SMALLEST_SUM,
     THREAD_VECTORS,
     VECTOR_BYTES,
+    RowPartition,
     SoftmaxSpec,
-    Spread,
 )
 from hopper_gemm.plan.hardware import WARP
 
@@ -59,7 +59,7 @@ class Arguments(NamedTuple):
     upstream: Int64
     default_upstream: Float32
     ignore_index: Int64
-    spread: Spread
+    partition: RowPartition
 
 
 @dataclass(frozen=True)
@@ -79,15 +79,15 @@ class _Row:
         items = self.index * matrix.pitch + Int64(col) + further
         return matrix.address + items * self.spec.item_bytes
 
-    def body(self, lap: Int32) -> tuple[Int32, list[tuple[int, Boolean]]]:
+    def body(self, iteration: Int32) -> tuple[Int32, list[tuple[int, Boolean]]]:
         """Its first column; and each vector's distance from that, and whether it is the body's."""
         lane, items = self.thread & WARP - 1, self.spec.vector_items
-        first = (lap * self.threads + self.thread - lane) * THREAD_VECTORS + lane + 1
+        first = (iteration * self.threads + self.thread - lane) * THREAD_VECTORS + lane + 1
         last, special = (self._vector_of(col) - first for col in (self.vocab - 1, self.target))
         steps = range(0, WARP * THREAD_VECTORS, WARP)
         return first * items - self.lead, [(x * items, (last > x) & (special != x)) for x in steps]
 
-    def fringe(self) -> tuple[Int32, Boolean]:
+    def peeled(self) -> tuple[Int32, Boolean]:
         """Its column there, and whether it has one."""
         which, items = self.thread // self.spec.vector_items, self.spec.vector_items
         last, special = self._vector_of(self.vocab - 1), self._vector_of(self.target)
@@ -111,8 +111,8 @@ class _Terms(NamedTuple):
 
 @cute.kernel
 def softmax(spec: Constexpr[SoftmaxSpec], arguments: Arguments) -> None:
-    spread = arguments.spread
-    board = Board.allocate(spec.is_clustered, spec.has_total, spread.ctas, spread.warps)
+    partition = arguments.partition
+    board = Board.allocate(spec.is_clustered, spec.has_total, partition.ctas, partition.warps)
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
     row = _find_row(spec, arguments)
@@ -120,14 +120,16 @@ def softmax(spec: Constexpr[SoftmaxSpec], arguments: Arguments) -> None:
     if cutlass.const_expr(spec.summarizes and spec.differentiates):
         upstream = _read_upstream(row, arguments)
 
-    # The lap that is kept comes last, so that the others can have its registers.
+    # The iteration that is kept comes last, so that the others can have its registers.
     summary = Summary.empty(spec.has_total)
     if cutlass.const_expr(spec.summarizes):
-        for lap in cutlass.range(1, Int32(spread.laps), unroll=1):
-            summary = _add_body(summary, row, lap, _load(row, lap, arguments), arguments)
-    loose, kept = _load_fringe(row, arguments), _load(row, Int32(0), arguments)
+        for iteration in cutlass.range(1, Int32(partition.iterations), unroll=1):
+            summary = _add_body(
+                summary, row, iteration, _load(row, iteration, arguments), arguments
+            )
+    loose, kept = _load_peeled(row, arguments), _load(row, Int32(0), arguments)
     if cutlass.const_expr(spec.summarizes):
-        summary = _add_body(_add_fringe(summary, row, loose, arguments), row, 0, kept, arguments)
+        summary = _add_body(_add_peeled(summary, row, loose, arguments), row, 0, kept, arguments)
         summary = board.agree(summary, Uint32(row.thread) // WARP)
         summary = summary._replace(sum=larger(summary.sum, Float32(SMALLEST_SUM)))
         if row.thread == 0:
@@ -139,28 +141,28 @@ def softmax(spec: Constexpr[SoftmaxSpec], arguments: Arguments) -> None:
         else:
             outputs = [(arguments.gradient, _read_terms(row, arguments))]
         _store(row, Int32(0), kept, outputs, arguments)
-        _store_fringe(row, loose, outputs, arguments)
-        for lap in cutlass.range(1, Int32(spread.laps), unroll=1):
-            _store(row, lap, _load(row, lap, arguments), outputs, arguments)
+        _store_peeled(row, loose, outputs, arguments)
+        for iteration in cutlass.range(1, Int32(partition.iterations), unroll=1):
+            _store(row, iteration, _load(row, iteration, arguments), outputs, arguments)
 
 
 def _find_row(spec: SoftmaxSpec, arguments: Arguments) -> _Row:
-    spread = arguments.spread
-    cta, cta_threads = Uint32(cute.arch.block_idx()[0]), spread.warps * WARP
-    index = Int64(cta // spread.ctas)
-    thread = cta % spread.ctas * cta_threads + cute.arch.thread_idx()[0]
+    partition = arguments.partition
+    cta, cta_threads = Uint32(cute.arch.block_idx()[0]), partition.warps * WARP
+    index = Int64(cta // partition.ctas)
+    thread = cta % partition.ctas * cta_threads + cute.arch.thread_idx()[0]
     start = arguments.logits.address + index * arguments.logits.pitch * spec.item_bytes
     lead = Int32(Uint32(start) % VECTOR_BYTES // spec.item_bytes)
     target = read(arguments.targets, index, Int64)
     own = Int32(either((target >= 0) & (target < arguments.vocab), target, Int64(-1)))
-    threads, is_ignored = Int32(spread.ctas * cta_threads), target == arguments.ignore_index
+    threads, is_ignored = Int32(partition.ctas * cta_threads), target == arguments.ignore_index
     return _Row(spec, index, Int32(thread), threads, lead, arguments.vocab, own, is_ignored)
 
 
 @cute.jit
 def _prefetch(row: _Row, arguments: Arguments) -> None:
     """Each warp asks L2 for its part of a later row, so that DRAM never waits for a free SM."""
-    items, later = row.spec.vector_items, row.index + Int64(arguments.spread.ahead)
+    items, later = row.spec.vector_items, row.index + Int64(arguments.partition.ahead)
     first = (row.thread * THREAD_VECTORS + 1) * items
     vectors = min((row.vocab - first) >> items.bit_length() - 1, WARP * THREAD_VECTORS)
     if (later < arguments.rows) & (vectors > 0) & (cute.arch.lane_idx() == 0):
@@ -171,9 +173,9 @@ def _prefetch(row: _Row, arguments: Arguments) -> None:
 
 
 @cute.jit
-def _load(row: _Row, lap: Int32, arguments: Arguments) -> cute.Tensor:
+def _load(row: _Row, iteration: Int32, arguments: Arguments) -> cute.Tensor:
     """Vectors outside the body are -inf."""
-    spec, (first, vectors) = row.spec, row.body(lap)
+    spec, (first, vectors) = row.spec, row.body(iteration)
     dtype = tma.DTYPES[spec.dtype]
     values = cute.make_rmem_tensor((spec.vector_items, THREAD_VECTORS), dtype)
     values.fill(-math.inf)
@@ -186,8 +188,8 @@ def _load(row: _Row, lap: Int32, arguments: Arguments) -> cute.Tensor:
     return cute.recast_tensor(values, Uint32)
 
 
-def _load_fringe(row: _Row, arguments: Arguments) -> Float32:
-    (col, has_one), spec = row.fringe(), row.spec
+def _load_peeled(row: _Row, arguments: Arguments) -> Float32:
+    (col, has_one), spec = row.peeled(), row.spec
     [word] = ptx.load_if(0, Int32(has_one), row.at(arguments.logits, col), spec.item_bytes)
     return either(has_one, floats_in(word, spec.dtype)[0], -math.inf)
 
@@ -208,7 +210,7 @@ def _weight(row: _Row, col: Int32, further: int, is_inside: Boolean, arguments: 
 
 
 def _add_body(
-    summary: Summary, row: _Row, lap: Int32, words: cute.Tensor, arguments: Arguments
+    summary: Summary, row: _Row, iteration: Int32, words: cute.Tensor, arguments: Arguments
 ) -> Summary:
     spec = row.spec
     packed = functools.partial(ptx.compute, "max", result=Uint32, kind=PACKED_KINDS[spec.dtype])
@@ -216,7 +218,7 @@ def _add_body(
     maximum, powers, target, total = summary.reaching(
         functools.reduce(larger, floats_in(largest, spec.dtype))
     )
-    first, vectors = row.body(lap)
+    first, vectors = row.body(iteration)
     for vector, (further, is_body) in enumerate(vectors):
         logits = _logits(spec, _vector(words, vector))
         powers += sum(exp(logit - maximum) for logit in logits)
@@ -227,8 +229,8 @@ def _add_body(
     return Summary(maximum, powers, target, total)
 
 
-def _add_fringe(summary: Summary, row: _Row, logit: Float32, arguments: Arguments) -> Summary:
-    (col, has_one), none = row.fringe(), Float32(-math.inf)
+def _add_peeled(summary: Summary, row: _Row, logit: Float32, arguments: Arguments) -> Summary:
+    (col, has_one), none = row.peeled(), Float32(-math.inf)
     other = either(col == row.target, none, logit)
     maximum, powers, _, total = summary.reaching(other)
     if total:
@@ -293,8 +295,10 @@ def _loss_terms(
     return outputs[: 1 + spec.writes_probabilities]
 
 
-def _store(row: _Row, lap: Int32, words: cute.Tensor, outputs: Any, arguments: Arguments) -> None:
-    spec, (first, vectors) = row.spec, row.body(lap)
+def _store(
+    row: _Row, iteration: Int32, words: cute.Tensor, outputs: Any, arguments: Arguments
+) -> None:
+    spec, (first, vectors) = row.spec, row.body(iteration)
     for vector, (further, is_body) in enumerate(vectors):
         # Unpacked afresh, or the compiler would keep the summary's floats, and spill.
         logits = _logits(spec, map(ptx.opaque, _vector(words, vector)))
@@ -309,9 +313,9 @@ def _store(row: _Row, lap: Int32, words: cute.Tensor, outputs: Any, arguments: A
 
 
 @cute.jit
-def _store_fringe(row: _Row, logit: Float32, outputs: Any, arguments: Arguments) -> None:
+def _store_peeled(row: _Row, logit: Float32, outputs: Any, arguments: Arguments) -> None:
     """And the padding."""
-    col, has_one = row.fringe()
+    col, has_one = row.peeled()
     for index in cutlass.range_constexpr(len(outputs)):
         matrix, terms = outputs[index]
         value = terms.of_others * exp(logit - terms.maximum)
@@ -326,12 +330,12 @@ def _store_fringe(row: _Row, logit: Float32, outputs: Any, arguments: Arguments)
 
 @cute.jit
 def launch(spec: Constexpr[SoftmaxSpec], arguments: Arguments, stream: CUstream) -> None:
-    spread = arguments.spread
+    partition = arguments.partition
     softmax.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
     softmax(spec, arguments).launch(
-        grid=(arguments.rows * spread.ctas, 1, 1),
-        block=(spread.warps * WARP, 1, 1),
-        cluster=(spread.ctas, 1, 1) if cutlass.const_expr(spec.is_clustered) else None,
+        grid=(arguments.rows * partition.ctas, 1, 1),
+        block=(partition.warps * WARP, 1, 1),
+        cluster=(partition.ctas, 1, 1) if cutlass.const_expr(spec.is_clustered) else None,
         max_number_threads=(MAX_WARPS * WARP, 1, 1),
         use_pdl=True,
         stream=stream,

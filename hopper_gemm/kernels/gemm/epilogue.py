@@ -59,7 +59,7 @@ class Output:
         exchange: Exchange | None,
     ) -> "Output":
         addresses = list(map(tma.address_of, maps.matrices))
-        backlog = Backlog.allocate(spec, addresses[0], buffers) if spec.has_backlog else None
+        backlog = Backlog.allocate(spec, addresses[0], buffers) if spec.defers_store else None
         return Output(spec, arguments, addresses, buffers, first_row, exchange, backlog)
 
     def is_needed(self, tile: Tile) -> Boolean:

@@ -1,4 +1,4 @@
-"""Stream-K's sum of the pieces of a cut tile.
+"""Stream-K's fixup: the sum of a tile's splits.
 
 Nobody waits. Each warp leaves its rows in the workspace and bumps a counter; the last to arrive
 adds them up, in the order of K, and resets the counter. So the result is the same whoever is last,
@@ -12,7 +12,7 @@ import cutlass.cute as cute
 from cutlass import AddressSpace, Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
 from hopper_gemm.device import ptx
-from hopper_gemm.plan.gemm.schedule import Meeting
+from hopper_gemm.plan.gemm.schedule import Fixup
 from hopper_gemm.plan.gemm.spec import MAX_TILE_WARPS, GemmSpec
 from hopper_gemm.plan.hardware import WARP
 
@@ -26,29 +26,29 @@ class Workspace(NamedTuple):
 
 @cute.jit
 def gather(
-    spec: Constexpr[GemmSpec], workspace: Workspace, meeting: Meeting, warp: Int32, acc: cute.Tensor
+    spec: Constexpr[GemmSpec], workspace: Workspace, fixup: Fixup, warp: Int32, acc: cute.Tensor
 ) -> Boolean:
-    """Hands in this warp's piece. For the last one, returns true with the whole sum in `acc`."""
+    """Hands in this warp's split. For the last one, returns true with the whole sum in `acc`."""
     quads = cute.make_tensor(acc.iterator, (_QUAD, cute.size(acc) // _QUAD))
     if cutlass.const_expr(spec.atomic):
-        total = _slot(spec, workspace, meeting.counter, warp, quads)
+        total = _slot(spec, workspace, fixup.counter, warp, quads)
         _add_atomically(quads, total)
-        is_last = _arrive(workspace, meeting, warp)
+        is_last = _arrive(workspace, fixup, warp)
         if is_last:
             cute.autovec_copy(total, quads)
     else:
-        own_slot = meeting.first_slot + meeting.own * meeting.slot_stride
+        own_slot = fixup.first_slot + fixup.own * fixup.slot_stride
         cute.autovec_copy(quads, _slot(spec, workspace, own_slot, warp, quads))
-        is_last = _arrive(workspace, meeting, warp)
+        is_last = _arrive(workspace, fixup, warp)
         if is_last:
-            # The first addition commutes, so either of the first two pieces can stay in registers.
-            kept = meeting.own
-            if meeting.own > 1:
+            # The first addition commutes, so either of the first two splits can stay in registers.
+            kept = fixup.own
+            if fixup.own > 1:
                 kept = Uint32(0)
-                cute.autovec_copy(_slot(spec, workspace, meeting.first_slot, warp, quads), quads)
-            for other in cutlass.range(meeting.pieces - 1, unroll=1):
-                piece = other + (other >= kept)
-                slot = meeting.first_slot + piece * meeting.slot_stride
+                cute.autovec_copy(_slot(spec, workspace, fixup.first_slot, warp, quads), quads)
+            for other in cutlass.range(fixup.splits - 1, unroll=1):
+                split = other + (other >= kept)
+                slot = fixup.first_slot + split * fixup.slot_stride
                 _add(_slot(spec, workspace, slot, warp, quads), quads)
     return is_last
 
@@ -66,24 +66,24 @@ def _slot(
 
 
 @cute.jit
-def _arrive(workspace: Workspace, meeting: Meeting, warp: Int32) -> Boolean:
-    address = workspace.counters + Int64(meeting.counter * MAX_TILE_WARPS + warp) * 4
+def _arrive(workspace: Workspace, fixup: Fixup, warp: Int32) -> Boolean:
+    address = workspace.counters + Int64(fixup.counter * MAX_TILE_WARPS + warp) * 4
     counter = cute.make_ptr(Uint32, address, AddressSpace.gmem, assumed_align=4)
     # The warp's barriers extend lane 0's release and acquire to the other lanes.
     cute.arch.sync_warp()
     is_last = Boolean(False)
     if cute.arch.lane_idx() == 0:
         earlier = cute.arch.atomic_add(counter, Uint32(1), sem="acq_rel", scope="gpu")
-        is_last = earlier + 1 == meeting.pieces
+        is_last = earlier + 1 == fixup.splits
         if is_last:
             cute.arch.store(counter, Uint32(0))
     cute.arch.sync_warp()
     return Boolean(cute.arch.vote_any_sync(is_last))
 
 
-def _add(piece: cute.Tensor, quads: cute.Tensor) -> None:
+def _add(split: cute.Tensor, quads: cute.Tensor) -> None:
     for index in range(quads.shape[1]):
-        quads[None, index].store(quads[None, index].load() + piece[None, index].load())
+        quads[None, index].store(quads[None, index].load() + split[None, index].load())
 
 
 def _add_atomically(quads: cute.Tensor, total: cute.Tensor) -> None:

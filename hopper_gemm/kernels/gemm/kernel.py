@@ -15,7 +15,7 @@ from hopper_gemm.kernels.gemm.absmax import Exchange
 from hopper_gemm.kernels.gemm.epilogue import EpilogueArguments, Output
 from hopper_gemm.kernels.gemm.pipeline import SWIZZLE_PERIOD, Pipeline
 from hopper_gemm.kernels.gemm.scales import Scales
-from hopper_gemm.plan.gemm.schedule import Launch, Schedule, Seat, Share
+from hopper_gemm.plan.gemm.schedule import CtaCoord, Launch, Schedule, WorkRange
 from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.hardware import WARP, WARP_ROWS, WARPGROUP, WGMMA_ROWS
 
@@ -42,19 +42,19 @@ def gemm(
     pipeline = Pipeline.allocate(smem, spec, *cluster.sharers(launch))
     exchange = Exchange.allocate(smem) if cutlass.const_expr(spec.epilogue.exchanges) else None
     worker, row, col = map(Uint32, cute.arch.block_idx())
-    seat = Seat(launch.first_worker + worker, row, col)
-    share = schedule.share(seat.worker)
+    cta = CtaCoord(launch.first_worker + worker, row, col)
+    work_range = schedule.work_range(cta.worker)
     pipeline.start()
 
     overlap.wait_for_inputs(launch, warp)  # all of the above may overlap the previous kernel
     if cutlass.const_expr(spec.epilogue.program.is_conditional):
-        share = share._replace(items=share.items * epilogue.condition())
+        work_range = work_range._replace(work_tiles=work_range.work_tiles * epilogue.condition())
 
     if warp < _GROUP_WARPS:
         if cutlass.const_expr(spec.register_split):
             cute.arch.setmaxregister_decrease(spec.register_split[0])
         if warp == 0:
-            _produce(pipeline, maps, scales, schedule, seat, share)
+            _produce(pipeline, maps, scales, schedule, cta, work_range)
             overlap.outlast_partner()
     else:
         if cutlass.const_expr(spec.register_split):
@@ -63,7 +63,7 @@ def gemm(
         own_buffers = Int32(buffers.toint()) + consumer_warp * spec.warp_buffer_bytes
         own_row = _group_row(spec, consumer_warp) + consumer_warp % _GROUP_WARPS * WARP_ROWS
         output = Output.open(spec, epilogue, maps, own_buffers, own_row, exchange)
-        _consume(pipeline, output, workspace, schedule, seat, share, consumer_warp)
+        _consume(pipeline, output, workspace, schedule, cta, work_range, consumer_warp)
 
 
 @cute.jit
@@ -72,13 +72,13 @@ def _produce(
     maps: tma.Maps,
     scales: Scales,
     schedule: Schedule,
-    seat: Seat,
-    share: Share,
+    cta: CtaCoord,
+    work_range: WorkRange,
 ) -> None:
     tick = Uint32(0)
-    for item in cutlass.range(share.items, unroll=1):
-        work = schedule.work(share, item)
-        tile = schedule.tile(work.block, seat)
+    for index in cutlass.range(work_range.work_tiles, unroll=1):
+        work = schedule.work_tile(work_range, index)
+        tile = schedule.tile(work.block, cta)
         for step in cutlass.range(work.steps, unroll=1):
             pipeline.fill(tick + step, maps, scales, tile, work.k_step(step))
         tick += work.steps
@@ -91,34 +91,34 @@ def _consume(
     output: Output,
     workspace: reduction.Workspace,
     schedule: Schedule,
-    seat: Seat,
-    share: Share,
+    cta: CtaCoord,
+    work_range: WorkRange,
     warp: Int32,
 ) -> None:
     spec = pipeline.spec
     teams, team_warps = spec.consumers // spec.team, spec.team * _GROUP_WARPS
     tick = Uint32(0)
-    for item in cutlass.range(share.items, unroll=1):
-        work = schedule.work(share, item)
+    for index in cutlass.range(work_range.work_tiles, unroll=1):
+        work = schedule.work_tile(work_range, index)
         # In ping-pong there are two teams, which take the items in turn.
-        if item % teams == Uint32(warp) // team_warps % teams:
-            output.prefetch(schedule.tile(work.block, seat), matrices=False)
+        if index % teams == Uint32(warp) // team_warps % teams:
+            output.prefetch(schedule.tile(work.block, cta), matrices=False)
             acc = wgmma.accumulator(spec)
-            turn = mainloop.Turn(spec.pingpong, item, share.items)
+            turn = mainloop.Turn(spec.pingpong, index, work_range.work_tiles)
             mainloop.multiply(
                 pipeline, acc, _group_row(spec, warp), tick, work, turn, output.backlog
             )
-            tile = schedule.tile(work.block, seat)
+            tile = schedule.tile(work.block, cta)
             # A tile outside the matrix was multiplied too: its CTA's peers count on its loads.
             should_store = Boolean(output.is_needed(tile))
-            if should_store & work.is_piece:
-                meeting = schedule.meeting(share, work.block, seat)
-                should_store = reduction.gather(spec, workspace, meeting, warp % team_warps, acc)
+            if should_store & work.is_split:
+                splits = schedule.fixup(work_range, work.block, cta)
+                should_store = reduction.gather(spec, workspace, splits, warp % team_warps, acc)
                 if cutlass.const_expr(spec.tile_m * spec.tile_n > _ROOMY_TILE):
                     # No registers were left to keep it in. The shuffle makes it a new value.
-                    tile = schedule.tile(Uint32(cute.arch.make_warp_uniform(work.block)), seat)
+                    tile = schedule.tile(Uint32(cute.arch.make_warp_uniform(work.block)), cta)
             if should_store:
-                output.store(tile, item, acc)
+                output.store(tile, index, acc)
             else:
                 output.skip()
         tick += work.steps

@@ -14,7 +14,7 @@ from hopper_gemm.device import wgmma
 from hopper_gemm.kernels.gemm import scales
 from hopper_gemm.kernels.gemm.deferred_store import Backlog
 from hopper_gemm.kernels.gemm.pipeline import Pipeline
-from hopper_gemm.plan.gemm.schedule import Work
+from hopper_gemm.plan.gemm.schedule import WorkTile
 from hopper_gemm.plan.hardware import WARPGROUP, WGMMA_ROWS
 from hopper_gemm.plan.program import PLAIN
 
@@ -48,7 +48,7 @@ def multiply(
     acc: cute.Tensor,
     first_row: Int32,
     tick: Uint32,
-    work: Work,
+    work: WorkTile,
     turn: Turn,
     backlog: Backlog | None,
 ) -> None:

@@ -9,7 +9,12 @@ import torch
 from torch.nn import functional
 
 from hopper_gemm.ops.checks import DTYPE_NAMES
-from hopper_gemm.plan.classifier.softmax import SMALLEST_SUM, VECTOR_BYTES, SoftmaxSpec, Spread
+from hopper_gemm.plan.classifier.softmax import (
+    SMALLEST_SUM,
+    VECTOR_BYTES,
+    RowPartition,
+    SoftmaxSpec,
+)
 from hopper_gemm.runtime.launch import addresses, launch_on
 
 Tensor = torch.Tensor
@@ -96,13 +101,13 @@ def _launch(
     """`matrices` are the logits, any gradient and any probabilities. Only a loss has a `vocab`."""
     logits = matrices[0]
     (rows, padded), dtype = logits.shape, DTYPE_NAMES[logits.dtype]
-    spread = Spread.of(vocab or padded, dtype)
+    partition = RowPartition.of(vocab or padded, dtype)
     summarizes = len(matrices) == 1 or vocab > 0
     spec = SoftmaxSpec(
         dtype,
         summarizes,
         differentiates=len(matrices) > 1,
-        is_clustered=summarizes and spread.ctas > 1,
+        is_clustered=summarizes and partition.ctas > 1,
         has_total=has_total,
         has_weights=has_total and weights is not None,
         writes_probabilities=len(matrices) > 2,
@@ -111,7 +116,7 @@ def _launch(
         places = [*((x.data_ptr(), x.stride(0)) for x in matrices), (0, 0), (0, 0)][:3]
         vectors = addresses(target, weights, results, upstream)
         arguments = (rows, vocab or padded, padded, *places, *vectors, 1 / rows, ignore_index)
-        launch_on(logits.get_device(), spec, *arguments, spread)
+        launch_on(logits.get_device(), spec, *arguments, partition)
 
 
 def _is_target(logits: Tensor, target: Tensor) -> Tensor:

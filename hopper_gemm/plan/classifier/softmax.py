@@ -85,22 +85,26 @@ class RescaleSpec:
         return f"rescale_{SHORT_NAMES[self.source_dtype]}_{SHORT_NAMES[self.dtype]}"
 
 
-class Spread(NamedTuple):
+class RowPartition(NamedTuple):
     """Who takes one row."""
 
     ctas: int
     warps: int  # of each
-    laps: int  # above 1 only past 1 MiB, where a row no longer fits in its cluster's registers
+    iterations: (
+        int  # above 1 only past 1 MiB, where a row no longer fits in its cluster's registers
+    )
     ahead: int  # rows, from this one to the one that it prefetches
 
     @staticmethod
     @functools.lru_cache
-    def of(vocab: int, dtype: str) -> "Spread":
+    def of(vocab: int, dtype: str) -> "RowPartition":
         row_bytes = vocab * ITEM_BYTES[dtype]
         warps = ceil_div(row_bytes, VECTOR_BYTES * THREAD_VECTORS * WARP)
         ctas = min(MAX_CTAS, ceil_div(warps, _FEW_WARPS))
-        laps = ceil_div(warps, ctas * MAX_WARPS)
-        return Spread(ctas, ceil_div(warps, ctas * laps), laps, _PREFETCH_BYTES // row_bytes)
+        iterations = ceil_div(warps, ctas * MAX_WARPS)
+        return RowPartition(
+            ctas, ceil_div(warps, ctas * iterations), iterations, _PREFETCH_BYTES // row_bytes
+        )
 
 
 def _true_fields(spec: object) -> list[str]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hopper_gemm.plan.card import CLUSTER_SIZES, Card
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.dtypes import ITEM_BYTES
-from hopper_gemm.plan.gemm.plan import cut
+from hopper_gemm.plan.gemm.plan import split_remainder
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.gemm.staging import Operands
@@ -43,8 +43,8 @@ class Rates(NamedTuple):
     crowding: float = 1.24  # SM time, where two of this call's CTAs may then share an SM
     store_bandwidth: float = 56.5e3
     thread_store: float = 5.02  # its time, over that of a TMA store
-    backlog: float = 0.69  # the share of a store that it hides
-    meeting: float = 0.813
+    deferred_store: float = 0.69  # the part of a store that it hides
+    fixup: float = 0.813
     partial_bandwidth: float = 48.6e3
     sharpness: float = 7.94  # of the maximum over a phase's bounds
     # Energy, as the time for which it would draw the power limit.
@@ -73,7 +73,7 @@ class Job(NamedTuple):
 
 
 class Model:
-    """The cost of one kernel on one job, however its tiles are spread over the card."""
+    """The cost of one kernel on one job, however its tiles are dealt out over the card."""
 
     def __init__(self, job: Job, spec: GemmSpec, card: Card, rates: Rates = RATES) -> None:
         self.job, self.spec, self._rates = job, spec, rates
@@ -108,7 +108,7 @@ class Model:
         self._fill = line / rates.fill_bandwidth
         self._store = spec.tile_m * spec.tile_n * out_bytes / rates.store_bandwidth
         self._store *= (128 / spec.chunk_span) ** 0.5 if spec.tma_store else rates.thread_store
-        hidden = self._store * rates.backlog * spec.has_backlog
+        hidden = self._store * rates.deferred_store * spec.defers_store
         # An epilogue's arithmetic takes an SM's 128 lanes, and its matrices come from DRAM.
         operations = sum(node[0] not in LEAVES for node in program.nodes) + len(program.reductions)
         instructions = operations / spec.b.parts
@@ -122,7 +122,7 @@ class Model:
         step_energy = clocks * useful * rates.tensor_energy + smem * rates.smem_energy
         self._energy = tiles * self.k_steps * (step_energy + loaded * rates.load_energy)
 
-        # No spread beats one that balances perfectly, and reads each byte from DRAM once.
+        # No grid beats one that balances perfectly, and reads each byte from DRAM once.
         dram = job.batch * (self._a_bytes + self._b_bytes + self._out_bytes)
         l2 = tiles * self.k_steps * loaded / max(CLUSTER_SIZES)
         steps = tiles / card.sms * self.k_steps
@@ -137,8 +137,8 @@ class Model:
         """A much quicker `time`, for a shortlist. `splits` is 0 where there is no remainder."""
         time = self._fixed + (waves + (splits and 1 / splits)) * self.k_steps * self._step
         if splits > 1:
-            pieces = 1 + (splits % 1 > 0)
-            time += self._reduction(splits, pieces) + self._store
+            worker_splits = 1 + (splits % 1 > 0)
+            time += self._fixup(splits, worker_splits) + self._store
         traffic = (self.spec.tile_m / cluster[1] + self.spec.tile_n / cluster[0]) / 8192
         return time * (1 + traffic)
 
@@ -149,7 +149,7 @@ class Model:
         blocks_m, blocks_n = ceil_div(self.tiles_m, rows), ceil_div(self.tiles_n, cols)
         blocks = blocks_m * blocks_n * job.batch
         waves, remainder = divmod(blocks, workers)
-        cutters = cut(blocks, workers, max_splits)[1] or remainder
+        split_workers = split_remainder(blocks, workers, max_splits)[1] or remainder
 
         # The bytes that an average block moves. What stays in L2 comes from DRAM once.
         l2 = self._a_bytes / blocks_m + self._b_bytes / blocks_n
@@ -166,7 +166,7 @@ class Model:
         block = self.k_steps * (self._step + edge_delay / max(1, waves))
 
         time = self._fixed + rows * cols * rates.cluster_launch
-        if (workers if waves else cutters) > clusters:
+        if (workers if waves else split_workers) > clusters:
             time += rates.hybrid_launch
         l2_total, dram_total = l2 * waves * workers, dram * waves * workers
         if waves:
@@ -174,16 +174,16 @@ class Model:
             busy = max(waves * block, stores) if spec.pingpong else waves * block + stores
             time += self._phase(busy, l2_total, dram_total, workers * rows * cols)
         if remainder:
-            splits, pieces = cutters / remainder, 2 if cutters % remainder else 1
-            if pieces == 2:  # workers are at different places in K, and share nothing
+            splits, worker_splits = split_workers / remainder, 2 if split_workers % remainder else 1
+            if worker_splits == 2:  # workers are at different places in K, and share nothing
                 dram += max(0, l2 - dram) * min(1, remainder * dram / self._l2_bytes)
             time += self._phase(
-                block / splits, l2 * remainder, dram * remainder, cutters * rows * cols
+                block / splits, l2 * remainder, dram * remainder, split_workers * rows * cols
             )
             l2_total, dram_total = l2_total + l2 * remainder, dram_total + dram * remainder
             if splits > 1:
-                time += self._reduction(splits, pieces)
-                l2_total += 2 * pieces * cutters * rows * cols * self._partial
+                time += self._fixup(splits, worker_splits)
+                l2_total += 2 * worker_splits * split_workers * rows * cols * self._partial
         return self._throttled(time, l2_total, dram_total)
 
     def _throttled(self, time: float, l2: float, dram: float) -> float:
@@ -191,10 +191,10 @@ class Model:
         energy = self._energy + l2 * rates.l2_energy + dram * rates.dram_energy
         return float(time * (energy / time) ** rates.throttling) if energy > time else time
 
-    def _reduction(self, splits: float, pieces: int) -> float:
-        """Each worker writes its pieces, and the last reads the others'."""
-        moved = (splits + 2 * pieces - 2) * self._partial
-        return pieces * self._rates.meeting + moved / self._rates.partial_bandwidth
+    def _fixup(self, splits: float, worker_splits: int) -> float:
+        """Each worker writes its worker_splits, and the last reads the others'."""
+        moved = (splits + 2 * worker_splits - 2) * self._partial
+        return worker_splits * self._rates.fixup + moved / self._rates.partial_bandwidth
 
     def _reads(self, working_set: float, passes: float) -> float:
         return 1 + max(0, passes - 1) * min(1, working_set / self._l2_bytes)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from hopper_gemm.plan.dtypes import SHORT_NAMES, dtype_name
 from hopper_gemm.plan.gemm.plan import Plan
-from hopper_gemm.plan.gemm.schedule import Seat
+from hopper_gemm.plan.gemm.schedule import CtaCoord
 from hopper_gemm.plan.integers import ceil_div
 
 _PICTURE_ROWS, _PICTURE_COLS = 32, 24
-_CUT_MARK = "*"
+_SPLIT_MARK = "*"
 
 
 def describe(plan: Plan) -> str:
@@ -18,9 +18,9 @@ def describe(plan: Plan) -> str:
     dtypes = dtype_name(given.dtype, given.b_dtype or given.dtype)
     size = schedule.block_m * schedule.block_n
     ctas = schedule.workers.value * size
-    blocks = schedule.whole_blocks + schedule.cut_blocks
+    blocks = schedule.whole_blocks + schedule.split_blocks
     resident = min(schedule.workers.value, max(1, plan.card.sms // size))
-    last_wave = schedule.cut_blocks / schedule.cutters.value
+    last_wave = schedule.split_blocks / schedule.split_workers.value
     waves = ceil_div(schedule.whole_blocks, resident) + last_wave
     tiles = ceil_div(problem.m, spec.tile_m) * ceil_div(problem.n, spec.out_cols) * problem.batch
     batch = f"{problem.batch} x " if problem.batch > 1 else ""
@@ -75,8 +75,8 @@ def picture(plan: Plan) -> str:
     legend = (
         "Each tile shows its CTA, which has an SM to itself, and its wave (a, b, ...)."
         + (
-            f" {_CUT_MARK} marks the first CTA of a tile cut along K."
-            if schedule.cut_blocks
+            f" {_SPLIT_MARK} marks the first CTA of a tile cut along K."
+            if schedule.split_blocks
             else ""
         )
         + f" Shown: {len(cells)} x {len(cells[0])} of {rows} x {cols} tiles."
@@ -87,7 +87,7 @@ def picture(plan: Plan) -> str:
 
 def _cell(plan: Plan, row: int, col: int) -> str:
     schedule = plan.schedule
-    (block_row, seat_row), (block_col, seat_col) = (
+    (block_row, cta_row), (block_col, cta_col) = (
         divmod(row, schedule.block_m),
         divmod(col, schedule.block_n),
     )
@@ -96,13 +96,15 @@ def _cell(plan: Plan, row: int, col: int) -> str:
     if band & schedule.serpentine:
         block_col = schedule.blocks_n - 1 - block_col
     block = band * schedule.band_blocks.value + block_col * height.value + row_in_band
-    assert schedule.tile(block, Seat(0, seat_row, seat_col))[:2] == (row, col)
+    assert schedule.tile(block, CtaCoord(0, cta_row, cta_col))[:2] == (row, col)
     wave, worker = schedule.workers.divmod(block)
     mark = string.ascii_lowercase[wave % len(string.ascii_lowercase)]
     if block >= schedule.whole_blocks:
-        cutter = (block - schedule.whole_blocks) * schedule.cutters.value // schedule.cut_blocks
-        worker, mark = schedule.first_cutter + cutter, _CUT_MARK
-    return f"{(worker * schedule.block_n + seat_col) * schedule.block_m + seat_row}{mark}"
+        split_rank = (
+            (block - schedule.whole_blocks) * schedule.split_workers.value // schedule.split_blocks
+        )
+        worker, mark = schedule.first_split_worker + split_rank, _SPLIT_MARK
+    return f"{(worker * schedule.block_n + cta_col) * schedule.block_m + cta_row}{mark}"
 
 
 def _loop_nest(plan: Plan) -> Iterator[str]:
@@ -118,8 +120,9 @@ def _loop_nest(plan: Plan) -> Iterator[str]:
         backwards = "  # backwards in every other block" if schedule.reverse_k else ""
         yield f"    for k in 0..{plan.operands.k} step {spec.tile_k}:{backwards}"
         yield f"      each CTA: {spec.tile_m}x{spec.tile_n} += A @ B"
-    if schedule.cut_blocks:
+    if schedule.split_blocks:
         yield (
-            f"  then {schedule.cutters.value} workers share the {schedule.k_steps} K steps of each "
-            f"of {schedule.cut_blocks} blocks (Stream-K, {'atomic' if spec.atomic else 'ordered'})"
+            f"  then {schedule.split_workers.value} workers share the {schedule.k_steps} K steps "
+            f"of each of {schedule.split_blocks} blocks "
+            f"(Stream-K, {'atomic' if spec.atomic else 'ordered'})"
         )

@@ -11,7 +11,7 @@ from hopper_gemm.plan.dtypes import ITEM_BYTES, SPLIT_PRODUCTS
 from hopper_gemm.plan.gemm import outputs, scales
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
-from hopper_gemm.plan.gemm.spec import MAX_CUT_TILES, GemmArguments, GemmSpec
+from hopper_gemm.plan.gemm.spec import MAX_SPLIT_TILES, GemmArguments, GemmSpec
 from hopper_gemm.plan.gemm.staging import Operands, stage
 from hopper_gemm.plan.hardware import WGMMA_ROWS
 from hopper_gemm.plan.integers import Divisor, ceil_div
@@ -139,11 +139,11 @@ def resident_workers(card: Card, sms: int | None, size: int, hybrid: bool) -> tu
     return clusters, max(clusters, min(sms, 2 * card.capacity(2)) // size)
 
 
-def cut(blocks: int, workers: int, max_splits: int) -> tuple[int, int]:
-    """How many blocks Stream-K cuts, and among how many workers."""
+def split_remainder(blocks: int, workers: int, max_splits: int) -> tuple[int, int]:
+    """How many blocks Stream-K splits, and among how many workers."""
     remainder = blocks % workers
-    cutters = min(workers, remainder * max_splits)
-    return (remainder, cutters) if cutters > remainder else (0, 0)
+    split_workers = min(workers, remainder * max_splits)
+    return (remainder, split_workers) if split_workers > remainder else (0, 0)
 
 
 def _schedule(problem: Problem, k: int, config: Config, card: Card) -> Schedule:
@@ -166,15 +166,15 @@ def _schedule(problem: Problem, k: int, config: Config, card: Card) -> Schedule:
     blocks = blocks_m * blocks_n * problem.batch
     k_steps = ceil_div(k, config.tile_k)
     max_splits = min(config.max_splits or k_steps, k_steps) if config.stream_k else 1
-    cut_blocks, cutters = cut(blocks, workers, max_splits)
-    whole_blocks = blocks - cut_blocks
+    split_blocks, split_workers = split_remainder(blocks, workers, max_splits)
+    whole_blocks = blocks - split_blocks
     if config.persistent:
-        workers = max(min(workers, whole_blocks), cutters)
+        workers = max(min(workers, whole_blocks), split_workers)
     elif config.sms:
         raise UnsupportedError("config: a launch with persistent=False takes every SM. Drop sms.")
     else:
-        workers = whole_blocks + cutters
-    if max(2 * blocks + workers, cutters * k_steps) >= 2**31:
+        workers = whole_blocks + split_workers
+    if max(2 * blocks + workers, split_workers * k_steps) >= 2**31:
         raise UnsupportedError(
             "a and b are too large for this config's 32-bit schedule. Multiply them in parts."
         )
@@ -198,9 +198,9 @@ def _schedule(problem: Problem, k: int, config: Config, card: Card) -> Schedule:
         reverse_k=int(config.reverse_k and problem.dtype != "float32"),
         workers=Divisor.of(workers),
         whole_blocks=whole_blocks,
-        cut_blocks=cut_blocks,
-        cutters=Divisor.of(cutters or 1),
-        first_cutter=0 if config.persistent else whole_blocks,
+        split_blocks=split_blocks,
+        split_workers=Divisor.of(split_workers or 1),
+        first_split_worker=0 if config.persistent else whole_blocks,
     )
 
 
@@ -242,7 +242,7 @@ def _check_kernel(spec: GemmSpec, config: Config) -> None:
         )
     block_m, block_n = cluster_of(config)
     for name, operand, sharers in (("a", spec.a, block_n), ("b", spec.b, block_m)):
-        if sharers > operand.max_sharers:
+        if sharers > operand.max_multicast:
             raise UnsupportedError(
                 f"config: {sharers} CTAs cannot split the {operand.lines} lines of {name}'s tile "
                 "into multiples of 8. Use a smaller cluster or a larger tile."
@@ -254,20 +254,20 @@ def _check_blocks(problem: Problem, spec: GemmSpec, schedule: Schedule) -> None:
     fits = problem.program.block == (1, 128) and spec.out_cols % 128 == 0
     if problem.program.block == (256, 256):
         is_half = (spec.tile_m, spec.out_cols, spec.team) == (128, 256, 2)
-        fits = is_half and schedule.block_m > 1 and not schedule.cut_blocks
+        fits = is_half and schedule.block_m > 1 and not schedule.split_blocks
     if not fits or problem.is_swapped or len(problem.program.results) > 2:
         raise UnsupportedError("config: no cluster finishes a whole block of the result.")
 
 
 def _workspace_bytes(spec: GemmSpec, schedule: Schedule) -> int:
-    if not schedule.cut_blocks:
+    if not schedule.split_blocks:
         return 0
     size = schedule.block_m * schedule.block_n
-    slots = schedule.cut_blocks + (0 if spec.atomic else schedule.cutters.value - 1)
+    slots = schedule.split_blocks + (0 if spec.atomic else schedule.split_workers.value - 1)
     workspace = slots * size * spec.tile_m * spec.tile_n * ITEM_BYTES["float32"]
-    if workspace > MAX_WORKSPACE_BYTES or schedule.cut_blocks * size > MAX_CUT_TILES:
+    if workspace > MAX_WORKSPACE_BYTES or schedule.split_blocks * size > MAX_SPLIT_TILES:
         raise UnsupportedError(
-            f"config: Stream-K cuts at most {MAX_CUT_TILES} tiles, in at most "
+            f"config: Stream-K cuts at most {MAX_SPLIT_TILES} tiles, in at most "
             f"{MAX_WORKSPACE_BYTES >> 20} MiB of workspace. Use fewer workers."
         )
     return workspace

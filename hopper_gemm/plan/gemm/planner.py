@@ -33,14 +33,15 @@ _NARROW_TILING = Config(tile_m=64, tile_n=16, tile_k=128, stages=5)
 _STREAM_K_WAVES = 6  # past that, idle SMs in the last wave save as much energy as they cost time
 _LONG_WAVES = 16  # past that, a partial last wave hardly counts
 _LONG_CALL = 60  # microseconds of multiplying. In less, clusters of 16 cost more than they save.
-_SNUG = 1.09  # time that a spread takes, over that with no tile or SM wasted
+_SNUG = 1.09  # time that a grid takes, over that with no tile or SM wasted
 _STREAM_K_MARGIN = 1.01  # it takes a workspace, so it has to win clearly
 _THRIFTY_MARGIN = 1.05  # the same, for a problem that saves memory
-_SHORTLIST = 3  # spreads of each tiling that the full model is asked about
-_VARIETY = 0.02  # `ranked` marks each further spread of one tiling down by this much
+_SHORTLIST = 3  # grids of each tiling that the full model is asked about
+_VARIETY = 0.02  # `ranked` marks each further grid of one tiling down by this much
 
 
-Spread = tuple[tuple[int, int], int, int, int]  # the arguments of `cost.Model.time`
+# How a kernel is launched: the cluster's shape, real clusters, workers, and the most splits of K.
+Grid = tuple[tuple[int, int], int, int, int]
 
 
 def choose(
@@ -58,9 +59,9 @@ def choose(
     for model, tiling in sorted(_models(problem, card), key=lambda pair: pair[0].floor):
         if model.floor >= best_time:
             break
-        for guess, spread in _spreads(model, card, max_sms, whole_k)[:_SHORTLIST]:
-            if guess < 1.05 * best_time and (time := _time(model, spread, margin)) < best_time:
-                best_time, best = time, (tiling, spread)
+        for guess, grid in _grids(model, card, max_sms, whole_k)[:_SHORTLIST]:
+            if guess < 1.05 * best_time and (time := _time(model, grid, margin)) < best_time:
+                best_time, best = time, (tiling, grid)
     assert best is not None
     return _config(*best)
 
@@ -69,10 +70,10 @@ def ranked(problem: Problem, card: Card, count: int) -> list[Config]:
     """The most promising configs."""
     scored = []
     for model, tiling in _models(problem, card):
-        times = sorted((_time(model, spread), spread) for _, spread in _spreads(model, card))
+        times = sorted((_time(model, grid), grid) for _, grid in _grids(model, card))
         scored += [
-            (time * (1 + _VARIETY * place), _config(tiling, spread))
-            for place, (time, spread) in enumerate(times[:count])
+            (time * (1 + _VARIETY * place), _config(tiling, grid))
+            for place, (time, grid) in enumerate(times[:count])
         ]
     return [config for _, config in sorted(scored, key=lambda pair: pair[0])[:count]]
 
@@ -88,20 +89,20 @@ def _for_blocks(problem: Problem, card: Card, max_sms: int | None) -> Config:
     tiling = _adapted(_TILINGS[0], False, problem.dtype, problem.promotes)
     model = cost.Model(cost.Job.of(problem, operands), spec_maker(problem, operands)(tiling), card)
     least_rows = 2 if model.spec.epilogue.exchanges else 1
-    spreads = [spread for _, spread in _spreads(model, card, max_sms, True, least_rows)]
-    if not spreads:  # a single row of tiles
+    grids = [grid for _, grid in _grids(model, card, max_sms, True, least_rows)]
+    if not grids:  # a single row of tiles
         return dataclasses.replace(tiling, cluster=2)
-    return _config(tiling, min(spreads, key=functools.partial(_time, model)))
+    return _config(tiling, min(grids, key=functools.partial(_time, model)))
 
 
-def _time(model: cost.Model, spread: Spread, margin: float = _STREAM_K_MARGIN) -> float:
-    *_, max_splits = spread
-    return model.time(*spread) * (margin if max_splits > 1 else 1)
+def _time(model: cost.Model, grid: Grid, margin: float = _STREAM_K_MARGIN) -> float:
+    *_, max_splits = grid
+    return model.time(*grid) * (margin if max_splits > 1 else 1)
 
 
 @functools.lru_cache(maxsize=1024)
-def _config(tiling: Config, spread: Spread) -> Config:
-    cluster, *_, max_splits = spread
+def _config(tiling: Config, grid: Grid) -> Config:
+    cluster, *_, max_splits = grid
     splits = max_splits if max_splits > 1 else None
     return dataclasses.replace(
         tiling, cluster=cluster, stream_k=splits is not None, max_splits=splits
@@ -157,21 +158,21 @@ def _adapted(tiling: Config, swaps: bool, dtype: str, promotes: bool) -> Config:
     return dataclasses.replace(tiling, swap_ab=swaps, tile_k=depths.get(dtype, tiling.tile_k))
 
 
-def _spreads(
+def _grids(
     model: cost.Model,
     card: Card,
     max_sms: int | None = None,
     whole_k: bool = False,
     least_rows: int = 1,
-) -> list[tuple[float, Spread]]:
-    """The ways to spread the model's tiles over the card, each with a guess at its time."""
+) -> list[tuple[float, Grid]]:
+    """The grids that could run the model's tiles, each with a guess at its time."""
     most_splits = 1 if whole_k else ceil_div(model.k_steps, 2)
     few_splits = math.isqrt(most_splits) + 1
-    spec, spreads, sms = model.spec, [], min(max_sms or card.sms, card.sms)
+    spec, grids, sms = model.spec, [], min(max_sms or card.sms, card.sms)
     is_long = model.multiplying > _LONG_CALL
     sizes = CLUSTER_SIZES if is_long else CLUSTER_SIZES[:-1]
-    limits = least_rows, spec.b.max_sharers, spec.a.max_sharers
-    for shapes, clusters, workers in _seatings(
+    limits = least_rows, spec.b.max_multicast, spec.a.max_multicast
+    for shapes, clusters, workers in _cluster_options(
         card, max_sms, sizes, spec.tile_m, spec.tile_n, *limits
     ):
         # Of the shapes of one size, the first that wastes the fewest tiles.
@@ -180,25 +181,25 @@ def _spreads(
         if cluster[0] > model.tiles_m or cluster[1] > model.tiles_n:
             continue
         waves, remainder = divmod(blocks, workers)
-        options = {1}
+        split_counts = {1}
         if remainder and waves < _STREAM_K_WAVES:
-            # Equal pieces share operands in L2; one piece more puts every worker to use. The sum
-            # grows with the pieces, so fewer may do better.
+            # Equal splits share operands in L2; one split more puts every worker to use. The fixup
+            # grows with the splits, so fewer may do better.
             even = min(workers // remainder, most_splits)
-            options = {1, even, even + (even < most_splits), min(even, few_splits)}
-        for max_splits in options:
+            split_counts = {1, even, even + (even < most_splits), min(even, few_splits)}
+        for max_splits in split_counts:
             splits = remainder and min(max_splits, workers / remainder)
             guess = model.guess(cluster, waves, splits)
-            spreads.append((guess, (cluster, clusters, workers, max_splits)))
+            grids.append((guess, (cluster, clusters, workers, max_splits)))
         # Smaller clusters need more energy, and gain little time once few tiles and SMs are wasted.
         size, smallest = cluster[0] * cluster[1], 8 if waves >= _LONG_WAVES else 2
         if is_long and size <= smallest and blocks * sms < _SNUG * model.tiles * workers:
             break
-    return sorted(spreads)
+    return sorted(grids)
 
 
 @functools.cache
-def _seatings(
+def _cluster_options(
     card: Card,
     max_sms: int | None,
     sizes: tuple[int, ...],
@@ -209,7 +210,7 @@ def _seatings(
     most_cols: int,
 ) -> list[tuple[list[tuple[int, int]], int, int]]:
     """Each size of cluster that fits, largest first: its shapes, by L2 traffic, and workers."""
-    seatings = []
+    options = []
     for size in reversed(sizes):
         shapes = [
             (rows, size // rows)
@@ -219,5 +220,5 @@ def _seatings(
         shapes.sort(key=lambda shape: tile_m * shape[0] + tile_n * shape[1])
         clusters, workers = resident_workers(card, max_sms, size, hybrid=True)
         if shapes and clusters:
-            seatings.append((shapes, clusters, workers))
-    return seatings
+            options.append((shapes, clusters, workers))
+    return options

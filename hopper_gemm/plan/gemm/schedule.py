@@ -1,11 +1,13 @@
-"""Which CTA multiplies which tile, over which range of K.
+"""The tile scheduler: which CTA multiplies which tile, over which range of K.
 
 A *block* is a small rectangle of tiles, and a *worker* is the set of CTAs that multiplies one
 block: a cluster, or several pairs of a hybrid launch. Blocks are numbered in traversal order.
-Workers take the first `whole_blocks` in turn, and the rest are cut along K (Stream-K).
+Workers take the first `whole_blocks` round-robin. The rest are split along K (Stream-K), and a
+*fixup* adds each tile's splits up.
 
 The kernel traces these functions with `Uint32`, and the tests run them with `int`. So they have no
-branches, and no value that they use is negative or past 2^31.
+branches, and no value that they use is negative or past 2^31. A number times a condition is that
+number or zero.
 """
 
 from typing import NamedTuple
@@ -13,37 +15,38 @@ from typing import NamedTuple
 from hopper_gemm.plan.integers import Divisor, ceil_div, select
 
 
-class Seat(NamedTuple):
-    """A CTA's worker, and the tile that it takes in each of that worker's blocks."""
+class CtaCoord(NamedTuple):
+    """A CTA's place in the grid: its worker, and its tile in each of that worker's blocks."""
 
     worker: int
     row: int
     col: int
 
 
-class Share(NamedTuple):
-    """All that one worker does: `whole` blocks, then pieces of cut ones, `items` in all."""
+class WorkRange(NamedTuple):
+    """All of one worker's work tiles: first whole blocks, then splits of further ones."""
 
     worker: int
-    whole: int
-    items: int
-    cutter: int  # its rank among the workers that take pieces
-    first_cut: int  # the cut block of its first piece
-    first_step: int  # where its first piece begins
-    last_step: int  # where its last piece ends
+    whole: int  # work tiles that cover all of K
+    work_tiles: int  # in all
+    split_rank: int  # this worker's, among those that take splits
+    first_split_block: int  # counted from the first block that is split
+    first_step: int  # where its first split begins
+    last_step: int  # where its last split ends
 
 
-class Work(NamedTuple):
-    """One item of a share."""
+class WorkTile(NamedTuple):
+    """One unit of a worker's work: a block, and a range of its K steps."""
 
     block: int
     begin: int
     steps: int
-    backwards: int
-    is_piece: bool
+    backwards: int  # 1: K is walked from its end
+    is_split: bool
     unpromoted: int  # of its steps, which come first
 
     def k_step(self, step: int) -> int:
+        """The K step that the mainloop takes in its iteration `step`."""
         return self.begin + select(self.backwards == 1, self.steps - 1 - step, step)
 
 
@@ -55,14 +58,18 @@ class Tile(NamedTuple):
     inner_batch: int
     outer_batch: int
 
+    @property
+    def batch(self) -> tuple[int, int]:
+        return self.inner_batch, self.outer_batch
 
-class Meeting(NamedTuple):
-    """Where the pieces of one cut tile are summed."""
 
-    counter: int  # counts the pieces that have arrived, and names the tile
-    pieces: int
-    own: int  # this CTA's piece
-    first_slot: int  # piece i waits in the workspace at `first_slot + i * slot_stride`
+class Fixup(NamedTuple):
+    """Where the splits of one tile are summed."""
+
+    counter: int  # counts the splits that have arrived, and names the tile
+    splits: int
+    own: int  # this CTA's split
+    first_slot: int  # split i waits in the workspace at `first_slot + i * slot_stride`
     slot_stride: int
 
 
@@ -80,6 +87,8 @@ class Launch(NamedTuple):
 
 
 class Schedule(NamedTuple):
+    """The tile scheduler of one call: its parameters, and the functions that read them."""
+
     block_m: int  # tiles in a block
     block_n: int
     blocks_n: int  # blocks across a matrix
@@ -93,50 +102,55 @@ class Schedule(NamedTuple):
     last_band: int
     last_height: Divisor
     serpentine: int  # 1: every other band is walked right to left
-    reverse_k: int  # 1: every other item of a worker is walked from the end of K
+    reverse_k: int  # 1: every other work tile of a worker is walked from the end of K
     workers: Divisor
     whole_blocks: int
-    cut_blocks: int
-    cutters: Divisor  # the workers that share the cut blocks
-    first_cutter: int
+    split_blocks: int
+    split_workers: Divisor  # the workers that divide the split blocks among them
+    first_split_worker: int
 
-    def share(self, worker: int) -> Share:
+    def work_range(self, worker: int) -> WorkRange:
+        """What this worker has to do."""
         whole = self.workers.floor(self.whole_blocks + self.workers.value - 1 - worker)
-        cuts = (worker >= self.first_cutter) & (worker < self.first_cutter + self.cutters.value)
-        cutter = select(cuts, worker, self.first_cutter) - self.first_cutter
-        # Counted in 1/cutters of a block, every cutter takes `cut_blocks` units.
-        first_cut, first_unit = self.cutters.divmod(cutter * self.cut_blocks)
-        end = (cutter + 1) * self.cut_blocks
-        end_cut, last_unit = self.cutters.divmod(end + self.cutters.value - 1)
-        return Share(
+        splitting, first = self.split_workers, self.first_split_worker
+        takes_splits = (worker >= first) & (worker < first + splitting.value)
+        rank = select(takes_splits, worker, first) - first
+        # Counted in 1/split_workers of a block, each of those workers takes `split_blocks` units.
+        first_block, first_unit = splitting.divmod(rank * self.split_blocks)
+        end = (rank + 1) * self.split_blocks
+        end_block, last_unit = splitting.divmod(end + splitting.value - 1)
+        return WorkRange(
             worker=worker,
             whole=whole,
-            items=whole + (end_cut - first_cut) * cuts,
-            cutter=cutter,
-            first_cut=first_cut,
-            first_step=self.cutters.floor(first_unit * self.k_steps),
-            last_step=self.cutters.floor((last_unit + 1) * self.k_steps),
+            work_tiles=whole + (end_block - first_block) * takes_splits,
+            split_rank=rank,
+            first_split_block=first_block,
+            first_step=splitting.floor(first_unit * self.k_steps),
+            last_step=splitting.floor((last_unit + 1) * self.k_steps),
         )
 
-    def work(self, share: Share, item: int) -> Work:
-        is_piece = item >= share.whole
-        begin = share.first_step * (item == share.whole)
-        end = select(is_piece & (item + 1 == share.items), share.last_step, self.k_steps)
-        switch = select(self.first_promoted < end, self.first_promoted, end)
-        return Work(
+    def work_tile(self, work_range: WorkRange, index: int) -> WorkTile:
+        """A worker's work tile of this index."""
+        is_split = index >= work_range.whole
+        begin = work_range.first_step * (index == work_range.whole)
+        is_last_split = is_split & (index + 1 == work_range.work_tiles)
+        end = select(is_last_split, work_range.last_step, self.k_steps)
+        promoted_from = select(self.first_promoted < end, self.first_promoted, end)
+        return WorkTile(
             block=select(
-                is_piece,
-                self.whole_blocks + share.first_cut + item - share.whole,
-                share.worker + item * self.workers.value,
+                is_split,
+                self.whole_blocks + work_range.first_split_block + index - work_range.whole,
+                work_range.worker + index * self.workers.value,
             ),
             begin=begin,
             steps=end - begin,
-            backwards=item & self.reverse_k,
-            is_piece=is_piece,
-            unpromoted=select(switch > begin, switch, begin) - begin,
+            backwards=index & self.reverse_k,
+            is_split=is_split,
+            unpromoted=select(promoted_from > begin, promoted_from, begin) - begin,
         )
 
-    def tile(self, block: int, seat: Seat) -> Tile:
+    def tile(self, block: int, cta: CtaCoord) -> Tile:
+        """The tile of this block that this CTA multiplies."""
         batch, in_matrix = self.matrix_blocks.divmod(block)
         outer_batch, inner_batch = self.inner_batches.divmod(batch)
         band, in_band = self.band_blocks.divmod(in_matrix)
@@ -144,21 +158,22 @@ class Schedule(NamedTuple):
         last_col, last_row = self.last_height.divmod(in_band)
         row = band * self.band_height.value + select(band == self.last_band, last_row, row)
         col = select(band == self.last_band, last_col, col)
-        col = select(band & self.serpentine == 1, self.blocks_n - 1 - col, col)
+        col = select((band & self.serpentine) == 1, self.blocks_n - 1 - col, col)
         return Tile(
-            row * self.block_m + seat.row, col * self.block_n + seat.col, inner_batch, outer_batch
+            row * self.block_m + cta.row, col * self.block_n + cta.col, inner_batch, outer_batch
         )
 
-    def meeting(self, share: Share, block: int, seat: Seat) -> Meeting:
-        cut = block - self.whole_blocks
-        first = cut * self.cutters.value // self.cut_blocks
+    def fixup(self, work_range: WorkRange, block: int, cta: CtaCoord) -> Fixup:
+        """Where this CTA's split of a block joins the others."""
+        index = block - self.whole_blocks
+        first = index * self.split_workers.value // self.split_blocks
         worker_size = self.block_m * self.block_n
-        counter = cut * worker_size + seat.col * self.block_m + seat.row
-        # From one piece to the next the cutter or the block moves on, so their sum is unique.
-        return Meeting(
+        counter = index * worker_size + cta.col * self.block_m + cta.row
+        # From one split to the next the worker or the block moves on, so their sum is unique.
+        return Fixup(
             counter=counter,
-            pieces=ceil_div((cut + 1) * self.cutters.value, self.cut_blocks) - first,
-            own=share.cutter - first,
+            splits=ceil_div((index + 1) * self.split_workers.value, self.split_blocks) - first,
+            own=work_range.split_rank - first,
             first_slot=first * worker_size + counter,
             slot_stride=worker_size,
         )

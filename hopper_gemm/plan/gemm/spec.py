@@ -29,7 +29,7 @@ from hopper_gemm.plan.program import DISCARD, PLAIN, SCALES, Program
 from hopper_gemm.plan.tiles import OperandTile
 
 MAX_TILE_WARPS = 12
-MAX_CUT_TILES = 256  # sizes a set of Stream-K counters
+MAX_SPLIT_TILES = 256  # sizes a set of Stream-K counters
 BLOCK_WARPS = 16  # that finish a 256x256 block of the output, and exchange their absmax
 EXCHANGE_BYTES = 2 * (BARRIER_BYTES + 4 * BLOCK_WARPS)
 
@@ -182,7 +182,7 @@ class GemmSpec:
         return 128 if self.promotes else 96
 
     @cached_property
-    def has_backlog(self) -> bool:
+    def defers_store(self) -> bool:
         """Whether a finished tile can wait in registers, in 16 bits, beside the next one's sums."""
         program = self.epilogue.program
         is_simple = self.tma_store and len(program.matrices) == 1 and self.epilogue.is_light
