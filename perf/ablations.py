@@ -11,7 +11,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Uint32
 
 from hopper_gemm.device import tma
-from hopper_gemm.kernels.gemm.epilogue import Output
+from hopper_gemm.kernels.gemm.epilogue import WarpEpilogue
 from hopper_gemm.kernels.gemm.pipeline import Pipeline
 from hopper_gemm.plan.gemm.schedule import Tile
 from hopper_gemm.plan.gemm.spec import GemmSpec
@@ -20,7 +20,7 @@ from hopper_gemm.runtime import compiler
 _load, _fill = tma.load, Pipeline.fill
 
 
-def _is_never_needed(output: Output, tile: Tile) -> Boolean:
+def _is_never_needed(epilogue: WarpEpilogue, tile: Tile) -> Boolean:
     return Boolean(tile.row == 1 << 30)  # with a constant, the compiler could drop the product
 
 
@@ -30,19 +30,21 @@ def _load_within_l2(tensor_map: tma.TensorMap, corner: Sequence[int], *rest: Any
 
 
 @cute.jit
-def _fill_once(pipeline: Pipeline, tick: Uint32, maps: Any, scales: Any, tile: Any, k: Any) -> None:
-    """Only without clusters: nothing else would keep their CTAs in step, and they would hang."""
-    if tick < pipeline.spec.stages:
-        _fill(pipeline, tick, maps, scales, tile, k)
+def _fill_once(
+    pipeline: Pipeline, state: Uint32, maps: Any, scales: Any, tile: Any, k: Any
+) -> None:
+    """Loads each stage once. Not for clusters: nothing would keep their CTAs in step."""
+    if state < pipeline.spec.stages:
+        _fill(pipeline, state, maps, scales, tile, k)
     else:
-        pipeline._wait_empty(tick)
+        pipeline.ring.wait_empty(state)
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(pipeline._full(tick % pipeline.spec.stages))
+            cute.arch.mbarrier_arrive(pipeline.ring.full_barrier(state))
 
 
 PATCHES: dict[str, tuple[object, str, object]] = {
     "deferral": (GemmSpec, "defers_store", False),
-    "stores": (Output, "is_needed", _is_never_needed),
+    "stores": (WarpEpilogue, "is_needed", _is_never_needed),
     "DRAM": (tma, "load", _load_within_l2),
     "loads": (Pipeline, "fill", _fill_once),
 }

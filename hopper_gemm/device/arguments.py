@@ -1,4 +1,4 @@
-"""The widths that the plan's integers have inside a kernel."""
+"""Stand-ins for a kernel's arguments, which tell the compiler how wide each integer is."""
 
 from typing import Any
 

@@ -1,8 +1,11 @@
-"""The operations of an epilogue's program, on fp32 values."""
+"""Arithmetic on fp32 values.
+
+What is raw PTX here names one instruction exactly, with its rounding and its way with NaN, so that
+neither speed nor bits depend on the compiler's choice.
+"""
 
 import math
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import cutlass
@@ -10,13 +13,32 @@ import cutlass.cute as cute
 from cutlass import Float32
 
 from hopper_gemm.device import ptx
-from hopper_gemm.plan.program import LEAVES, Node
 
 
 def either(condition: cutlass.Boolean, chosen: Any, other: Any) -> Any:
-    """A select, which `plan.schedule.select` cannot be for Inf and NaN. Numbers become fp32."""
+    """A select, which `plan.integers.select` cannot be for Inf and NaN. Numbers become fp32."""
     chosen, other = (Float32(x) if isinstance(x, int | float) else x for x in (chosen, other))
     return type(chosen)(cutlass.select_(condition, chosen, other))
+
+
+def larger(first: Float32, second: Float32, *, skip_nan: bool = False) -> Float32:
+    """The maximum. It is NaN if either is, as in PyTorch; with `skip_nan`, only if both are."""
+    return ptx.compute("max" if skip_nan else "max.NaN", first, second)
+
+
+def smaller(first: Float32, second: Float32, *, skip_nan: bool = False) -> Float32:
+    """The minimum, with NaN as in `larger`."""
+    return ptx.compute("min" if skip_nan else "min.NaN", first, second)
+
+
+def exp(value: Float32) -> Float32:
+    """The fast exponential, which flushes subnormal results to zero."""
+    return ptx.compute("ex2.approx.ftz", value * math.log2(math.e))
+
+
+def divide(numerator: Float32, denominator: Float32) -> Float32:
+    """The fast quotient: within two units in the last place, over the whole range."""
+    return ptx.compute("div.full", numerator, denominator)
 
 
 def across_lanes(
@@ -26,52 +48,3 @@ def across_lanes(
     for distance in distances:
         value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
     return value
-
-
-def _instruction(name: str) -> Callable[..., Float32]:
-    return lambda *values: ptx.compute(name, *values)
-
-
-def _comparison(compare: Callable[[Float32, Float32], cutlass.Boolean]) -> Callable[..., Float32]:
-    return lambda left, right: either(compare(left, right), 1, 0)
-
-
-def _exp(value: Float32) -> Float32:
-    return ptx.compute("ex2.approx.ftz", value * math.log2(math.e))
-
-
-OPERATIONS: dict[str, Callable[..., Float32]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": _instruction("div.full"),
-    "neg": operator.neg,
-    "abs": cute.math.absf,
-    "max": _instruction("max.NaN"),
-    "min": _instruction("min.NaN"),
-    "lt": _comparison(operator.lt),
-    "le": _comparison(operator.le),
-    "eq": _comparison(operator.eq),
-    "ne": lambda left, right: 1 - OPERATIONS["eq"](left, right),
-    "where": lambda value, condition, other: either(condition == 0, other, value),
-    "exp": _exp,
-    "log": cute.math.log,
-    "sqrt": _instruction("sqrt.approx"),
-    "rsqrt": _instruction("rsqrt.approx"),
-    "erf": cute.math.erf,
-    "tanh": cute.math.tanh,
-    "sigmoid": lambda value: ptx.compute("rcp.approx.ftz", 1 + _exp(-value)),
-}
-
-
-def evaluate(nodes: Sequence[Node], leaves: Mapping[str, Sequence[Float32]]) -> list[Float32]:
-    """Every node's value, for one element."""
-    values: list[Float32] = []
-    for operation, *arguments in nodes:
-        if operation == "constant":
-            values.append(Float32(float(arguments[0])))
-        elif operation in LEAVES:
-            values.append(leaves[operation][arguments[0]])
-        else:
-            values.append(Float32(OPERATIONS[operation](*(values[index] for index in arguments))))
-    return values

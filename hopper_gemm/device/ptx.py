@@ -1,4 +1,8 @@
-"""Inline PTX, for the instructions that the DSL does not wrap for every type and shape."""
+"""Inline PTX: how to emit it, and the predicated accesses that several kernels use.
+
+Those keep their condition inside the PTX. The DSL's `if` would be a branch to the compiler, and can
+be written only in a `cute.jit` function.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +40,7 @@ def vector(first: int, count: int) -> str:
 
 
 def compute(instruction: str, *values: Any, result: Any = Float32, kind: str = "f32") -> Any:
-    """One instruction with no side effects."""
+    """The result of one instruction with no side effects, `instruction.kind`."""
     operands = ", ".join(f"${index}" for index in range(len(values) + 1))
     inputs = [value.ir_value() for value in values]
     code, constraints = (
@@ -75,17 +79,22 @@ def load_if(index: int, limit: Int32, address: Int64, size: int) -> list[Uint32]
 
 
 def store_if(condition: Boolean, address: Int64, value: Float32) -> None:
+    """Stores one float in global memory, if `condition`."""
     code = "{ .reg .pred p; setp.ne.b32 p, $0, 0; @p st.global.f32 [$1], $2; }"
     emit(code, Int32(condition), address, value)
 
 
 def store_vector_if(condition: Boolean, address: Int64, words: Sequence[Uint32]) -> None:
+    """Stores four words in global memory, if `condition`."""
     store = f"st.global.v4.b32 [$1], {vector(2, 4)};"
     emit(f"{{ .reg .pred p; setp.ne.b32 p, $0, 0; @p {store} }}", Int32(condition), address, *words)
 
 
 def wait_if(condition: Boolean, barrier: Int32, phase: Uint32) -> None:
-    """The branch is inside, or the compiler would move earlier work past it, and spill."""
+    """Waits for an mbarrier's phase, if `condition`.
+
+    The branch is inside, or the compiler would move earlier work past it, and spill.
+    """
     code = """{
         .reg .pred done;
         setp.eq.b32 done, $0, 0;

@@ -1,96 +1,175 @@
-"""A chunk of the output in shared memory, where it waits to be stored."""
+"""From a warp's accumulator fragments, through shared memory, to a matrix in global memory.
 
+Each warp buffers and stores its own 16 rows, a subtile at a time, so no warp waits for another.
+A lane's values come in the order of `wgmma.value_coord`. The writes to shared memory are raw PTX,
+since the DSL derives its own from an MMA atom, and `wgmma.py` has none.
+"""
+
+import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import AddressSpace, Constexpr, Float32, Int32, Int64, Uint32
 
-from hopper_gemm.device import float8, ptx, tma
-from hopper_gemm.device.memory import Strided
-from hopper_gemm.plan.dtypes import FLOAT8_MAX, ITEM_BYTES
-from hopper_gemm.plan.gemm.schedule import Tile
-from hopper_gemm.plan.gemm.spec import GemmSpec
-from hopper_gemm.plan.hardware import WARP, WARP_ROWS
-from hopper_gemm.plan.integers import select
-from hopper_gemm.plan.program import ADD
+from hopper_gemm.device import ptx, tma
+from hopper_gemm.device.memory import DTYPES, Batch, Strided
+from hopper_gemm.device.wgmma import value_coord
+from hopper_gemm.device.words import float8_pairs
+from hopper_gemm.plan.dtypes import FLOAT8_MAX
+from hopper_gemm.plan.hardware import SWIZZLE_PERIOD, TMA_ALIGNMENT, WARP, WARP_ROWS
+from hopper_gemm.plan.integers import round_up, select
+from hopper_gemm.plan.tiles import Subtile
 
 
-def write(spec: GemmSpec, values: list[Float32], buffer: Int32) -> None:
-    """Rounds a lane's values, and writes them to shared memory."""
-    lane = Uint32(cute.arch.lane_idx())
-    if spec.out_dtype == "float32":
-        for pair in range(len(values) // 2):
-            offset = _pair_offset(spec, lane, pair)
-            ptx.emit("st.shared.v2.f32 [$0], {$1, $2};", buffer + offset, *values[2 * pair :][:2])
-        return
-    if spec.out_dtype in FLOAT8_MAX:
-        for pair, packed in enumerate(float8.pairs(values, spec.out_dtype)):
-            ptx.emit("st.shared.b16 [$0], $1;", buffer + _pair_offset(spec, lane, pair), packed)
-        return
-    write_words(spec, rounded(spec, values), buffer)
+def output_map(matrix: Strided, subtile: Subtile) -> tma.TensorMap:
+    """Host: the tensor map of a result. TMA may write to the end of each row's last 16 bytes."""
+    cols = round_up(matrix.layout.cols, TMA_ALIGNMENT // subtile.item_bytes)
+    padded = matrix.layout._replace(cols=cols)
+    return tma.tensor_map(matrix.address, subtile.dtype, padded, WARP_ROWS, subtile.span)
 
 
-def rounded(spec: GemmSpec, values: list[Float32]) -> cute.Tensor:
-    """To a 16-bit type, two in a word."""
-    wide = cute.make_rmem_tensor(len(values), Float32)
-    for index, value in enumerate(values):
-        wide[index] = value
-    narrow = cute.make_rmem_tensor(len(values), tma.DTYPES[spec.out_dtype])
-    narrow.store(wide.load().to(narrow.element_type))
-    return cute.recast_tensor(narrow, Int32)
+@dataclass(frozen=True)
+class TileStore:
+    """A warp's buffers in shared memory, and the stores that go through them."""
+
+    subtile: Constexpr[Subtile]
+    depth: Constexpr[int]  # how many subtiles can be in flight
+    matrices: Constexpr[int]  # results of the same shape, which are stored together
+    adds: Constexpr[bool]  # to what the matrices hold
+    address: Int32
+
+    @staticmethod
+    def allocate(
+        smem: cutlass.memory.SmemAllocator,
+        subtile: Subtile,
+        warps: int,
+        depth: int,
+        matrices: int = 1,
+        adds: bool = False,
+    ) -> "TileStore":
+        """The buffers of so many warps. Each then takes its own with `of_warp`."""
+        memory = smem.allocate(warps * depth * matrices * subtile.bytes, SWIZZLE_PERIOD)
+        return TileStore(subtile, depth, matrices, adds, Int32(memory.toint()))
+
+    def of_warp(self, warp: Int32) -> "TileStore":
+        offset = warp * (self.depth * self.matrices * self.subtile.bytes)
+        return dataclasses.replace(self, address=self.address + offset)
+
+    def stage(self, index: int, fragments: Sequence[list[Float32]]) -> list[Int32]:
+        """Rounds each matrix's part of a tile's subtile `index` into a buffer. Returns those."""
+        if index == 0:  # the tile before may still have any buffer
+            self.wait_for_buffers()
+        elif index >= self.depth:
+            self.wait_for_buffers(in_flight=self.depth - 1)
+        first = index % self.depth * self.matrices
+        buffers = [self.address + (first + n) * self.subtile.bytes for n in range(self.matrices)]
+        for values, buffer in zip(fragments, buffers, strict=True):
+            self._write(values, buffer)
+        return buffers
+
+    def wait_for_buffers(self, in_flight: int = 0) -> None:
+        """Waits until TMA has read all but the latest `in_flight` subtiles."""
+        cute.arch.cp_async_bulk_wait_group(in_flight, read=True)
+        cute.arch.sync_warp()
+
+    def drain(self) -> None:
+        """Keeps shared memory alive until TMA has read it. A warp calls this last."""
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+    def rounded(self, values: list[Float32]) -> cute.Tensor:
+        """A fragment of a 16-bit type, with two values in a word."""
+        wide = cute.make_rmem_tensor(len(values), Float32)
+        for index, value in enumerate(values):
+            wide[index] = value
+        narrow = cute.make_rmem_tensor(len(values), DTYPES[self.subtile.dtype])
+        narrow.store(wide.load().to(narrow.element_type))
+        return cute.recast_tensor(narrow, Int32)
+
+    def write_rounded(self, words: cute.Tensor, buffer: Int32) -> None:
+        """Writes what `rounded` gave to a buffer, 16 x 16 elements at a time."""
+        lane = Uint32(cute.arch.lane_idx())
+        for square in range(cute.size(words) // 4):
+            offset = _swizzled(self.subtile, lane % 16, square * 16 + lane // 16 * 8)
+            code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.vector(1, 4)};"
+            ptx.emit(code, buffer + offset, *(words[4 * square + i] for i in range(4)))
+
+    def store_by_tma(
+        self, buffers: Sequence[Int32], maps: Sequence[Int64], corner: Sequence[int]
+    ) -> None:
+        """Starts storing each buffer at `corner`, (column, row, *batch), by a map's address."""
+        cute.arch.fence_proxy("async.shared", space="cta")
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            for tensor_map, buffer in zip(maps, buffers, strict=True):
+                tma.store(tensor_map, corner, buffer, self.adds)
+        cute.arch.cp_async_bulk_commit_group()
+
+    def store_by_threads(
+        self, buffers: Sequence[Int32], matrices: Sequence[Strided], corner: Sequence[int]
+    ) -> None:
+        """The same, for matrices that TMA cannot address."""
+        left, top, inner, outer = corner
+        cute.arch.sync_warp()
+        for matrix, buffer in zip(matrices, buffers, strict=True):
+            _copy_out(self.subtile, self.adds, buffer, matrix, (inner, outer), top, left)
+
+    def _write(self, values: list[Float32], buffer: Int32) -> None:
+        """Rounds a lane's values, and writes them to a buffer."""
+        subtile, lane = self.subtile, Uint32(cute.arch.lane_idx())
+        if subtile.dtype == "float32":
+            for pair in range(len(values) // 2):
+                address = buffer + _pair_offset(subtile, lane, pair)
+                code = "st.shared.v2.f32 [$0], {$1, $2};"
+                ptx.emit(code, address, values[2 * pair], values[2 * pair + 1])
+        elif subtile.dtype in FLOAT8_MAX:
+            for pair, packed in enumerate(float8_pairs(values, subtile.dtype)):
+                address = buffer + _pair_offset(subtile, lane, pair)
+                ptx.emit("st.shared.b16 [$0], $1;", address, packed)
+        else:
+            self.write_rounded(self.rounded(values), buffer)
 
 
-def write_words(spec: GemmSpec, words: cute.Tensor, buffer: Int32) -> None:
-    lane = Uint32(cute.arch.lane_idx())
-    for square in range(cute.size(words) // 4):
-        offset = _swizzled(spec, lane % 16, square * 16 + lane // 16 * 8)
-        code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.vector(1, 4)};"
-        ptx.emit(code, buffer + offset, *(words[4 * square + i] for i in range(4)))
+def _pair_offset(subtile: Subtile, lane: Uint32, pair: int) -> Int32:
+    """The offset in a buffer of a lane's values `2 * pair` and `2 * pair + 1`."""
+    row, col = value_coord(2 * pair)
+    return _swizzled(subtile, lane // 4 + row, col + lane % 4 * 2)
 
 
-def store_by_tma(
-    spec: GemmSpec, maps: Sequence[Int64], corner: Sequence[int], buffers: Sequence[Int32]
-) -> None:
-    cute.arch.fence_proxy("async.shared", space="cta")
-    cute.arch.sync_warp()
-    with cute.arch.elect_one():
-        for tensor_map, buffer in zip(maps, buffers, strict=True):
-            tma.store(tensor_map, corner, buffer, spec.epilogue.program.delivery == ADD)
-    cute.arch.cp_async_bulk_commit_group()
-
-
-def _pair_offset(spec: GemmSpec, lane: Uint32, pair: int) -> Int32:
-    return _swizzled(spec, lane // 4 + pair % 2 * 8, pair // 2 * 8 + lane % 4 * 2)
-
-
-def _swizzled(spec: GemmSpec, row: Uint32, col: Uint32) -> Int32:
-    """An element's offset in a chunk, as TMA lays it out: free of bank conflicts."""
-    span = spec.chunk_span
+def _swizzled(subtile: Subtile, row: Uint32, col: Uint32) -> Int32:
+    """An element's offset in a buffer, as TMA lays it out: free of bank conflicts."""
+    span = subtile.span
     pattern = row * span // 128 % (span // 16) * 16
-    return Int32(row * span + (col * ITEM_BYTES[spec.out_dtype] ^ pattern))
+    return Int32(row * span + ((col * subtile.item_bytes) ^ pattern))
 
 
 @cute.jit
-def store_by_thread(
-    spec: Constexpr[GemmSpec], buffer: Int32, matrix: Strided, tile: Tile, top: Uint32, left: Uint32
+def _copy_out(
+    subtile: Constexpr[Subtile],
+    adds: Constexpr[bool],
+    buffer: Int32,
+    matrix: Strided,
+    batch: Batch,
+    top: Uint32,
+    left: Uint32,
 ) -> None:
-    """For outputs that TMA cannot address. Lanes run along the smaller stride."""
-    layout, cols = matrix.layout, spec.chunk_cols
-    dtype, item_bytes = tma.DTYPES[spec.out_dtype], ITEM_BYTES[spec.out_dtype]
-    first = matrix.at(tile, top, left, item_bytes)
+    """Stores a buffer an element at a time. Lanes run along the matrix's smaller stride."""
+    layout, cols = matrix.layout, subtile.cols
+    dtype, item_bytes = DTYPES[subtile.dtype], subtile.item_bytes
+    first = matrix.at(batch, top, left, item_bytes)
     lane = Uint32(cute.arch.lane_idx())
     downwards = layout.row_stride < layout.col_stride
     for sweep in cutlass.range(Uint32(WARP_ROWS * cols // WARP), unroll=4):
         index = sweep * WARP + lane
         row = select(downwards, index % WARP_ROWS, index // cols)
         col = select(downwards, index // WARP_ROWS, index % cols)
-        source = cute.make_ptr(dtype, buffer + _swizzled(spec, row, col), AddressSpace.smem)
+        source = cute.make_ptr(dtype, buffer + _swizzled(subtile, row, col), AddressSpace.smem)
         value = cute.make_tensor(source, 1)[0]
         address = first + (row * layout.row_stride + col * layout.col_stride) * item_bytes
         target = cute.make_ptr(dtype, address, AddressSpace.gmem)
         if (top + row < layout.rows) & (left + col < layout.cols):
-            if cutlass.const_expr(spec.epilogue.program.delivery == ADD):
+            if cutlass.const_expr(adds):
                 ptx.emit("red.global.add.f32 [$0], $1;", address, value)
             else:
                 cute.make_tensor(target, 1)[0] = value

@@ -1,32 +1,22 @@
-"""Tensor maps, and the copies that use them."""
+"""Tensor maps of four dimensions (columns, rows and two batch axes), and the copies that use them.
 
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+The copies are raw PTX. The DSL's TMA atoms fix a box and its multicast when they are compiled, and
+ours follow the cluster's shape, which is a run-time value.
+"""
 
-import cutlass
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
 from cutlass import Int16, Int32, Int64, Uint32
 from cutlass.experimental import cuda
 
 from hopper_gemm.device import ptx
-from hopper_gemm.plan.dtypes import FLOAT8_MAX, ITEM_BYTES
+from hopper_gemm.device.memory import DTYPES
+from hopper_gemm.plan.dtypes import ITEM_BYTES
 from hopper_gemm.plan.hardware import TMA_ALIGNMENT
 from hopper_gemm.plan.layout import Layout
 
 TensorMap: TypeAlias = cuda.TensorMap
-
-DTYPES = {
-    "bfloat16": cutlass.BFloat16,
-    "float16": cutlass.Float16,
-    "float32": cutlass.Float32,
-    "tfloat32": cutlass.TFloat32,  # TMA rounds fp32 as it loads; WGMMA alone would truncate
-    **dict.fromkeys(FLOAT8_MAX, cutlass.Uint8),  # these are only moved
-}
-
-
-class Maps(NamedTuple):
-    a: TensorMap
-    b: Sequence[TensorMap]  # one for each part
-    matrices: Sequence[TensorMap]  # none where threads store them
 
 
 def tensor_map(address: Int64, dtype: str, layout: Layout, box_rows: int, span: int) -> TensorMap:
@@ -45,8 +35,9 @@ def tensor_map(address: Int64, dtype: str, layout: Layout, box_rows: int, span: 
     return TensorMap(encoded.value)  # without its box, which the DSL expects to be a constant
 
 
-def prefetch_maps(maps: Maps) -> None:
-    for tensor_map in (maps.a, *maps.b, *maps.matrices):
+def prefetch_maps(maps: Iterable[TensorMap]) -> None:
+    """Fetches tensor maps into TMA's cache, ahead of their first use."""
+    for tensor_map in maps:
         ptx.emit("prefetch.tensormap [$0];", address_of(tensor_map))
 
 
@@ -68,6 +59,7 @@ def load(
 
 
 def store(map_address: Int64, corner: Sequence[int], smem: Int32, adds: bool) -> None:
+    """Stores a box, or adds it to what is there. It joins the open bulk group."""
     copy, operation = ("cp.reduce", ".add") if adds else ("cp", "")
     ptx.emit(
         f"{copy}.async.bulk.tensor.4d.global.shared::cta{operation}.bulk_group "
@@ -79,4 +71,5 @@ def store(map_address: Int64, corner: Sequence[int], smem: Int32, adds: bool) ->
 
 
 def address_of(tensor_map: TensorMap) -> Int64:
+    """The tensor map's address, which unlike the map can be carried through traced loops."""
     return Int64(tensor_map.get_ptr().toint())

@@ -1,9 +1,13 @@
 """Warpgroup MMA on operands in shared memory.
 
-An accumulator is a register tensor of shape (tile_n / 2, slabs). In a slab of 64 rows, warp w holds
-rows 16w to 16w + 15, and a lane's value i lies at row `lane // 4 + 8 * (i // 2 % 2)` of those and
-at column `8 * (i // 4) + 2 * (lane % 4) + i % 2`.
+An accumulator is a register tensor of shape (columns / 2, slabs). A *slab* is the 64 rows of one
+WGMMA, of which warp w holds rows 16w to 16w + 15. A lane's first value lies in row `lane // 4` of
+those, and in column `2 * (lane % 4)`; `value_coord` places the others.
+
+The instruction is raw PTX, since the DSL has no WGMMA atom for TF32.
 """
+
+from dataclasses import dataclass
 
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
@@ -11,7 +15,6 @@ from cutlass.cute.nvgpu import warpgroup
 
 from hopper_gemm.device import ptx
 from hopper_gemm.plan.dtypes import SHORT_NAMES
-from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.hardware import CORE_LINES, WGMMA_ROWS
 from hopper_gemm.plan.tiles import OperandTile
 
@@ -20,39 +23,76 @@ _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 _K_BYTES = 32  # of each row that one instruction consumes
 
 
-def accumulator(spec: GemmSpec) -> cute.Tensor:
-    return cute.make_rmem_tensor((spec.tile_n // 2, spec.slabs), Float32)
+def accumulator(slabs: int, cols: int) -> cute.Tensor:
+    """A thread's registers for its warpgroup's sums: `slabs` times 64 rows, of `cols` columns."""
+    return cute.make_rmem_tensor((cols // 2, slabs), Float32)
 
 
-def multiply_stage(
-    spec: GemmSpec,
-    acc: cute.Tensor,
-    a: Int32,
-    b: Int32,
-    first_row: Int32,
-    first_col: int,
-    accumulate: Boolean | bool,
-) -> None:
-    """Starts `acc (+)= A[first_row:] @ B[first_col:].T` on one stage, as one commit group."""
-    values, slabs = acc.shape
-    depth = _K_BYTES // spec.a.item_bytes
-    a_start = _start_field(a + _offset(spec.a, first_row, 0))
-    b_start = _start_field(b)
-    # Tracing an access to a tensor is slow, so the sums pass from one WGMMA to the next as values.
-    sums = [_read(acc[None, slab]) for slab in range(slabs)]
-    warpgroup.fence()
-    for k in range(0, spec.tile_k, depth):
+def value_coord(index: int) -> tuple[int, int]:
+    """The row and column of a lane's value in a slab, counted from those of its first."""
+    group, in_group = divmod(index, 4)  # a lane has four values in each group of 8 columns
+    is_lower, is_right = divmod(in_group, 2)
+    return 8 * is_lower, 8 * group + is_right
+
+
+@dataclass(frozen=True)
+class Mma:
+    """The product `A @ B.T` of two tiles of the same depth. The accumulator gives its shape."""
+
+    a: OperandTile
+    b: OperandTile
+
+    def start(
+        self,
+        acc: cute.Tensor,
+        a: Int32,
+        b: Int32,
+        first_row: Int32,
+        first_col: int,
+        accumulate: Boolean | bool,
+    ) -> None:
+        """Starts `acc (+)= A[first_row:] @ B[first_col:].T`, as one commit group.
+
+        `a` and `b` are the addresses of their stages in shared memory.
+        """
+        values, slabs = acc.shape
+        a_start = _start_field(a + _offset(self.a, first_row, 0))
+        b_start = _start_field(b)
+        # Tracing an access to a tensor is slow, so the sums pass between WGMMAs as values.
+        sums = [_read(acc[None, slab]) for slab in range(slabs)]
+        warpgroup.fence()
+        for k in range(0, self.a.depth, self._instruction_depth):
+            for slab in range(slabs):
+                sums[slab] = ptx.emit(
+                    self._instruction(values),
+                    a_start + _low_word(self.a, slab * WGMMA_ROWS, k),
+                    b_start + _low_word(self.b, first_col, k),
+                    Int32(accumulate if k == 0 else 1),
+                    updates=sums[slab],
+                )
+        warpgroup.commit_group()
         for slab in range(slabs):
-            sums[slab] = ptx.emit(
-                _instruction(spec, 2 * values, depth),
-                a_start + _low_word(spec.a, slab * WGMMA_ROWS, k),
-                b_start + _low_word(spec.b, first_col, k),
-                Int32(accumulate if k == 0 else 1),
-                updates=sums[slab],
-            )
-    warpgroup.commit_group()
-    for slab in range(slabs):
-        _write(acc[None, slab], sums[slab])
+            _write(acc[None, slab], sums[slab])
+
+    @property
+    def _instruction_depth(self) -> int:
+        return _K_BYTES // self.a.item_bytes
+
+    def _instruction(self, values: int) -> str:
+        """One WGMMA. Its operands: the sums, each descriptor's low word, and whether to add."""
+        a, b = self.a, self.b
+        shape = f"m64n{2 * values}k{self._instruction_depth}"
+        # Only 16-bit types can be transposed, and only they take the two flags.
+        transposes = f", {int(not a.k_major)}, {int(not b.k_major)}" if a.item_bytes == 2 else ""
+        return f"""{{
+            .reg .b64 a, b;
+            .reg .pred accumulate;
+            mov.b64 a, {{${values}, {_high_word(a)}}};
+            mov.b64 b, {{${values + 1}, {_high_word(b)}}};
+            setp.ne.b32 accumulate, ${values + 2}, 0;
+            wgmma.mma_async.sync.aligned.{shape}.f32.{_PTX_TYPES[a.dtype]}.{_PTX_TYPES[b.dtype]}
+                {ptx.vector(0, values)}, a, b, accumulate, 1, 1{transposes};
+        }}"""
 
 
 def wait_all(acc: cute.Tensor) -> None:
@@ -66,6 +106,7 @@ def clear(acc: cute.Tensor) -> None:
 
 
 def _update(code: str, registers: cute.Tensor) -> None:
+    """Emits code that reads and writes all of these registers."""
     _write(registers, ptx.emit(code, updates=_read(registers)))
 
 
@@ -78,21 +119,6 @@ def _write(registers: cute.Tensor, values: list[Float32]) -> None:
         registers[index] = value
 
 
-def _instruction(spec: GemmSpec, cols: int, depth: int) -> str:
-    count, dtypes = cols // 2, f"{_PTX_TYPES[spec.dtype]}.{_PTX_TYPES[spec.b_dtype]}"
-    # Only 16-bit types can be transposed, and only they take the two flags.
-    transposes = f", {int(not spec.a_k_major)}, {int(not spec.b_k_major)}" if depth == 16 else ""
-    return f"""{{
-        .reg .b64 a, b;
-        .reg .pred accumulate;
-        mov.b64 a, {{${count}, {_high_word(spec.a)}}};
-        mov.b64 b, {{${count + 1}, {_high_word(spec.b)}}};
-        setp.ne.b32 accumulate, ${count + 2}, 0;
-        wgmma.mma_async.sync.aligned.m64n{cols}k{depth}.f32.{dtypes}
-            {ptx.vector(0, count)}, a, b, accumulate, 1, 1{transposes};
-    }}"""
-
-
 def _offset(operand: OperandTile, row: int, k: int) -> int:
     """Bytes from the start of a stage to (row, k), before the swizzle. `row` starts a panel."""
     if operand.k_major:
@@ -102,15 +128,16 @@ def _offset(operand: OperandTile, row: int, k: int) -> int:
 
 
 def _start_field(address: Int32) -> Int32:
+    """A shared-memory address as a matrix descriptor has it, in units of 16 bytes."""
     # In a cluster, the high bits of a shared-memory address hold the CTA's rank.
     return (address & 0x3FFFF) >> 4
 
 
 def _low_word(operand: OperandTile, row: int, k: int) -> int:
     """A matrix descriptor's start, and its leading offset, which K-major operands ignore."""
-    return _offset(operand, row, k) >> 4 | operand.panel_bytes >> 4 << 16
+    return (_offset(operand, row, k) >> 4) | ((operand.panel_bytes >> 4) << 16)
 
 
 def _high_word(operand: OperandTile) -> int:
     """A matrix descriptor's stride offset and swizzle mode."""
-    return CORE_LINES * operand.span >> 4 | _SWIZZLE_MODES[operand.span] << 30
+    return ((CORE_LINES * operand.span) >> 4) | (_SWIZZLE_MODES[operand.span] << 30)

@@ -1,14 +1,16 @@
 """Hopper's constants. What differs from card to card is in `card.py`."""
 
-WARP = 32
+WARP = 32  # threads
 WARPGROUP = 128
-WARP_ROWS = 16  # rows of a WGMMA's result that one warp holds
+WARPGROUP_WARPS = WARPGROUP // WARP
 WGMMA_ROWS = 64
+WARP_ROWS = 16  # rows of a WGMMA's result that one warp holds
 CORE_LINES = 8  # a swizzle pattern repeats after this many lines
-SMEM_BYTES = 227 * 1024
-TMA_ALIGNMENT = 16
+SWIZZLE_PERIOD = 1024  # bytes of the widest such pattern, to which a swizzled tile is aligned
+SMEM_BYTES = 227 * 1024  # that one CTA may have
 BARRIER_BYTES = 8
-LINE_BYTES = 128  # a copy's rows start on cache lines, so that no TMA read straddles two
+TMA_ALIGNMENT = 16  # bytes, of an address and of each stride
+LINE_BYTES = 128  # of a cache line
 
 
 def swizzle_span(row_bytes: int) -> int:

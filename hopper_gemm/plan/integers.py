@@ -34,3 +34,8 @@ class Divisor(NamedTuple):
 
     def floor(self, numerator: int) -> int:
         return self.divmod(numerator)[0]
+
+
+def log2(power_of_two: int) -> int:
+    """The shift that divides by this number. It must be an `int`."""
+    return power_of_two.bit_length() - 1

@@ -10,9 +10,8 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from hopper_gemm.device import tma
 from hopper_gemm.device.arguments import typed
-from hopper_gemm.device.memory import read, vector, write
+from hopper_gemm.device.memory import DTYPES, read, vector, write
 from hopper_gemm.plan.classifier.softmax import RescaleSpec
 from hopper_gemm.plan.dtypes import ITEM_BYTES
 from hopper_gemm.plan.integers import ceil_div
@@ -22,6 +21,8 @@ _ITEMS = 8  # of a thread
 
 
 class Arguments(NamedTuple):
+    """The kernel's three addresses, and how many items there are."""
+
     source: Int64
     target: Int64  # may be the source
     factor: Int64
@@ -30,6 +31,7 @@ class Arguments(NamedTuple):
 
 @cute.kernel
 def rescale(spec: Constexpr[RescaleSpec], arguments: Arguments) -> None:
+    """A thread scales one vector; the last one, an item at a time."""
     first = (Int64(cute.arch.block_idx()[0]) * _THREADS + cute.arch.thread_idx()[0]) * _ITEMS
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
@@ -38,23 +40,24 @@ def rescale(spec: Constexpr[RescaleSpec], arguments: Arguments) -> None:
         _rescale_vector(spec, arguments, first, factor)
     else:
         for index in cutlass.range(first, arguments.count, unroll=1):
-            value = read(arguments.source, index, tma.DTYPES[spec.source_dtype]).to(Float32)
+            value = read(arguments.source, index, DTYPES[spec.source_dtype]).to(Float32)
             write(arguments.target, index, value * factor, spec.dtype)
 
 
 def _rescale_vector(spec: RescaleSpec, arguments: Arguments, first: Int64, factor: Float32) -> None:
-    source, target = (
-        vector(tma.DTYPES[dtype], address + first * ITEM_BYTES[dtype], _ITEMS)
-        for dtype, address in [
-            (spec.source_dtype, arguments.source),
-            (spec.dtype, arguments.target),
-        ]
-    )
+    """Scales the whole vector that starts at item `first`."""
+
+    def items_of(address: Int64, dtype: str) -> cute.Tensor:
+        return vector(DTYPES[dtype], address + first * ITEM_BYTES[dtype], _ITEMS)
+
+    source = items_of(arguments.source, spec.source_dtype)
+    target = items_of(arguments.target, spec.dtype)
     target.store((source.load().to(Float32) * factor).to(target.element_type))
 
 
 @cute.jit
 def launch(spec: Constexpr[RescaleSpec], arguments: Arguments, stream: CUstream) -> None:
+    """Launches a thread for each vector."""
     rescale.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
     rescale(spec, arguments).launch(
         grid=(Int32(ceil_div(arguments.count, _THREADS * _ITEMS)), 1, 1),

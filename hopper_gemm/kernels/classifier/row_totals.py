@@ -13,8 +13,8 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int64, Uint32
 
 from hopper_gemm.device.arguments import typed
+from hopper_gemm.device.elementwise import larger
 from hopper_gemm.device.memory import read, write
-from hopper_gemm.kernels.classifier.summary import larger
 from hopper_gemm.plan.classifier.softmax import (
     LOWEST_SHIFT,
     MAX_DISTANCE,
@@ -28,6 +28,8 @@ _WARPS = 32
 
 
 class Arguments(NamedTuple):
+    """The kernel's two sizes, and its addresses."""
+
     tokens: Uint32
     parts: Uint32
     maxima: Int64  # parts x tokens
@@ -40,8 +42,9 @@ class Arguments(NamedTuple):
 
 @cute.kernel
 def row_totals(arguments: Arguments) -> None:
+    """Adds up the partial results of 32 tokens."""
     smem = cutlass.memory.SmemAllocator()
-    posted = smem.allocate_tensor(Float32, cute.make_layout((WARP, _WARPS, 2)))
+    of_warps = smem.allocate_tensor(Float32, cute.make_layout((WARP, _WARPS, 2)))
     lane, warp = Uint32(cute.arch.lane_idx()), Uint32(cute.arch.warp_idx())
     token = Uint32(cute.arch.block_idx()[0]) * WARP + lane
     cute.arch.griddepcontrol_wait()
@@ -49,17 +52,18 @@ def row_totals(arguments: Arguments) -> None:
     is_wanted = (token < arguments.tokens) & (read(arguments.flag) != 0)
 
     maximum, total = Float32(-math.inf), Float32(0)
-    for part in cutlass.range(warp, arguments.parts * is_wanted, _WARPS, unroll=4):
+    parts = arguments.parts * is_wanted  # none for a token that is not
+    for part in cutlass.range(warp, parts, _WARPS, unroll=4):
         index = Int64(part) * arguments.tokens + token
         maximum = larger(maximum, read(arguments.maxima, index))
         total += read(arguments.sums, index)
-    posted[lane, warp, 0], posted[lane, warp, 1] = maximum, total
+    of_warps[lane, warp, 0], of_warps[lane, warp, 1] = maximum, total
     cute.arch.sync_threads()
 
     if is_wanted & (warp == 0):
         for other in cutlass.range_constexpr(1, _WARPS):
-            maximum = larger(maximum, posted[lane, other, 0])
-            total += posted[lane, other, 1]
+            maximum = larger(maximum, of_warps[lane, other, 0])
+            total += of_warps[lane, other, 1]
         shift = read(arguments.shifts, token)
         logarithm = cute.math.log(larger(total, Float32(SMALLEST_SUM)))
         write(arguments.others, token, shift + logarithm)
@@ -70,6 +74,7 @@ def row_totals(arguments: Arguments) -> None:
 
 @cute.jit
 def launch(spec: Constexpr[RowTotalsSpec], arguments: Arguments, stream: CUstream) -> None:
+    """Launches a CTA for each 32 tokens."""
     row_totals.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
     row_totals(arguments).launch(
         grid=(ceil_div(arguments.tokens, WARP), 1, 1),

@@ -11,11 +11,9 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int64, Uint32
 
-from hopper_gemm.device import tma
 from hopper_gemm.device.arguments import typed
-from hopper_gemm.device.elementwise import OPERATIONS, either
-from hopper_gemm.device.memory import read, write
-from hopper_gemm.device.patch import move
+from hopper_gemm.device.elementwise import either, exp, smaller
+from hopper_gemm.device.memory import DTYPES, Strided, load_fragment, read, store_fragment, write
 from hopper_gemm.plan.classifier.softmax import (
     HEADROOM,
     SMALLEST_SHARE,
@@ -30,6 +28,8 @@ from hopper_gemm.plan.layout import Layout
 
 
 class Arguments(NamedTuple):
+    """The kernel's addresses and layouts. From `columns` on, each has a float for each token."""
+
     x: Int64
     x_layout: Layout
     scaled: Int64
@@ -46,6 +46,7 @@ class Arguments(NamedTuple):
 
 @cute.kernel
 def scale_tokens(spec: Constexpr[ScaleTokensSpec], arguments: Arguments) -> None:
+    """A warp finds its token's factor, and applies it."""
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
     token = Uint32(cute.arch.block_idx()[0]) * TOKEN_WARPS + Uint32(cute.arch.warp_idx())
@@ -60,26 +61,29 @@ def scale_tokens(spec: Constexpr[ScaleTokensSpec], arguments: Arguments) -> None
                 index = token * arguments.pitch + Uint32(column)
                 write(arguments.exponentials, index, entry, spec.dtype)
         for col in cutlass.range(first, arguments.scaled_layout.cols, WARP * items, unroll=4):
-            x, at = cute.make_rmem_tensor(items, tma.DTYPES[spec.dtype]), (token, col)
+            x, at = cute.make_rmem_tensor(items, DTYPES[spec.dtype]), (token, col)
             x.fill(0)
-            move(x, arguments.x, arguments.x_layout, at, 1, spec.is_aligned, True)
+            load_fragment(x, Strided(arguments.x, arguments.x_layout), at, spec.is_aligned)
             x.store((x.load().to(Float32) * factor).to(x.element_type))
-            move(x, arguments.scaled, arguments.scaled_layout, at, 1, spec.is_aligned, False)
+            store_fragment(
+                x, Strided(arguments.scaled, arguments.scaled_layout), at, spec.is_aligned
+            )
 
 
 def _factor(arguments: Arguments, token: Uint32, column: Float32) -> tuple[Float32, Float32]:
-    """And the target's entry. Where the others have no gradient, the target may still have one."""
+    """A token's factor, and its target's entry, which may have a gradient where no other has."""
     vectors = arguments.shifts, arguments.others, arguments.of_target, arguments.of_others
     shift, others, of_target, of_others = (read(address, token) for address in vectors)
-    exp, of_target = OPERATIONS["exp"], either(column >= 0, of_target, 0)
+    of_target = either(column >= 0, of_target, 0)
     factor = of_others * exp(shift - others)
-    least = of_target * SMALLEST_SHARE * exp(OPERATIONS["min"](shift - others, Float32(HEADROOM)))
+    least = of_target * SMALLEST_SHARE * exp(smaller(shift - others, Float32(HEADROOM)))
     factor = either(cute.math.absf(factor) < cute.math.absf(least), least, factor)
     return factor, either(factor == 0, 0, of_target / factor)
 
 
 @cute.jit
 def launch(spec: Constexpr[ScaleTokensSpec], arguments: Arguments, stream: CUstream) -> None:
+    """Launches a warp for each token."""
     scale_tokens.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
     scale_tokens(spec, arguments).launch(
         grid=(ceil_div(arguments.x_layout.rows, TOKEN_WARPS), 1, 1),

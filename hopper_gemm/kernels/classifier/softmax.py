@@ -1,9 +1,9 @@
-"""Softmax and cross-entropy on rows of logits. A row stays in its cluster's registers between its
-summary and its gradient, so it is read once.
+"""Softmax and cross-entropy on rows of logits.
 
-A row is cut into aligned vectors of 16 bytes. Its first and last may be partly outside it, and one
-holds the target. Those three are its *peeled*, which some lanes take an element each; the *body*
-then needs no masks.
+A row stays in its cluster's registers between its summary and its gradient, so it is read once. It
+is cut into aligned vectors of 16 bytes. Its first and last may be partly outside it, and one holds
+the target. Those three are *peeled* off, and some lanes take an element of them each. The rest, the
+*body*, then needs no masks.
 """
 
 import functools
@@ -17,12 +17,12 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
-from hopper_gemm.device import memory, ptx, tma
+from hopper_gemm.device import memory, ptx
 from hopper_gemm.device.arguments import typed
-from hopper_gemm.device.elementwise import OPERATIONS, either
+from hopper_gemm.device.elementwise import divide, either, exp, larger, smaller
 from hopper_gemm.device.memory import read, write
 from hopper_gemm.device.words import PACKED_KINDS, floats_in, words_of
-from hopper_gemm.kernels.classifier.summary import Board, Summary, Total, exp, larger
+from hopper_gemm.kernels.classifier.summary import RowReduction, Summary, Total
 from hopper_gemm.plan.classifier.softmax import (
     MAX_WARPS,
     SMALLEST_SUM,
@@ -32,6 +32,7 @@ from hopper_gemm.plan.classifier.softmax import (
     SoftmaxSpec,
 )
 from hopper_gemm.plan.hardware import WARP
+from hopper_gemm.plan.integers import log2
 
 _LARGEST_EXPONENT = 80.0  # its exponential, and the reciprocal of that, are normal numbers
 
@@ -44,6 +45,8 @@ class Matrix(NamedTuple):
 
 
 class Arguments(NamedTuple):
+    """The softmax kernel's arguments. Each `Int64` that is no size is an address."""
+
     rows: Uint32
     vocab: Int32
     padded: Int32  # columns from `vocab` to here are not read, and are written as zeros
@@ -76,28 +79,30 @@ class _Row:
     is_ignored: Boolean
 
     def at(self, matrix: Matrix, col: Int32, further: int = 0) -> Int64:
+        """The address of this row's column `col + further` in a matrix."""
         items = self.index * matrix.pitch + Int64(col) + further
         return matrix.address + items * self.spec.item_bytes
 
     def body(self, iteration: Int32) -> tuple[Int32, list[tuple[int, Boolean]]]:
-        """Its first column; and each vector's distance from that, and whether it is the body's."""
-        lane, items = self.thread & WARP - 1, self.spec.vector_items
+        """This thread's first column; each vector's distance from it, and if it is the body's."""
+        lane, items = self.thread & (WARP - 1), self.spec.vector_items
         first = (iteration * self.threads + self.thread - lane) * THREAD_VECTORS + lane + 1
         last, special = (self._vector_of(col) - first for col in (self.vocab - 1, self.target))
         steps = range(0, WARP * THREAD_VECTORS, WARP)
         return first * items - self.lead, [(x * items, (last > x) & (special != x)) for x in steps]
 
     def peeled(self) -> tuple[Int32, Boolean]:
-        """Its column there, and whether it has one."""
+        """This thread's column in the peeled vectors, and whether it has one."""
         which, items = self.thread // self.spec.vector_items, self.spec.vector_items
         last, special = self._vector_of(self.vocab - 1), self._vector_of(self.target)
+        # `which` is 0 for the first vector, 1 for the last, and 2 for the target's.
         vector = last * (which == 1) + special * (which == 2)
         is_new = (which == 0) | ((vector > 0) & ((which == 1) | (vector < last)))
-        col = vector * items + (self.thread & items - 1) - self.lead
+        col = vector * items + (self.thread & (items - 1)) - self.lead
         return col, is_new & (col >= 0) & (col < self.vocab)
 
     def _vector_of(self, col: Int32) -> Int32:
-        return (col + self.lead) >> self.spec.vector_items.bit_length() - 1
+        return (col + self.lead) >> log2(self.spec.vector_items)
 
 
 class _Terms(NamedTuple):
@@ -111,8 +116,11 @@ class _Terms(NamedTuple):
 
 @cute.kernel
 def softmax(spec: Constexpr[SoftmaxSpec], arguments: Arguments) -> None:
+    """Summarises one row, or writes its gradient, or does both."""
     partition = arguments.partition
-    board = Board.allocate(spec.is_clustered, spec.has_total, partition.ctas, partition.warps)
+    reduction = RowReduction.start(
+        spec.is_clustered, spec.has_total, partition.ctas, partition.warps
+    )
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
     row = _find_row(spec, arguments)
@@ -127,13 +135,16 @@ def softmax(spec: Constexpr[SoftmaxSpec], arguments: Arguments) -> None:
             summary = _add_body(
                 summary, row, iteration, _load(row, iteration, arguments), arguments
             )
-    loose, kept = _load_peeled(row, arguments), _load(row, Int32(0), arguments)
+    peeled, kept = _load_peeled(row, arguments), _load(row, Int32(0), arguments)
     if cutlass.const_expr(spec.summarizes):
-        summary = _add_body(_add_peeled(summary, row, loose, arguments), row, 0, kept, arguments)
-        summary = board.agree(summary, Uint32(row.thread) // WARP)
+        summary = _add_body(_add_peeled(summary, row, peeled, arguments), row, 0, kept, arguments)
+        summary = reduction.reduce(summary, Uint32(row.thread) // WARP)
         summary = summary._replace(sum=larger(summary.sum, Float32(SMALLEST_SUM)))
         if row.thread == 0:
-            (_write_loss if spec.differentiates else _write_summary)(summary, row, arguments)
+            if cutlass.const_expr(spec.differentiates):
+                _write_loss(summary, row, arguments)
+            else:
+                _write_summary(summary, row, arguments)
 
     if cutlass.const_expr(spec.differentiates):
         if cutlass.const_expr(spec.summarizes):
@@ -141,12 +152,13 @@ def softmax(spec: Constexpr[SoftmaxSpec], arguments: Arguments) -> None:
         else:
             outputs = [(arguments.gradient, _read_terms(row, arguments))]
         _store(row, Int32(0), kept, outputs, arguments)
-        _store_peeled(row, loose, outputs, arguments)
+        _store_peeled(row, peeled, outputs, arguments)
         for iteration in cutlass.range(1, Int32(partition.iterations), unroll=1):
             _store(row, iteration, _load(row, iteration, arguments), outputs, arguments)
 
 
 def _find_row(spec: SoftmaxSpec, arguments: Arguments) -> _Row:
+    """This thread's row, and its place there."""
     partition = arguments.partition
     cta, cta_threads = Uint32(cute.arch.block_idx()[0]), partition.warps * WARP
     index = Int64(cta // partition.ctas)
@@ -164,19 +176,19 @@ def _prefetch(row: _Row, arguments: Arguments) -> None:
     """Each warp asks L2 for its part of a later row, so that DRAM never waits for a free SM."""
     items, later = row.spec.vector_items, row.index + Int64(arguments.partition.ahead)
     first = (row.thread * THREAD_VECTORS + 1) * items
-    vectors = min((row.vocab - first) >> items.bit_length() - 1, WARP * THREAD_VECTORS)
+    vectors = min((row.vocab - first) >> log2(items), WARP * THREAD_VECTORS)
     if (later < arguments.rows) & (vectors > 0) & (cute.arch.lane_idx() == 0):
         start, pitch = arguments.logits
-        address = start + (later * pitch + first) * row.spec.item_bytes & -VECTOR_BYTES
+        address = (start + (later * pitch + first) * row.spec.item_bytes) & -VECTOR_BYTES
         code = "cp.async.bulk.prefetch.L2.global [$0], $1;"
         ptx.emit(code, address, Int32(vectors * VECTOR_BYTES))
 
 
 @cute.jit
 def _load(row: _Row, iteration: Int32, arguments: Arguments) -> cute.Tensor:
-    """Vectors outside the body are -inf."""
+    """This thread's vectors of one iteration, as words. Those outside the body are -inf."""
     spec, (first, vectors) = row.spec, row.body(iteration)
-    dtype = tma.DTYPES[spec.dtype]
+    dtype = memory.DTYPES[spec.dtype]
     values = cute.make_rmem_tensor((spec.vector_items, THREAD_VECTORS), dtype)
     values.fill(-math.inf)
     for index in cutlass.range_constexpr(THREAD_VECTORS):
@@ -189,6 +201,7 @@ def _load(row: _Row, iteration: Int32, arguments: Arguments) -> cute.Tensor:
 
 
 def _load_peeled(row: _Row, arguments: Arguments) -> Float32:
+    """This thread's peeled logit, or -inf."""
     (col, has_one), spec = row.peeled(), row.spec
     [word] = ptx.load_if(0, Int32(has_one), row.at(arguments.logits, col), spec.item_bytes)
     return either(has_one, floats_in(word, spec.dtype)[0], -math.inf)
@@ -203,6 +216,7 @@ def _vector(words: cute.Tensor, index: int) -> list[Uint32]:
 
 
 def _weight(row: _Row, col: Int32, further: int, is_inside: Boolean, arguments: Arguments) -> Any:
+    """The weight of class `col + further`: 1 where there are none, and 0 outside the row."""
     if not row.spec.has_weights:
         return 1.0
     [word] = ptx.load_if(0, Int32(is_inside), arguments.weights + (Int64(col) + further) * 4, 4)
@@ -212,6 +226,7 @@ def _weight(row: _Row, col: Int32, further: int, is_inside: Boolean, arguments: 
 def _add_body(
     summary: Summary, row: _Row, iteration: Int32, words: cute.Tensor, arguments: Arguments
 ) -> Summary:
+    """The summary, with one iteration's vectors added."""
     spec = row.spec
     packed = functools.partial(ptx.compute, "max", result=Uint32, kind=PACKED_KINDS[spec.dtype])
     largest = functools.reduce(packed, (Uint32(words[i]) for i in range(cute.size(words))))
@@ -222,7 +237,7 @@ def _add_body(
     for vector, (further, is_body) in enumerate(vectors):
         logits = _logits(spec, _vector(words, vector))
         powers += sum(exp(logit - maximum) for logit in logits)
-        if total:
+        if total is not None:
             places = range(further, further + len(logits))
             weights = [_weight(row, first, at, is_body, arguments) for at in places]
             total = total.plus(_total_of(logits, weights, maximum, is_body))
@@ -230,10 +245,11 @@ def _add_body(
 
 
 def _add_peeled(summary: Summary, row: _Row, logit: Float32, arguments: Arguments) -> Summary:
+    """The summary, with this thread's peeled logit added."""
     (col, has_one), none = row.peeled(), Float32(-math.inf)
     other = either(col == row.target, none, logit)
     maximum, powers, _, total = summary.reaching(other)
-    if total:
+    if total is not None:
         weight = _weight(row, col, 0, has_one, arguments)
         total = total.plus(_total_of([logit], [weight], maximum, has_one & (col != row.target)))
     target = either(col == row.target, logit, none)
@@ -243,39 +259,45 @@ def _add_peeled(summary: Summary, row: _Row, logit: Float32, arguments: Argument
 def _total_of(
     logits: list[Float32], weights: list[Any], maximum: Float32, counts: Boolean
 ) -> Total:
+    """The total of these logits if `counts`, or else of none."""
     below = sum((logit - maximum) * weight for logit, weight in zip(logits, weights, strict=True))
     return Total(either(counts, below, 0), either(counts, sum(weights), 0))
 
 
 def _write_summary(summary: Summary, row: _Row, arguments: Arguments) -> None:
-    """The total that is written has the target's logit too, and counts from the row's largest."""
+    """Writes a row's summary. Its total has the target's logit too, and counts from the largest."""
     whole, below = summary.reaching(summary.target), Float32(0)
-    if whole.total:
+    if whole.total is not None:
         has_target = row.target >= 0
         weight = _weight(row, row.target, 0, has_target, arguments)
         below = whole.total.plus(
             _total_of([whole.target], [weight], whole.maximum, has_target)
         ).below
-    address, fields = arguments.results + row.index * 16, (*summary[:2], below, summary.target)
+    address = arguments.results + row.index * 16
+    fields = (summary.maximum, summary.sum, below, summary.target)
     ptx.emit(f"st.global.v4.f32 [$0], {ptx.vector(1, 4)};", address, *fields)
 
 
 def _read_terms(row: _Row, arguments: Arguments) -> _Terms:
+    """The gradient's terms, from an earlier summary and the gradient of that."""
     slopes = (read(arguments.upstream, row.index * 4 + field) for field in (1, 2, 3))
     return _Terms(read(arguments.results, row.index * 4), *slopes)
 
 
 def _read_upstream(row: _Row, arguments: Arguments) -> Float32:
+    """The gradient of this row's loss."""
     is_given = arguments.upstream != 0
     [given] = ptx.load_if(0, Int32(is_given), arguments.upstream + row.index * 4, 4)
     return _counted(row, either(is_given, given.bitcast(Float32), arguments.default_upstream))
 
 
 def _counted(row: _Row, value: Float32) -> Float32:
+    """`value`; but 0 for an ignored row, and NaN for a target out of range."""
     return either(row.is_ignored, 0, either(row.target < 0, math.nan, value))
 
 
 def _write_loss(summary: Summary, row: _Row, arguments: Arguments) -> None:
+    """Writes the loss as a softplus of the odds, so that a small one does not cancel."""
     odds = summary.maximum - summary.target + cute.math.log(summary.sum)  # against the target
     loss = larger(odds, Float32(0)) + cute.math.log1p(cute.math.exp(-cute.math.absf(odds)))
     write(arguments.results, row.index, _counted(row, loss))
@@ -286,18 +308,19 @@ def _loss_terms(
 ) -> list[tuple[Matrix, _Terms]]:
     """Each output, and what it is made of."""
     (maximum, others, target, _), zero = summary, Float32(0)
-    own = exp(OPERATIONS["min"](target - maximum, Float32(_LARGEST_EXPONENT)))
-    each = OPERATIONS["div"](Float32(1), others + own)
-    outputs = [
-        (arguments.gradient, _Terms(maximum, upstream * each, zero, -upstream * others * each)),
-        (arguments.probabilities, _Terms(maximum, each, zero, own * each)),
-    ]
-    return outputs[: 1 + spec.writes_probabilities]
+    own = exp(smaller(target - maximum, Float32(_LARGEST_EXPONENT)))
+    each = divide(Float32(1), others + own)
+    gradient = _Terms(maximum, upstream * each, zero, -upstream * others * each)
+    outputs = [(arguments.gradient, gradient)]
+    if spec.writes_probabilities:
+        outputs.append((arguments.probabilities, _Terms(maximum, each, zero, own * each)))
+    return outputs
 
 
 def _store(
     row: _Row, iteration: Int32, words: cute.Tensor, outputs: Any, arguments: Arguments
 ) -> None:
+    """Writes one iteration's vectors of each output."""
     spec, (first, vectors) = row.spec, row.body(iteration)
     for vector, (further, is_body) in enumerate(vectors):
         # Unpacked afresh, or the compiler would keep the summary's floats, and spill.
@@ -314,7 +337,7 @@ def _store(
 
 @cute.jit
 def _store_peeled(row: _Row, logit: Float32, outputs: Any, arguments: Arguments) -> None:
-    """And the padding."""
+    """Writes this thread's peeled element of each output, and zeros in the padding."""
     col, has_one = row.peeled()
     for index in cutlass.range_constexpr(len(outputs)):
         matrix, terms = outputs[index]
@@ -330,6 +353,7 @@ def _store_peeled(row: _Row, logit: Float32, outputs: Any, arguments: Arguments)
 
 @cute.jit
 def launch(spec: Constexpr[SoftmaxSpec], arguments: Arguments, stream: CUstream) -> None:
+    """Launches a cluster, or a CTA, for each row."""
     partition = arguments.partition
     softmax.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
     softmax(spec, arguments).launch(

@@ -5,6 +5,7 @@ shift, without the bias, which may ban that class.
 """
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 import cutlass
@@ -12,11 +13,9 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int64, Uint32
 
-from hopper_gemm.device import ptx, tma
 from hopper_gemm.device.arguments import typed
-from hopper_gemm.device.elementwise import OPERATIONS, across_lanes, either
-from hopper_gemm.device.memory import read, write
-from hopper_gemm.device.patch import move
+from hopper_gemm.device.elementwise import across_lanes, either, larger
+from hopper_gemm.device.memory import DTYPES, Strided, load_fragment, read, write
 from hopper_gemm.plan.classifier.softmax import (
     HEADROOM,
     LOWEST_SHIFT,
@@ -31,6 +30,8 @@ from hopper_gemm.plan.layout import Layout
 
 
 class Arguments(NamedTuple):
+    """The kernel's addresses, layouts and scalars."""
+
     x: Int64
     x_layout: Layout
     weight: Int64
@@ -47,6 +48,7 @@ class Arguments(NamedTuple):
 
 @cute.kernel
 def target_logits(spec: Constexpr[TargetLogitsSpec], arguments: Arguments) -> None:
+    """A warp multiplies its token by its target's row of the weight."""
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
     token = Uint32(cute.arch.block_idx()[0]) * TOKEN_WARPS + Uint32(cute.arch.warp_idx())
@@ -54,19 +56,17 @@ def target_logits(spec: Constexpr[TargetLogitsSpec], arguments: Arguments) -> No
     if token < arguments.x_layout.rows:
         target = read(arguments.targets, token, Int64)
         has_target = (target >= 0) & (target < arguments.weight_layout.rows)
-        row = Uint32(target) * has_target
-        logit = across_lanes(OPERATIONS["add"], _dot(spec, arguments, token, row))
+        row = Uint32(target) * has_target  # or else class 0
+        logit = across_lanes(operator.add, _dot(spec, arguments, token, row))
         if has_target & (arguments.bias != 0):
-            logit += read(arguments.bias, row, tma.DTYPES[spec.dtype]).to(Float32)
+            logit += read(arguments.bias, row, DTYPES[spec.dtype]).to(Float32)
         if arguments.cap != 0:
             logit = arguments.cap * cute.math.tanh(logit / arguments.cap)
         logit *= arguments.scale
         if lane == 0:
             write(arguments.logits, token, either(has_target, logit, -math.inf))
-            shift = ptx.compute(
-                "max", logit + either(has_target, HEADROOM, 0), Float32(LOWEST_SHIFT)
-            )
-            write(arguments.shifts, token, shift)
+            shift = logit + either(has_target, HEADROOM, 0)
+            write(arguments.shifts, token, larger(shift, Float32(LOWEST_SHIFT), skip_nan=True))
             write(arguments.columns, token, either(has_target, Float32(row), -1))
         if (token == 0) & (lane < 2):
             write(arguments.flags, lane, Float32(1 - lane))
@@ -76,16 +76,18 @@ def target_logits(spec: Constexpr[TargetLogitsSpec], arguments: Arguments) -> No
 def _dot(
     spec: Constexpr[TargetLogitsSpec], arguments: Arguments, token: Uint32, row: Uint32
 ) -> Float32:
-    """This lane's part."""
+    """This lane's part of the dot product of a token and a row of the weight."""
     items = VECTOR_BYTES // ITEM_BYTES[spec.dtype]
     first = Uint32(cute.arch.lane_idx()) * items
+    tokens = Strided(arguments.x, arguments.x_layout)
+    weight = Strided(arguments.weight, arguments.weight_layout)
     total = Float32(0)
     for col in cutlass.range(first, arguments.x_layout.cols, WARP * items, unroll=4):
-        x, w = (cute.make_rmem_tensor(items, tma.DTYPES[spec.dtype]) for _ in range(2))
+        x, w = (cute.make_rmem_tensor(items, DTYPES[spec.dtype]) for _ in range(2))
         x.fill(0)
         w.fill(0)
-        move(x, arguments.x, arguments.x_layout, (token, col), 1, spec.is_aligned, True)
-        move(w, arguments.weight, arguments.weight_layout, (row, col), 1, spec.is_aligned, True)
+        load_fragment(x, tokens, (token, col), spec.is_aligned)
+        load_fragment(w, weight, (row, col), spec.is_aligned)
         for index in cutlass.range_constexpr(items):
             total += x[index].to(Float32) * w[index].to(Float32)
     return total
@@ -93,6 +95,7 @@ def _dot(
 
 @cute.jit
 def launch(spec: Constexpr[TargetLogitsSpec], arguments: Arguments, stream: CUstream) -> None:
+    """Launches a warp for each token."""
     target_logits.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
     target_logits(spec, arguments).launch(
         grid=(ceil_div(arguments.x_layout.rows, TOKEN_WARPS), 1, 1),

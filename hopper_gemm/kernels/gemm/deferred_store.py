@@ -1,72 +1,71 @@
-"""A finished tile that waits in registers, rounded, while the next one is multiplied.
+"""The deferred store: a finished tile waits in registers, rounded, while the next is multiplied.
 
 Storing it at once would idle the tensor cores until TMA had read half of it. Instead each of the
-next K steps sends one chunk on its way. Registers cannot be indexed at run time, so the chunks form
-a queue that moves up.
+next K steps sends one subtile on its way. Registers cannot be indexed at run time, so the subtiles
+form a queue that moves up.
 """
 
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64
 
-from hopper_gemm.device import tile_store as buffer
-from hopper_gemm.kernels.gemm.fragment import Chunk
-from hopper_gemm.plan.gemm.spec import GemmSpec
+from hopper_gemm.device.tile_store import TileStore
+from hopper_gemm.kernels.gemm.fragment import Fragment
 from hopper_gemm.plan.hardware import WARP
 
 
 @dataclass(frozen=True)
-class Backlog:
-    """One warp's chunks, side by side in one slab. Tensors can change within traced loops."""
+class DeferredStore:
+    """One warp's subtiles, side by side in one slab. Tensors can change within traced loops."""
 
-    spec: Constexpr[GemmSpec]
+    store: TileStore
     tensor_map: Int64
-    buffers: Int32
-    words: cute.Tensor  # a column for each chunk
-    corner: cute.Tensor  # of the chunk at the head
-    count: cute.Tensor  # of the chunks that still wait
+    words: cute.Tensor  # a column for each subtile
+    corner: cute.Tensor  # of the subtile at the head
+    count: cute.Tensor  # of the subtiles that still wait
 
     @staticmethod
-    def allocate(spec: GemmSpec, tensor_map: Int64, buffers: Int32) -> "Backlog":
-        words = cute.make_rmem_tensor((spec.chunk_bytes // WARP // 4, spec.chunks), Int32)
+    def allocate(store: TileStore, tensor_map: Int64, subtiles: int) -> "DeferredStore":
+        """An empty queue, with room for so many subtiles of 16-bit values."""
+        words = cute.make_rmem_tensor((store.subtile.bytes // WARP // 4, subtiles), Int32)
         corner, count = cute.make_rmem_tensor(4, Int32), cute.make_rmem_tensor(1, Int32)
-        backlog = Backlog(spec, tensor_map, buffers, words, corner, count)
-        backlog.clear()
-        return backlog
+        deferred = DeferredStore(store, tensor_map, words, corner, count)
+        deferred.clear()
+        return deferred
 
     def clear(self) -> None:
-        """Overwriting the words tells the compiler that their registers were free until now."""
+        """Empties the queue. Overwriting the words tells the compiler that they were free."""
         for registers in (self.words, self.corner, self.count):
             registers.fill(0)
 
-    def put(self, index: int, chunk: Chunk, values: list[Float32]) -> None:
-        """Takes a tile's chunks in order, once the last tile's have all been sent."""
-        self.words[None, index].store(buffer.rounded(self.spec, values).load())
+    def put(self, index: int, fragment: Fragment, values: list[Float32]) -> None:
+        """Takes a tile's subtiles in order, once the last tile's have all been sent."""
+        self.words[None, index].store(self.store.rounded(values).load())
         self.count[0] = index + 1
         if index == 0:
-            for axis, place in enumerate(chunk.corner):
+            for axis, place in enumerate(fragment.corner):
                 self.corner[axis] = Int32(place)
 
     @cute.jit
     def advance(self) -> None:
+        """Stores one subtile, if any waits."""
         if self.count[0] > 0:
             self._send_head()
 
     @cute.jit
     def flush(self) -> None:
+        """Stores all that wait."""
         while self.count[0] > 0:
             self._send_head()
 
     def _send_head(self) -> None:
-        spec = self.spec
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
-        cute.arch.sync_warp()
-        buffer.write_words(spec, self.words[None, 0], self.buffers)
-        buffer.store_by_tma(
-            spec, [self.tensor_map], [self.corner[i] for i in range(4)], [self.buffers]
-        )
-        for index in range(1, spec.chunks):
+        """Stores the first subtile, and moves the others up."""
+        store, buffer = self.store, self.store.address
+        store.wait_for_buffers()
+        store.write_rounded(self.words[None, 0], buffer)
+        store.store_by_tma([buffer], [self.tensor_map], [self.corner[i] for i in range(4)])
+        for index in range(1, self.words.shape[1]):
             self.words[None, index - 1].store(self.words[None, index].load())
-        self.corner[0] += spec.chunk_cols
+        self.corner[0] += store.subtile.cols
         self.count[0] -= 1

@@ -1,6 +1,6 @@
-"""From a warp's accumulators, through the epilogue and shared memory, to the outputs.
+"""From a warp's accumulators, through the epilogue's program, to the outputs.
 
-Each warp buffers and stores its own 16 rows, so warps wait for one another only for an absmax.
+Each warp finishes its own 16 rows of each slab, so warps wait for one another only for an absmax.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,174 +10,156 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
-from hopper_gemm.device import elementwise, float8, ptx, tma
+from hopper_gemm.device import ptx, tma
+from hopper_gemm.device.elementwise import larger
 from hopper_gemm.device.memory import Strided
-from hopper_gemm.device.tile_store import store_by_thread, store_by_tma, write
-from hopper_gemm.kernels.gemm.absmax import Exchange
-from hopper_gemm.kernels.gemm.deferred_store import Backlog
-from hopper_gemm.kernels.gemm.fragment import Chunk, Words, unpack
-from hopper_gemm.kernels.gemm.reductions import Totals
+from hopper_gemm.device.tile_store import TileStore
+from hopper_gemm.kernels.float8 import scaling
+from hopper_gemm.kernels.gemm import operations
+from hopper_gemm.kernels.gemm.absmax import BlockAbsmax
+from hopper_gemm.kernels.gemm.deferred_store import DeferredStore
+from hopper_gemm.kernels.gemm.fragment import Fragment, Words, unpack
+from hopper_gemm.kernels.gemm.reductions import Reduction
 from hopper_gemm.plan.gemm.schedule import Tile
 from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.hardware import WGMMA_ROWS
 from hopper_gemm.plan.program import DISCARD
 
-_FEW_SUMS = 144  # a thread that holds no more has registers for a second chunk's inputs
+_FEW_SUMS = 144  # a thread that holds no more has registers for a second subtile's inputs
 
 
 class EpilogueArguments(NamedTuple):
+    """What the epilogue reads and writes."""
+
     inputs: Sequence[Strided]
     scalars: Sequence[Float32]
     matrices: Sequence[Strided]  # the result, then any other outputs of its shape
     partials: Sequence[Strided]  # of each reduction
 
     def condition(self) -> Boolean:
-        """Of a conditional program."""
+        """Whether a conditional program runs: its last input is not zero."""
         [word] = ptx.load_if(0, Int32(1), self.inputs[-1].address, 4)
         return cute.arch.make_warp_uniform(Int32(word)) != 0
 
 
 @dataclass(frozen=True)
-class Output:
-    """One warp's way out."""
+class WarpEpilogue:
+    """One consumer warp's part of the epilogue, for all of its tiles."""
 
     spec: Constexpr[GemmSpec]
     arguments: EpilogueArguments
     maps: Sequence[Int64]  # the addresses of the matrices' tensor maps
-    buffers: Int32  # this warp's, in shared memory
+    store: TileStore
     first_row: Int32  # this warp's, within a tile
-    exchange: Exchange | None
-    backlog: Backlog | None
+    block_absmax: BlockAbsmax | None
+    deferred: DeferredStore | None
 
     @staticmethod
-    def open(
+    def of(
         spec: GemmSpec,
         arguments: EpilogueArguments,
-        maps: tma.Maps,
-        buffers: Int32,
+        maps: Sequence[tma.TensorMap],
+        store: TileStore,
         first_row: Int32,
-        exchange: Exchange | None,
-    ) -> "Output":
-        addresses = list(map(tma.address_of, maps.matrices))
-        backlog = Backlog.allocate(spec, addresses[0], buffers) if spec.defers_store else None
-        return Output(spec, arguments, addresses, buffers, first_row, exchange, backlog)
+        block_absmax: BlockAbsmax | None,
+    ) -> "WarpEpilogue":
+        addresses, deferred = list(map(tma.address_of, maps)), None
+        if spec.defers_store:
+            deferred = DeferredStore.allocate(store, addresses[0], spec.subtiles)
+        return WarpEpilogue(spec, arguments, addresses, store, first_row, block_absmax, deferred)
 
     def is_needed(self, tile: Tile) -> Boolean:
-        """False for rows outside the matrix, unless other warps wait for their absmax."""
-        if self.exchange:
+        """Whether this warp has rows inside the matrix, or other warps wait for its absmax."""
+        if self.block_absmax is not None:
             return Boolean(True)
-        first, bounds = self._chunk(tile, 0), self.arguments.matrices[0].layout
+        first, bounds = self._fragment(tile, 0), self.arguments.matrices[0].layout
         return (first.top < bounds.rows) & (first.left < bounds.cols)
 
     def prefetch(self, tile: Tile, matrices: bool) -> None:
         """Asks for this warp's part of the inputs that are matrices, or of the others.
 
-        A chunk waits for its loads, and with DRAM's latency those waits outlast a mainloop.
+        A subtile waits for its loads, and with DRAM's latency those waits outlast a mainloop.
         """
         spec = self.spec
         for form, source in zip(spec.epilogue.inputs, self.arguments.inputs, strict=True):
-            if (form.by_row and form.by_col) == matrices:
+            if form.is_matrix == matrices:
                 for slab in range(spec.slabs):
-                    first = self._chunk(tile, slab * spec.row_chunks)
+                    first = self._fragment(tile, slab * spec.row_subtiles)
                     first.prefetch(form, source, spec.out_cols, "L2" if matrices else "L1")
 
-    def store(self, tile: Tile, item: Uint32, acc: cute.Tensor) -> None:
-        """Runs the epilogue, and sends its results on their way, or else into the backlog."""
+    def run(self, tile: Tile, work_index: Uint32, acc: cute.Tensor) -> None:
+        """Runs the program on a finished tile, and stores its results or defers that."""
         spec, program = self.spec, self.spec.epilogue.program
         self.prefetch(tile, matrices=True)
-        chunks = [self._chunk(tile, index) for index in range(spec.chunks)]
-        evaluated = self._evaluate_each(chunks, acc)
-        if program.block:
-            results = [values[program.matrices[0]] for values in evaluated]
-            for index, values in enumerate(self._scaled(chunks, results, item)):
-                self._send(index, chunks[index], [values])
+        fragments = [self._fragment(tile, index) for index in range(spec.subtiles)]
+        evaluated = self._evaluate_each(fragments, acc)
+        if program.block is not None:
+            results = [nodes[program.matrices[0]] for nodes in evaluated]
+            for index, values in enumerate(self._scaled(fragments, results, work_index)):
+                self._send(index, fragments[index], [values])
             return
         targets = zip(program.reductions, self.arguments.partials, strict=True)
         reductions = [
-            (node, Totals(kind, spec.epilogue.keeps_rows(kind), partials))
+            (node, Reduction(kind, spec.epilogue.keeps_rows(kind), partials))
             for (node, kind), partials in targets
         ]
-        for index, (chunk, nodes) in enumerate(zip(chunks, evaluated, strict=True)):
+        for index, (fragment, nodes) in enumerate(zip(fragments, evaluated, strict=True)):
             if program.delivery != DISCARD:
-                self._send(index, chunk, [nodes[node] for node in program.matrices])
-            ends_rows = (index + 1) % spec.row_chunks == 0
-            for node, totals in reductions:
-                totals.add(chunk, nodes[node], ends_rows)
+                self._send(index, fragment, [nodes[node] for node in program.matrices])
+            ends_rows = (index + 1) % spec.row_subtiles == 0
+            for node, reduction in reductions:
+                reduction.add(fragment, nodes[node], ends_rows)
 
     def skip(self) -> None:
-        """In place of `store`. The backlog is empty already, and this only frees its registers."""
-        if self.backlog:
-            self.backlog.clear()
+        """Takes the place of `run`. No store waits by now, so this only frees its registers."""
+        if self.deferred is not None:
+            self.deferred.clear()
 
     def finish(self) -> None:
         """Stores what still waits, and keeps shared memory alive until TMA has read it."""
-        if self.backlog:
-            self.backlog.flush()
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        if self.deferred is not None:
+            self.deferred.flush()
+        self.store.drain()
 
-    def _chunk(self, tile: Tile, index: int) -> Chunk:
+    def _fragment(self, tile: Tile, index: int) -> Fragment:
+        """This lane's part of the warp's subtile `index`. They run along each slab, in order."""
         spec = self.spec
-        slab, across = divmod(index, spec.row_chunks)
+        slab, across = divmod(index, spec.row_subtiles)
         top = tile.row * spec.tile_m + self.first_row + slab * WGMMA_ROWS
-        left = tile.col * spec.out_cols + across * spec.chunk_cols
-        return Chunk(tile, top, left, spec.chunk_cols, self.arguments.matrices[0].layout)
+        left = tile.col * spec.out_cols + across * spec.subtile.cols
+        return Fragment(tile, top, left, spec.subtile.cols, self.arguments.matrices[0].layout)
 
     def _evaluate_each(
-        self, chunks: list[Chunk], acc: cute.Tensor
+        self, fragments: list[Fragment], acc: cute.Tensor
     ) -> Iterator[list[list[Float32]]]:
-        spec = self.spec
+        """Yields `_evaluate` of each subtile. Where registers allow, loads run a subtile ahead."""
         requested: list[list[Words]] = []
-        for index, chunk in enumerate(chunks):
-            # Loads run a chunk ahead where they can.
-            has_room = (spec.slabs * spec.tile_n // 2) - index * len(chunk.places) <= _FEW_SUMS
-            for ahead in range(len(requested), min(index + 1 + has_room, len(chunks))):
-                # What is the same all along a row is loaded once.
-                starts_rows = ahead % spec.row_chunks == 0
-                pairs = enumerate(zip(spec.epilogue.inputs, self.arguments.inputs, strict=True))
-                requested.append(
-                    [
-                        chunks[ahead].request(form, source)
-                        if form.by_col or starts_rows
-                        else requested[-1][which]
-                        for which, (form, source) in pairs
-                    ]
-                )
-            yield self._evaluate(acc, index, chunk, requested[index])
+        for index, fragment in enumerate(fragments):
+            live_sums = self.spec.slabs * self.spec.tile_n // 2 - index * len(fragment.places)
+            last = index + 1 if live_sums <= _FEW_SUMS else index
+            for ahead in fragments[len(requested) : last + 1]:
+                starts_rows = len(requested) % self.spec.row_subtiles == 0
+                requested.append(self._request(ahead, None if starts_rows else requested[-1]))
+            yield self._evaluate(acc, index, fragment, requested[index])
 
-    def _scaled(
-        self, chunks: list[Chunk], results: list[list[Float32]], item: Uint32
-    ) -> Iterator[list[Float32]]:
-        """Writes each block's scale, and yields each chunk's values, divided by theirs."""
-        block = self.spec.epilogue.program.block
-        assert block
-        count = block[1] // self.spec.chunk_cols
-        for first in range(0, len(chunks), count):
-            group = list(zip(chunks, results, strict=True))[first:][:count]
-            maxima = [
-                float8.absmax(x) for x in zip(*(c.row_absmax(v) for c, v in group), strict=True)
-            ]
-            if self.exchange:
-                maxima = [self.exchange.agree(float8.larger(*maxima), item)]
+    def _request(self, fragment: Fragment, to_the_left: list[Words] | None) -> list[Words]:
+        """Starts a subtile's loads of each input. What is the same along a row is loaded once."""
+        words = []
+        for index, form in enumerate(self.spec.epilogue.inputs):
+            if form.by_col or to_the_left is None:
+                words.append(fragment.request(form, self.arguments.inputs[index]))
             else:
-                maxima = [float8.largest_of_lanes(largest, (1, 2)) for largest in maxima]
-            scales, factors = zip(
-                *(float8.scale_for(x, self.spec.out_dtype) for x in maxima), strict=True
-            )
-            chunks[first].write_scales(scales, block, self.arguments.partials[0])
-            for chunk, values in group:
-                yield [
-                    value * factors[-1 if row else 0]
-                    for (row, _), value in zip(chunk.places, values, strict=True)
-                ]
+                words.append(to_the_left[index])
+        return words
 
     def _evaluate(
-        self, acc: cute.Tensor, index: int, chunk: Chunk, words: list[Words]
+        self, acc: cute.Tensor, index: int, fragment: Fragment, words: list[Words]
     ) -> list[list[Float32]]:
-        """The values of each of the program's nodes."""
+        """For each of the program's nodes, its values in one fragment."""
         spec, forms = self.spec, self.spec.epilogue.inputs
-        slab, across = divmod(index, spec.row_chunks)
+        slab, across = divmod(index, spec.row_subtiles)
         elements = []
-        for value, place in enumerate(chunk.places, start=across * len(chunk.places)):
+        for value, place in enumerate(fragment.places, start=across * len(fragment.places)):
             leaves = {
                 # A gated tile has its gates in its left half, so a lane holds both of each pair.
                 "product": [
@@ -187,25 +169,48 @@ class Output:
                 "scalar": self.arguments.scalars,
             }
             if spec.epilogue.program.reads_columns:
-                leaves["column"] = [chunk.index(place, 0 if spec.epilogue.is_transposed else 1)]
-            elements.append(elementwise.evaluate(spec.epilogue.program.nodes, leaves))
+                leaves["column"] = [fragment.index(place, 0 if spec.epilogue.is_transposed else 1)]
+            elements.append(operations.evaluate(spec.epilogue.program.nodes, leaves))
         return [list(values) for values in zip(*elements, strict=True)]
 
-    def _send(self, index: int, chunk: Chunk, matrices: list[list[Float32]]) -> None:
-        spec = self.spec
-        if self.backlog:
-            self.backlog.put(index, chunk, *matrices)
+    def _scaled(
+        self, fragments: list[Fragment], results: list[list[Float32]], work_index: Uint32
+    ) -> Iterator[list[Float32]]:
+        """Writes each FP8 block's scale, and yields each fragment's values, divided by theirs."""
+        block = self.spec.epilogue.program.block
+        assert block is not None
+        count = block[1] // self.spec.subtile.cols
+        for first in range(0, len(fragments), count):
+            group = list(zip(fragments, results, strict=True))[first : first + count]
+            maxima = self._absmax(group, work_index)
+            scales, factors = zip(
+                *(scaling.scale_for(x, self.spec.out_dtype) for x in maxima), strict=True
+            )
+            fragments[first].write_scales(scales, block, self.arguments.partials[0])
+            of_upper, of_lower = factors[0], factors[-1]
+            for fragment, values in group:
+                yield [
+                    value * (of_upper if row == 0 else of_lower)
+                    for (row, _), value in zip(fragment.places, values, strict=True)
+                ]
+
+    def _absmax(
+        self, group: list[tuple[Fragment, list[Float32]]], work_index: Uint32
+    ) -> list[Float32]:
+        """The absmax of each of a lane's two rows over these subtiles; or one, of a tall block."""
+        of_subtiles = [fragment.row_absmax(values) for fragment, values in group]
+        upper, lower = map(scaling.absmax, zip(*of_subtiles, strict=True))
+        if self.block_absmax is not None:
+            return [self.block_absmax.reduce(larger(upper, lower, skip_nan=True), work_index)]
+        return [scaling.absmax_of_lanes(own, (1, 2)) for own in (upper, lower)]
+
+    def _send(self, index: int, fragment: Fragment, matrices: list[list[Float32]]) -> None:
+        """Sends one subtile of each output matrix on its way."""
+        if self.deferred is not None:
+            self.deferred.put(index, fragment, *matrices)
             return
-        if index == 0 or index >= spec.chunk_buffers:
-            cute.arch.cp_async_bulk_wait_group(spec.chunk_buffers - 1 if index else 0, read=True)
-            cute.arch.sync_warp()
-        first = index % spec.chunk_buffers * len(matrices)
-        buffers = [self.buffers + (first + n) * spec.chunk_bytes for n in range(len(matrices))]
-        for values, buffer in zip(matrices, buffers, strict=True):
-            write(spec, values, buffer)
-        if spec.tma_store:
-            store_by_tma(spec, self.maps, chunk.corner, buffers)
+        buffers = self.store.stage(index, matrices)
+        if self.spec.tma_store:
+            self.store.store_by_tma(buffers, self.maps, fragment.corner)
         else:
-            cute.arch.sync_warp()
-            for matrix, buffer in zip(self.arguments.matrices, buffers, strict=True):
-                store_by_thread(spec, buffer, matrix, chunk.tile, chunk.top, chunk.left)
+            self.store.store_by_threads(buffers, self.arguments.matrices, fragment.corner)

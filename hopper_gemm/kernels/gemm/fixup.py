@@ -20,6 +20,8 @@ _QUAD = 4  # floats in a 16-byte access
 
 
 class Workspace(NamedTuple):
+    """The addresses of Stream-K's memory."""
+
     partials: Int64  # zeros for the atomic reduction, anything for the ordered one
     counters: Int64  # zeros, before and after
 
@@ -47,7 +49,7 @@ def gather(
                 kept = Uint32(0)
                 cute.autovec_copy(_slot(spec, workspace, fixup.first_slot, warp, quads), quads)
             for other in cutlass.range(fixup.splits - 1, unroll=1):
-                split = other + (other >= kept)
+                split = other + (other >= kept)  # every split but the kept one
                 slot = fixup.first_slot + split * fixup.slot_stride
                 _add(_slot(spec, workspace, slot, warp, quads), quads)
     return is_last
@@ -67,6 +69,7 @@ def _slot(
 
 @cute.jit
 def _arrive(workspace: Workspace, fixup: Fixup, warp: Int32) -> Boolean:
+    """Counts this warp's split, and returns whether it was the last."""
     address = workspace.counters + Int64(fixup.counter * MAX_TILE_WARPS + warp) * 4
     counter = cute.make_ptr(Uint32, address, AddressSpace.gmem, assumed_align=4)
     # The warp's barriers extend lane 0's release and acquire to the other lanes.
@@ -82,11 +85,13 @@ def _arrive(workspace: Workspace, fixup: Fixup, warp: Int32) -> Boolean:
 
 
 def _add(split: cute.Tensor, quads: cute.Tensor) -> None:
+    """Adds a split from the workspace to the sums in registers."""
     for index in range(quads.shape[1]):
         quads[None, index].store(quads[None, index].load() + split[None, index].load())
 
 
 def _add_atomically(quads: cute.Tensor, total: cute.Tensor) -> None:
+    """Adds the sums in registers to a tile's total in the workspace."""
     for index in range(quads.shape[1]):
         ptx.emit(
             f"red.global.add.v4.f32 [$0], {ptx.vector(1, _QUAD)};",

@@ -7,21 +7,20 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int64
 
-from hopper_gemm.device import tma
 from hopper_gemm.device.arguments import typed
+from hopper_gemm.device.loader import operand_map
 from hopper_gemm.device.memory import Strided
+from hopper_gemm.device.tile_store import output_map
 from hopper_gemm.kernels.gemm.epilogue import EpilogueArguments
 from hopper_gemm.kernels.gemm.fixup import Workspace
 from hopper_gemm.kernels.gemm.kernel import gemm
+from hopper_gemm.kernels.gemm.pipeline import Maps
 from hopper_gemm.kernels.gemm.scales import Scales
-from hopper_gemm.plan.dtypes import ITEM_BYTES
 from hopper_gemm.plan.gemm.addresses import Addresses, address_count
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
 from hopper_gemm.plan.gemm.spec import GemmArguments, GemmSpec, PackedScales
-from hopper_gemm.plan.hardware import TMA_ALIGNMENT, WARP_ROWS
-from hopper_gemm.plan.integers import round_up, select
+from hopper_gemm.plan.integers import select
 from hopper_gemm.plan.layout import Layout
-from hopper_gemm.plan.tiles import OperandTile
 
 
 @cute.jit
@@ -30,12 +29,12 @@ def launch(spec: Constexpr[GemmSpec], arguments: GemmArguments, *of_call: Any) -
     gemm.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
     schedule, stream = arguments.schedule, of_call[-1]
     a, b_parts, scales, epilogue, workspace = bind(spec, arguments, of_call[:-1])
-    out_maps = _out_maps(spec, epilogue.matrices)
+    out_maps = [output_map(x, spec.subtile) for x in epilogue.matrices] if spec.tma_store else []
     for index in cutlass.range(arguments.launches):
         own = _either(index == 0, arguments.first, arguments.second)
-        maps = tma.Maps(
-            _operand_map(a, spec.a, own.a_lines),
-            [_operand_map(part, spec.b, own.b_lines) for part in b_parts],
+        maps = Maps(
+            operand_map(a, spec.a, own.a_lines),
+            [operand_map(part, spec.b, own.b_lines) for part in b_parts],
             out_maps,
         )
         gemm(spec, maps, scales, epilogue, workspace, schedule, own).launch(
@@ -94,24 +93,5 @@ def bind(
 
 
 def _either(is_first: Boolean, first: Launch, second: Launch) -> Launch:
+    """One of two launches, chosen at run time, so that the kernel is traced only once."""
     return Launch(*(select(is_first, *pair) for pair in zip(first, second, strict=True)))
-
-
-def _operand_map(operand: Strided, tile: OperandTile, lines: int) -> tma.TensorMap:
-    row_major = operand.layout if tile.k_major else operand.layout.transposed()
-    return tma.tensor_map(operand.address, tile.dtype, row_major, lines, tile.span)
-
-
-def _out_maps(spec: GemmSpec, matrices: Sequence[Strided]) -> list[tma.TensorMap]:
-    unit = TMA_ALIGNMENT // ITEM_BYTES[spec.out_dtype]  # rows that end within one may be padded
-    return [
-        tma.tensor_map(
-            address,
-            spec.out_dtype,
-            layout._replace(cols=round_up(layout.cols, unit)),
-            WARP_ROWS,
-            spec.chunk_span,
-        )
-        for address, layout in matrices
-        if spec.tma_store
-    ]

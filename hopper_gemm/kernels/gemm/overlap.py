@@ -18,7 +18,10 @@ _IDLE_WARP = 1  # of the producer's warpgroup, so that a fence holds up no load
 
 @cute.jit
 def inherit(launch: Launch, warp: Int32) -> None:
-    """The second launch's side. A barrier of the whole CTA must follow, before any global read."""
+    """Lets the second launch of a pair see all that the first has waited for.
+
+    A barrier of the whole CTA must follow, before any global read.
+    """
     if (launch.first_worker > 0) & (warp == _IDLE_WARP):
         ptx.emit("fence.sc.gpu;")
         ptx.emit("fence.proxy.async.global;")  # TMA reads through another proxy
@@ -36,5 +39,5 @@ def wait_for_inputs(launch: Launch, warp: Int32) -> None:
 
 
 def outlast_partner() -> None:
-    """Later work waits only for the second launch of a pair, which must therefore end last."""
+    """Waits for the launch ahead. Later work waits only for a pair's second, so that ends last."""
     cute.arch.griddepcontrol_wait()

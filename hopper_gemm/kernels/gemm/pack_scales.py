@@ -13,6 +13,7 @@ from hopper_gemm.plan.gemm.scales import THREADS, PackSpec, Source
 
 @cute.kernel
 def pack_scales(sources: Any, addresses: Any, target: Int64) -> None:
+    """A thread copies one scale of each source."""
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
     index = Uint32(cute.arch.block_idx()[0]) * THREADS + Uint32(cute.arch.thread_idx()[0])
@@ -43,6 +44,7 @@ def launch(
     target: Int64,
     stream: CUstream,
 ) -> None:
+    """Packs the scales at `addresses`, one for each of `sources`, into `target`."""
     pack_scales.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
     pack_scales(sources, addresses, target).launch(
         grid=(ctas, 1, 1), block=(THREADS, 1, 1), use_pdl=True, stream=stream

@@ -6,22 +6,29 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import AddressSpace, Float32, Int32, Int64, Uint32
 
-from hopper_gemm.device import ptx
+from hopper_gemm.device import ptx, wgmma
 from hopper_gemm.plan.gemm.schedule import Tile
 from hopper_gemm.plan.gemm.spec import GemmSpec, PackedScales
 from hopper_gemm.plan.hardware import WARP, WARP_ROWS, WARPGROUP, WGMMA_ROWS
 
+# Raw PTX, since the DSL's bulk copy takes tensors and an atom, where this has two addresses.
 _COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
 
 
 class Scales(NamedTuple):
+    """The packed block scales of a call, in global memory."""
+
     address: Int64
     operands: Sequence[PackedScales]  # empty where there are none
 
 
 def load(spec: GemmSpec, scales: Scales, tile: Tile, k: Uint32, stage: Int32, full: Int32) -> None:
     """Starts the copies of the tile's two records."""
-    for packed, index, count in zip(scales.operands, tile, spec.scale_counts, strict=False):
+    if not spec.scale_runs:
+        return
+    for packed, index, count in zip(
+        scales.operands, (tile.row, tile.col), spec.scale_counts, strict=True
+    ):
         first = packed.first + index * count + (k >> packed.depth_shift) * packed.pitch
         ptx.emit(_COPY, stage, scales.address + Int64(first) * 4, Int32(4 * count), full)
         stage += 4 * count
@@ -35,9 +42,9 @@ def read(spec: GemmSpec, stage: Int32, first_row: Int32) -> list[Float32]:
     thread = Uint32(cute.arch.thread_idx()[0]) % WARPGROUP
     first = Uint32(first_row) + thread // WARP * WARP_ROWS + thread % WARP // 4
     of_rows, of_cols = _floats(stage, spec.scale_counts[0]), _of_columns(spec, stage)
-    downs = [
-        slab * WGMMA_ROWS + down * (rows == 1) for slab in range(spec.slabs) for down in (0, 8)
-    ]
+    # Where a run of rows has one scale, a lane's two rows lie in the same run.
+    two_rows = (0, 8) if rows == 1 else (0, 0)
+    downs = [slab * WGMMA_ROWS + down for slab in range(spec.slabs) for down in two_rows]
     # Single columns would not fit in registers, so `factors` reads theirs.
     runs = spec.tile_n // cols if cols > 1 else 0
     own = [of_rows[(first + down) // rows] for down in downs]
@@ -52,13 +59,12 @@ def factors(
     of_cols = own[2 * spec.slabs :]
     if cols == 1:  # from this lane's first column on
         of_cols = _of_columns(spec, stage + (cute.arch.lane_idx() & 3) * 8)
-    return [
-        own[2 * slab + i // 2 % 2] * of_cols[(first_col + 8 * (i // 4) + i % 2) // cols]
-        for i in range(spec.promoted_cols // 2)
-    ]
+    places = map(wgmma.value_coord, range(spec.promoted_cols // 2))
+    return [own[2 * slab + row // 8] * of_cols[(first_col + col) // cols] for row, col in places]
 
 
 def _of_columns(spec: GemmSpec, stage: Int32) -> cute.Tensor:
+    """B's scales in a stage, which follow A's."""
     return _floats(stage + 4 * spec.scale_counts[0], spec.scale_counts[1])
 
 

@@ -28,8 +28,8 @@ def split_terms(values: cute.Tensor, operand: str) -> list[cute.Tensor]:
         is_finite = magnitude < _INFINITY
         # Dropping bits must turn neither a NaN into Inf, nor a subnormal into zero (Inf * 0).
         is_sticky = (magnitude > _INFINITY) | ((magnitude > 0) & (magnitude >> _DROPPED_BITS == 0))
-        terms["lead"][index] = _upper_half(bits | Uint32(is_sticky) << _DROPPED_BITS)
-        rest = (bits * is_finite).bitcast(Float32)
+        terms["lead"][index] = _upper_half(bits | (Uint32(is_sticky) << _DROPPED_BITS))
+        rest = (bits * is_finite).bitcast(Float32)  # zero for Inf and NaN
         for name in ("high", "middle", "low"):
             terms[name][index] = _upper_half(rest.bitcast(Uint32))
             rest -= terms[name][index].to(Float32)

@@ -98,7 +98,9 @@ class Model:
         clocks = spec.tile_m * spec.tile_n * line / _TENSOR_BYTES_PER_CLOCK
         shares_sm = 2 * spec.smem_bytes < SMEM_BYTES
         busy = self._maximum(clocks / rates.clock, smem / rates.smem_bandwidth, 0)
-        if spec.promotes_every_step and spec.team == 1:  # no other consumer hides its additions
+        if (
+            spec.promotes_every_step and spec.consumers_per_tile == 1
+        ):  # no other consumer hides its additions
             busy += (_WGMMA_LATENCY + spec.tile_n / 2) / rates.clock
         self._step = rates.step + self._maximum(
             busy * (rates.crowding if shares_sm else 1),
@@ -107,13 +109,13 @@ class Model:
         )
         self._fill = line / rates.fill_bandwidth
         self._store = spec.tile_m * spec.tile_n * out_bytes / rates.store_bandwidth
-        self._store *= (128 / spec.chunk_span) ** 0.5 if spec.tma_store else rates.thread_store
+        self._store *= (128 / spec.subtile.span) ** 0.5 if spec.tma_store else rates.thread_store
         hidden = self._store * rates.deferred_store * spec.defers_store
         # An epilogue's arithmetic takes an SM's 128 lanes, and its matrices come from DRAM.
         operations = sum(node[0] not in LEAVES for node in program.nodes) + len(program.reductions)
         instructions = operations / spec.b.parts
         self._store += spec.tile_m * spec.tile_n * instructions / 128 / rates.clock
-        self._store += spec.chunks * rates.load_latency / 2 * (spec.epilogue.matrix_inputs > 0)
+        self._store += spec.subtiles * rates.load_latency / 2 * (spec.epilogue.matrix_inputs > 0)
         self._pause = self._store - hidden  # of the tensor cores, between two tiles
         self._partial = min(job.m, spec.tile_m) * spec.tile_n * 4
         # The last store is never hidden, and in ping-pong half as many warps do it.

@@ -253,7 +253,7 @@ def _check_blocks(problem: Problem, spec: GemmSpec, schedule: Schedule) -> None:
     """The kernel quantises a block that one warp finishes, or one pair of CTAs."""
     fits = problem.program.block == (1, 128) and spec.out_cols % 128 == 0
     if problem.program.block == (256, 256):
-        is_half = (spec.tile_m, spec.out_cols, spec.team) == (128, 256, 2)
+        is_half = (spec.tile_m, spec.out_cols, spec.consumers_per_tile) == (128, 256, 2)
         fits = is_half and schedule.block_m > 1 and not schedule.split_blocks
     if not fits or problem.is_swapped or len(problem.program.results) > 2:
         raise UnsupportedError("config: no cluster finishes a whole block of the result.")

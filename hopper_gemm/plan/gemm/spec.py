@@ -18,7 +18,6 @@ from hopper_gemm.plan.hardware import (
     CORE_LINES,
     SMEM_BYTES,
     WARP,
-    WARP_ROWS,
     WARPGROUP,
     WGMMA_ROWS,
     swizzle_span,
@@ -26,7 +25,7 @@ from hopper_gemm.plan.hardware import (
 from hopper_gemm.plan.integers import ceil_div
 from hopper_gemm.plan.layout import Layout
 from hopper_gemm.plan.program import DISCARD, PLAIN, SCALES, Program
-from hopper_gemm.plan.tiles import OperandTile
+from hopper_gemm.plan.tiles import OperandTile, Subtile
 
 MAX_TILE_WARPS = 12
 MAX_SPLIT_TILES = 256  # sizes a set of Stream-K counters
@@ -42,6 +41,10 @@ class Input(NamedTuple):
     by_col: bool
     is_paired: bool  # two columns come in one load
 
+    @property
+    def is_matrix(self) -> bool:
+        return self.by_row and self.by_col
+
 
 class EpilogueSpec(NamedTuple):
     program: Program = PLAIN
@@ -50,7 +53,7 @@ class EpilogueSpec(NamedTuple):
 
     @property
     def matrix_inputs(self) -> int:
-        return sum(form.by_row and form.by_col for form in self.inputs)
+        return sum(form.is_matrix for form in self.inputs)
 
     @property
     def is_light(self) -> bool:
@@ -117,13 +120,13 @@ class GemmSpec:
         return self.tile_n // self.b.parts
 
     @cached_property
-    def team(self) -> int:
+    def consumers_per_tile(self) -> int:
         """Consumer warpgroups that work on one tile."""
         return 1 if self.pingpong else {64: 1, 128: 2, 192: 3, 256: 2}[self.tile_m]
 
     @cached_property
     def consumers(self) -> int:
-        return 2 if self.pingpong else self.team
+        return 2 if self.pingpong else self.consumers_per_tile
 
     @cached_property
     def threads(self) -> int:
@@ -132,7 +135,7 @@ class GemmSpec:
     @cached_property
     def slabs(self) -> int:
         """Slabs of 64 rows that one consumer multiplies."""
-        return self.tile_m // (self.team * WGMMA_ROWS)
+        return self.tile_m // (self.consumers_per_tile * WGMMA_ROWS)
 
     @cached_property
     def accumulator_registers(self) -> int:
@@ -164,6 +167,16 @@ class GemmSpec:
         return tuple(ceil_div(count, 4) * 4 for count in counts)
 
     @cached_property
+    def scale_bytes(self) -> int:
+        """The bytes of the scales in one stage."""
+        return 4 * sum(self.scale_counts)
+
+    @cached_property
+    def scales_single_columns(self) -> bool:
+        """Whether a stage has a block scale for each column of B."""
+        return bool(self.scale_lines) and self.scale_lines[1] == 1
+
+    @cached_property
     def register_split(self) -> tuple[int, int] | None:
         """Registers for a producer thread and a consumer thread, where equal shares are too few."""
         if self.consumers == 1 or self.accumulator_registers <= 64:
@@ -186,43 +199,33 @@ class GemmSpec:
         """Whether a finished tile can wait in registers, in 16 bits, beside the next one's sums."""
         program = self.epilogue.program
         is_simple = self.tma_store and len(program.matrices) == 1 and self.epilogue.is_light
-        has_room = self.consumers == self.team == 2 and self.slabs == 1 and not self.promotes
+        has_room = (
+            self.consumers == self.consumers_per_tile == 2 and self.slabs == 1 and not self.promotes
+        )
         return is_simple and has_room and ITEM_BYTES[self.out_dtype] == 2 and self.tile_n > 128
 
     @cached_property
-    def chunk_span(self) -> int:
-        """A warp stores its rows in chunks this many bytes wide."""
+    def subtile(self) -> Subtile:
+        """The unit in which a warp stores its rows."""
         item_bytes = ITEM_BYTES[self.out_dtype]
-        # Further matrices take registers and buffers for each chunk.
+        # Further matrices take registers and buffers for each subtile.
         widest = (64 if self.epilogue.is_light else 32) * min(item_bytes, 2)
-        return min(swizzle_span(self.out_cols * item_bytes), widest)
+        return Subtile(self.out_dtype, min(swizzle_span(self.out_cols * item_bytes), widest))
 
     @cached_property
-    def chunk_cols(self) -> int:
-        return self.chunk_span // ITEM_BYTES[self.out_dtype]
-
-    @cached_property
-    def chunk_bytes(self) -> int:
-        return WARP_ROWS * self.chunk_span
-
-    @cached_property
-    def warp_buffer_bytes(self) -> int:
-        return self.chunk_buffers * len(self.epilogue.program.matrices) * self.chunk_bytes
-
-    @cached_property
-    def chunk_buffers(self) -> int:
-        """Chunks that a warp can have in flight: what the stages leave room for."""
+    def subtile_buffers(self) -> int:
+        """How many subtiles a warp can have in flight: what the stages leave room for."""
         room = (self._room - self.stages * self._stage_bytes) // self._buffer_bytes
-        return min(room, self.chunks)
+        return min(room, self.subtiles)
 
     @cached_property
-    def chunks(self) -> int:
-        """Of one warp, in one tile."""
-        return self.slabs * self.row_chunks
+    def subtiles(self) -> int:
+        """How many subtiles one warp stores of one tile."""
+        return self.slabs * self.row_subtiles
 
     @cached_property
-    def row_chunks(self) -> int:
-        return self.out_cols // self.chunk_cols
+    def row_subtiles(self) -> int:
+        return self.out_cols // self.subtile.cols
 
     @cached_property
     def stages(self) -> int:
@@ -230,7 +233,7 @@ class GemmSpec:
 
     @cached_property
     def smem_bytes(self) -> int:
-        used = self.stages * self._stage_bytes + self.chunk_buffers * self._buffer_bytes
+        used = self.stages * self._stage_bytes + self.subtile_buffers * self._buffer_bytes
         return used + SMEM_BYTES - self._room
 
     @cached_property
@@ -240,12 +243,12 @@ class GemmSpec:
 
     @cached_property
     def _stage_bytes(self) -> int:
-        return self.a.bytes + self.b.bytes + 4 * sum(self.scale_counts) + 2 * BARRIER_BYTES
+        return self.a.bytes + self.b.bytes + self.scale_bytes + 2 * BARRIER_BYTES
 
     @cached_property
     def _buffer_bytes(self) -> int:
         warps = self.consumers * WARPGROUP // WARP
-        return warps * len(self.epilogue.program.matrices) * self.chunk_bytes
+        return warps * len(self.epilogue.program.matrices) * self.subtile.bytes
 
 
 class ScaleGrid(NamedTuple):

@@ -1,0 +1,91 @@
+"""One operand's stages in shared memory, and the TMA loads that fill them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Int32, Uint32
+
+from hopper_gemm.device import tma
+from hopper_gemm.device.cluster import Multicast, Peers
+from hopper_gemm.device.memory import Batch, Strided
+from hopper_gemm.plan.hardware import CORE_LINES, SWIZZLE_PERIOD
+from hopper_gemm.plan.integers import ceil_div
+from hopper_gemm.plan.tiles import OperandTile
+
+
+def operand_map(operand: Strided, tile: OperandTile, lines: Uint32) -> tma.TensorMap:
+    """Host: the tensor map of an operand (extent x K), of whose tiles a CTA loads `lines` lines."""
+    row_major = operand.layout if tile.k_major else operand.layout.transposed()
+    return tma.tensor_map(operand.address, tile.dtype, row_major, lines, tile.span)
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Loads this CTA's slice of an operand's tiles, and multicasts it to its peers."""
+
+    tile: Constexpr[OperandTile]
+    first_stage: Int32  # its address in shared memory
+    peers: Peers
+    lines: Uint32  # of a slice
+    first_line: Uint32  # of this CTA's
+
+    @staticmethod
+    def allocate(
+        smem: cutlass.memory.SmemAllocator,
+        tile: OperandTile,
+        stages: int,
+        multicast: Multicast,
+        lines: Uint32,
+    ) -> "Loader":
+        """A new loader. `lines` is as in `operand_map`, from `tile.lines_for`."""
+        memory = smem.allocate(stages * tile.bytes, SWIZZLE_PERIOD)
+        first_line = multicast.index * ceil_div(lines, CORE_LINES) * CORE_LINES
+        return Loader(tile, Int32(memory.toint()), multicast.peers, lines, first_line)
+
+    def address(self, stage: Int32) -> Int32:
+        """Where a stage lies in shared memory."""
+        return self.first_stage + stage * self.tile.bytes
+
+    def stage_bytes(self) -> Uint32:
+        """How many bytes land in a stage, from all peers together."""
+        return self.peers.size * self.lines * (self.tile.parts * self.tile.line_bytes)
+
+    def load(
+        self,
+        maps: Sequence[tma.TensorMap],
+        row: Uint32,
+        k: Uint32,
+        batch: Batch,
+        address: Int32,
+        barrier: cute.Pointer,
+    ) -> None:
+        """One thread: starts loading the tile at element (row, k) into the stage at `address`.
+
+        `maps` has a tensor map for each of the tile's parts.
+        """
+        along, across = (k, row) if self.tile.k_major else (row, k)
+        for part, tensor_map in enumerate(maps):
+            target = address + part * self.tile.part_bytes
+            self._load_panels(tensor_map, along, across, batch, target, barrier)
+
+    @cute.jit
+    def _load_panels(
+        self,
+        tensor_map: tma.TensorMap,
+        along: Uint32,
+        across: Uint32,
+        batch: Batch,
+        address: Int32,
+        barrier: cute.Pointer,
+    ) -> None:
+        """One TMA load for each panel. `along` counts along the lines, and `across` counts them."""
+        tile, first_line = self.tile, self.first_line
+        for panel in cutlass.range_constexpr(tile.line_bytes // tile.span):
+            corner = (along + panel * tile.span // tile.item_bytes, across + first_line, *batch)
+            target = address + Int32(panel * tile.panel_bytes + first_line * tile.span)
+            if self.peers.size == 1:
+                tma.load(tensor_map, corner, target, Int32(barrier.toint()))
+            else:
+                tma.load(tensor_map, corner, target, Int32(barrier.toint()), self.peers.mask)
