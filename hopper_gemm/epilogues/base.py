@@ -16,6 +16,7 @@ KEY_SEPARATOR = ">>"
 
 
 def _new_key(cls: type) -> str:
+    """A name for an epilogue class that no other has, and that changes with its source."""
     # torch.compile caches graphs by their operators' arguments, so new `outputs` must show here.
     source = ""
     with contextlib.suppress(OSError, TypeError):
@@ -66,15 +67,17 @@ class Epilogue:
         return self._interpreted(x)
 
     def _interpreted(self, *products: torch.Tensor) -> Any:
+        """`apply`, traced on symbols and then evaluated on these tensors."""
         names = self._tensor_fields + self._scalar_fields
         symbolic = object.__new__(type(self))
         vars(symbolic).update({name: Value("input", index) for index, name in enumerate(names)})
         traced = symbolic.apply(*(Value("product", index) for index in range(len(products))))
-        values = traced if isinstance(traced, tuple | list) else [traced]
+        has_outputs = isinstance(traced, tuple | list)
+        values = traced if has_outputs else [traced]
         program = Program.of("", [(Value.of(value), FULL) for value in values], 0, False)
         leaves = {"product": products, "input": [getattr(self, name) for name in names]}
         results = interpret(program, leaves)
-        return tuple(results) if values is traced else results[0]
+        return tuple(results) if has_outputs else results[0]
 
     def __rshift__(self, other: "Epilogue | Chain") -> "Chain":
         return Chain((self,)) >> other
@@ -101,6 +104,7 @@ class Chain:
 
 
 def pieces_of(epilogue: Epilogue | Chain) -> tuple[Epilogue, ...]:
+    """The pieces of a chain, or a single epilogue as one piece."""
     if isinstance(epilogue, Chain):
         return epilogue.pieces
     if not isinstance(epilogue, Epilogue):
@@ -130,6 +134,7 @@ def flatten(epilogue: Epilogue | Chain) -> tuple[str, list[torch.Tensor], list[f
 
 
 def _field(piece: Epilogue, name: str, kind: Any, cure: str) -> Any:
+    """A piece's field, which must be of this kind."""
     value = getattr(piece, name)
     if not isinstance(value, kind):
         raise TypeError(f"{type(piece).__name__}.{name} is a {type(value).__name__}. Pass {cure}.")

@@ -1,6 +1,5 @@
 """GELU, and GeGLU, which is gated by it."""
 
-import functools
 import math
 from typing import Any
 
@@ -24,12 +23,18 @@ _TAIL = (
 
 
 def _normal_cdf(x: Any) -> Any:
+    """The standard normal distribution function."""
     distance = x.abs()
-    tail = 0.5 * (distance * functools.reduce(lambda p, c: p * distance + c, _TAIL)).exp()
+    polynomial = _TAIL[0]
+    for coefficient in _TAIL[1:]:  # Horner's rule
+        polynomial = polynomial * distance + coefficient
+    tail = 0.5 * (distance * polynomial).exp()
     return tail.where(x < 0, 1 - tail)
 
 
 class Gelu(Epilogue):
+    """`F.gelu(x)`."""
+
     differentiable = True
 
     def apply(self, x: Any) -> Any:
@@ -40,6 +45,8 @@ class Gelu(Epilogue):
 
 
 class GeluGrad(Derivative):
+    """`x * gelu'(pre)`."""
+
     def apply(self, x: Any) -> Any:
         density = (-0.5 * self.pre * self.pre).exp() * (1 / math.sqrt(2 * math.pi))
         return x * (_normal_cdf(self.pre) + self.pre * density)
@@ -49,8 +56,12 @@ class GeluGrad(Derivative):
 
 
 class GeGLU(GatedActivation):
+    """`gelu(gate) * up`."""
+
     activation = Gelu
 
 
 class GeGLUGrad(GatedDerivative):
+    """The gradients of GeGLU's `gate` and `up`."""
+
     activation, derivative = Gelu, GeluGrad

@@ -20,6 +20,8 @@ def _weight(x: Any) -> Any:
 
 
 class GeluTanh(Epilogue):
+    """`F.gelu(x, approximate="tanh")`."""
+
     differentiable = True
 
     def apply(self, x: Any) -> Any:
@@ -30,6 +32,8 @@ class GeluTanh(Epilogue):
 
 
 class GeluTanhGrad(Derivative):
+    """`x * gelu'(pre)`, for the tanh approximation."""
+
     def apply(self, x: Any) -> Any:
         weight, slope = _weight(self.pre), _LINEAR + 3 * _CUBIC * (self.pre * self.pre)
         return x * weight * (1 + self.pre * (1 - weight) * slope)

@@ -39,7 +39,7 @@ def parse_key(key: str) -> Quantization:
 
 
 def quantization(block: Any, dtype: Any, shape: tuple[int, ...] = (0, 0)) -> Quantization:
-    """Checks a user's arguments. A side of None, or the matrix's own, is the whole of it."""
+    """The form that a user's arguments name. A side of None, or the matrix's own, is the whole."""
     if dtype not in tuple(FLOAT8_NAMES):
         raise ValueError(f"dtype is {dtype}. Use torch.float8_e4m3fn or torch.float8_e5m2.")
     sides = (None, None) if block is None else block
@@ -61,7 +61,7 @@ def quantization(block: Any, dtype: Any, shape: tuple[int, ...] = (0, 0)) -> Qua
 
 
 def reference(x: torch.Tensor, form: Quantization) -> list[torch.Tensor]:
-    """The data and the scales. The kernels give the same bits."""
+    """Quantises in plain PyTorch, to the data and the scales. The kernels give the same bits."""
     x, (down, across) = x.float(), scales_shape(x.shape, form.block)
     rows, cols = (min(side, max(size, 1)) for side, size in zip(form.block, x.shape, strict=True))
     sizes = x.new_zeros(down * rows, across * cols)
@@ -89,5 +89,5 @@ def spread(scales: torch.Tensor, block: Block, shape: tuple[int, ...]) -> torch.
 
 
 def new_scales(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """Column-major, since a GEMM reads the scales of one K step together."""
+    """An empty matrix of scales. It is column-major, since a GEMM reads a K step's together."""
     return like.new_empty_strided(shape, (1, shape[0]), dtype=torch.float32)

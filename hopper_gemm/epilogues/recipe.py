@@ -23,6 +23,8 @@ class Slot(NamedTuple):
 
 
 class Recipe:
+    """The chain that a key names: its pieces, its tensors' slots, and its traced program."""
+
     def __init__(self, key: str) -> None:
         self.key, names = key, list(filter(None, key.split(KEY_SEPARATOR)))
         quantizes = [name.startswith(quantize.KEY_PREFIX) for name in names]
@@ -73,6 +75,7 @@ class Recipe:
         ]
 
     def _trace(self) -> Program:
+        """Runs the pieces on symbols."""
         inputs = sum(1 + slot.is_wide for slot in self.inputs)
         scalars = sum(len(piece._scalar_fields) for piece in self.pieces)
         groups = self._run(
@@ -131,6 +134,7 @@ def join(parts: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def reduce(kind: str, values: torch.Tensor) -> torch.Tensor:
+    """An output of this kind, from all of its values."""
     if kind == FULL:
         return values
     if kind == ROW_ARGMAX:
@@ -147,6 +151,7 @@ def combine(kind: str, lines: torch.Tensor) -> torch.Tensor:
 
 
 def _as_tuple(piece: type[Epilogue], result: Any) -> tuple[Any, ...]:
+    """What a piece returned, checked against its `outputs`."""
     results = tuple(result) if isinstance(result, tuple | list) else (result,)
     if len(results) != 1 + len(piece.outputs):
         raise TypeError(

@@ -9,6 +9,8 @@ from hopper_gemm.epilogues.base import Epilogue
 
 
 class Relu(Epilogue):
+    """`max(x, 0)`."""
+
     differentiable = True
 
     def apply(self, x: Any) -> Any:
@@ -19,6 +21,8 @@ class Relu(Epilogue):
 
 
 class ReluGrad(Derivative):
+    """`x` where `pre` is positive, and zero elsewhere."""
+
     def apply(self, x: Any) -> Any:
         return x.where(~(self.pre <= 0), 0.0)  # a NaN lets the gradient through, as in PyTorch
 
@@ -27,6 +31,8 @@ class ReluGrad(Derivative):
 
 
 class Relu2(Epilogue):
+    """`max(x, 0) ** 2`."""
+
     differentiable = True
 
     def apply(self, x: Any) -> Any:
@@ -37,6 +43,8 @@ class Relu2(Epilogue):
 
 
 class Relu2Grad(Derivative):
+    """`x * 2 * max(pre, 0)`."""
+
     def apply(self, x: Any) -> Any:
         return 2 * self.pre.clamp(min=0) * x
 

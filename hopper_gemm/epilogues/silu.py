@@ -9,6 +9,8 @@ from hopper_gemm.epilogues.base import Epilogue
 
 
 class Silu(Epilogue):
+    """`x * sigmoid(x)`."""
+
     differentiable = True
 
     def apply(self, x: Any) -> Any:
@@ -19,6 +21,8 @@ class Silu(Epilogue):
 
 
 class SiluGrad(Derivative):
+    """`x * silu'(pre)`."""
+
     def apply(self, x: Any) -> Any:
         sigmoid = self.pre.sigmoid()
         return x * sigmoid * (1 + self.pre * (1 - sigmoid))
@@ -28,8 +32,12 @@ class SiluGrad(Derivative):
 
 
 class SwiGLU(GatedActivation):
+    """`silu(gate) * up`."""
+
     activation = Silu
 
 
 class SwiGLUGrad(GatedDerivative):
+    """The gradients of SwiGLU's `gate` and `up`."""
+
     activation, derivative = Silu, SiluGrad

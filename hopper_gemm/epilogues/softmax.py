@@ -16,6 +16,8 @@ _LOWEST = -1e4  # stands for a logarithm of -inf, which is then multiplied by ze
 
 
 class SoftCap(Epilogue):
+    """`cap * tanh(x / cap)`."""
+
     cap: float
 
     def apply(self, x: Any) -> Any:
@@ -23,10 +25,14 @@ class SoftCap(Epilogue):
 
 
 class RowArgmax(Keep):
+    """Returns the column of each row's maximum too. It needs a `RowMax` beside it."""
+
     outputs = _kinds = (ROW_ARGMAX,)
 
 
 class WeightedRowSum(Epilogue):
+    """Returns each row's sum of `x * weights` too."""
+
     weights: torch.Tensor
     outputs = ("row_sum",)
 
@@ -50,7 +56,7 @@ class Exponential(Epilogue):
 
 
 class CappedExponential(Exponential):
-    """Its result is multiplied by the soft cap's derivative, as every gradient will be."""
+    """`Exponential`, times the soft cap's derivative, as every gradient will be."""
 
     tightness: float
 
@@ -60,7 +66,7 @@ class CappedExponential(Exponential):
 
 
 class ExponentialWithMoment(Exponential):
-    """Also sums each power times its logarithm, which gives the entropy."""
+    """`Exponential`, and each row's sum of power times logarithm, which gives the entropy."""
 
     outputs = ("row_sum", "row_sum")
 
@@ -111,7 +117,7 @@ class AddOuter(Epilogue):
 
 
 def cap_derivative(logit: Any, tightness: Any) -> Any:
-    """From a capped logit. `tightness` is 1 over the largest that there can be, or 0 for no cap."""
+    """The soft cap's derivative at a capped logit. `tightness` is 1 / its limit, or 0 for none."""
     tanh = logit.clamp(min=-1e30) * tightness
     return 1 - tanh * tanh
 

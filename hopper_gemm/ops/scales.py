@@ -6,8 +6,9 @@ import torch
 
 from hopper_gemm.epilogues.quantize import spread
 from hopper_gemm.ops.checks import check_tensor
-from hopper_gemm.plan.float8.blocks import OPERAND_BLOCKS, WHOLE, Block, scales_shape, shift_of
+from hopper_gemm.plan.float8.blocks import OPERAND_BLOCKS, WHOLE, Block, scales_shape
 from hopper_gemm.plan.gemm.spec import ScaleGrid
+from hopper_gemm.plan.integers import log2
 from hopper_gemm.plan.layout import Layout
 
 _KIND_NAMES = ("the tensor", "each {line}", "{thin} blocks", "128x128 blocks", "256x256 blocks")
@@ -55,4 +56,4 @@ class Scaled(NamedTuple):
     def grid(self, first_line: int = 0) -> ScaleGrid:
         (rows, cols), (row_stride, col_stride) = self.scales.shape, self.scales.stride()
         layout = Layout(rows, cols, row_stride, col_stride)
-        return ScaleGrid(layout, shift_of(self.block[0]), shift_of(self.block[1]), first_line)
+        return ScaleGrid(layout, log2(self.block[0]), log2(self.block[1]), first_line)

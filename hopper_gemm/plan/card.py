@@ -6,6 +6,8 @@ CLUSTER_SIZES = (1, 2, 4, 8, 16)
 
 
 class Card(NamedTuple):
+    """One card's name, its SMs and how they form clusters, its L2 and its bandwidth."""
+
     name: str
     clusters: tuple[int, ...]  # how many fit at once, for each of CLUSTER_SIZES
     l2_bytes: int
@@ -16,6 +18,7 @@ class Card(NamedTuple):
         return self.clusters[0]
 
     def capacity(self, cluster_size: int) -> int:
+        """How many clusters of this size fit at once."""
         return self.clusters[CLUSTER_SIZES.index(cluster_size)]
 
 

@@ -86,15 +86,18 @@ class Config:
 
 
 def cluster_of(config: Config) -> tuple[int, int]:
+    """A config's cluster as (rows, columns), which is how every config keeps it."""
     assert isinstance(config.cluster, tuple)
     return config.cluster
 
 
 def is_count(value: object) -> bool:
+    """Whether this is a positive integer, and not a bool."""
     return isinstance(value, int) and not isinstance(value, bool) and value > 0
 
 
 def _changed_fields(config: Config) -> str:
+    """The fields that differ from the defaults, as text that `Config.parse` reads."""
     words = []
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
@@ -105,6 +108,7 @@ def _changed_fields(config: Config) -> str:
 
 
 def _cluster_shape(cluster: Any) -> tuple[int, int]:
+    """(rows, columns), from any of the ways to write a cluster."""
     if cluster is None:
         return 1, 1
     if is_count(cluster) and cluster in _CLUSTER_SHAPES:
@@ -117,6 +121,7 @@ def _cluster_shape(cluster: Any) -> tuple[int, int]:
 
 
 def _parse_value(text: str) -> Any:
+    """One field's value: a number, a shape, a flag, None or a word."""
     sizes = text.split("x")
     if all(size.isdecimal() for size in sizes):
         return int(text) if len(sizes) == 1 else tuple(map(int, sizes))

@@ -9,4 +9,5 @@ SPLIT_PRODUCTS = 6  # of the nine products of two fp32 values, each split into t
 
 
 def dtype_name(a: str, b: str) -> str:
+    """The short name of two operands' dtypes: one name, unless they differ."""
     return SHORT_NAMES[a] + (SHORT_NAMES[b] if b != a else "")

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 
 def select(condition: bool, if_true: int, if_false: int) -> int:
+    """One of two integers, chosen by arithmetic."""
     return if_true * condition + if_false * (1 - condition)
 
 
@@ -28,8 +29,8 @@ class Divisor(NamedTuple):
         return Divisor(value, ceil_div(1 << shift, value), shift)
 
     def divmod(self, numerator: int) -> tuple[int, int]:
-        """Exact below 2^31. Traced, the product has 64 bits, and `type` narrows it again."""
-        quotient = type(numerator)(numerator * self.multiplier >> self.shift)
+        """Quotient and remainder, exact below 2^31. Traced, `type` narrows the 64-bit product."""
+        quotient = type(numerator)((numerator * self.multiplier) >> self.shift)
         return quotient, numerator - quotient * self.value
 
     def floor(self, numerator: int) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hopper_gemm.plan.hardware import TMA_ALIGNMENT
 from hopper_gemm.plan.integers import round_up
 
-BATCH_RANK = 2  # of the GEMM's tensor maps
+BATCH_RANK = 2  # of a tensor map
 # TMA's coordinates are signed 32-bit integers, and edge tiles reach past the matrix.
 MAX_SIZE = 2**31 - 2**12
 
@@ -23,7 +23,13 @@ class Layout(NamedTuple):
     batch_strides: Sequence[int] = ()
 
     def transposed(self) -> "Layout":
-        return Layout(self.cols, self.rows, self.col_stride, self.row_stride, *self[4:])
+        rows, cols, row_stride, col_stride, batches, batch_strides = self
+        return Layout(cols, rows, col_stride, row_stride, batches, batch_strides)
+
+    @property
+    def is_column_major(self) -> bool:
+        """Whether a copy had better read it down its columns."""
+        return self.rows > 1 and (self.cols == 1 or 0 < self.row_stride < self.col_stride)
 
 
 class View(NamedTuple):
@@ -40,6 +46,8 @@ class View(NamedTuple):
 
 
 class Matrix(NamedTuple):
+    """A batch of matrices, and whether its first element lies on a multiple of 16 bytes."""
+
     layout: Layout
     aligned: bool
 
@@ -59,6 +67,7 @@ class Matrix(NamedTuple):
 
 
 def broadcast_layout(view: View, batch: tuple[int, ...]) -> Layout:
+    """A view as matrices of these batch sizes, with a stride of 0 where it broadcasts."""
     own = list(zip(view.shape[:-2], view.strides[:-2], strict=True))
     strides = [stride if size > 1 else 0 for size, stride in reversed(own)]
     strides += [0] * (len(batch) - len(own))
@@ -87,7 +96,7 @@ def coalesce(layouts: Sequence[Layout]) -> list[Layout]:
 def kernel_layout(layout: Layout) -> Layout | None:
     """The layout with exactly two batch axes, or None where its outer axes are not one run."""
     if not layout.batches:
-        return Layout(*layout[:4], (1, 1), (0, 0))
+        return layout._replace(batches=(1, 1), batch_strides=(0, 0))
     sizes, strides = layout.batches, layout.batch_strides
     [outer] = coalesce([layout._replace(batches=sizes[1:], batch_strides=strides[1:])])
     if len(outer.batches) > 1:
@@ -107,5 +116,11 @@ def tma_layout(matrix: Matrix, item_bytes: int) -> Layout | None:
 
 
 def dense(rows: int, cols: int, pitch: int, batches: Sequence[int]) -> Layout:
+    """Row-major matrices, `pitch` elements from row to row, that lie one after another."""
     strides = tuple(rows * pitch * math.prod(batches[:axis]) for axis in range(len(batches)))
     return Layout(rows, cols, pitch, 1, batches, strides)
+
+
+def access_name(vector_loads: bool, vector_stores: bool) -> str:
+    """Two letters of a kernel's name, for its loads and stores: v for vectors, s for scalars."""
+    return ("v" if vector_loads else "s") + ("v" if vector_stores else "s")

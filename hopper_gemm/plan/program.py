@@ -23,6 +23,8 @@ Node = tuple[Any, ...]  # an operation, then a leaf's own argument or the indice
 
 
 class Program(NamedTuple):
+    """A graph of operations on one element, and which of its nodes are written out."""
+
     name: str
     nodes: tuple[Node, ...]
     results: tuple[tuple[int, str], ...]  # a node and a kind of output; the first is the result
@@ -36,6 +38,7 @@ class Program(NamedTuple):
     def of(
         name: str, results: Sequence[tuple["Value", str]], scalars: int, is_gated: bool
     ) -> "Program":
+        """Records what leads to these results. Equal subexpressions become one node."""
         nodes: dict[Node, int] = {}
         seen: dict[int, int] = {}
 
@@ -53,11 +56,13 @@ class Program(NamedTuple):
         return Program(name, tuple(nodes), indexed, scalars, is_gated)
 
     def quantized(self, block: tuple[int, int]) -> "Program":
+        """The same, but its result is FP8, with a scale for each such block."""
         name = f"{self.name}_quantize{block[0]}x{block[1]}".lstrip("_")
         results = (*self.results, (self.results[0][0], SCALES))
         return self._replace(name=name, results=results, block=block)
 
     def delivered(self, delivery: str) -> "Program":
+        """The same, but its result reaches `out` in this way."""
         if delivery == self.delivery:
             return self
         return self._replace(name=f"{self.name}_{delivery}".lstrip("_"), delivery=delivery)
@@ -73,13 +78,17 @@ class Program(NamedTuple):
 
     @property
     def reductions(self) -> list[tuple[int, str]]:
+        """The nodes of the other outputs, each with its kind."""
         return [(node, kind) for node, kind in self.results if kind != FULL]
 
 
 def _binary(operation: str, reflected: bool = False) -> Any:
+    """The method of a binary operator; `reflected` for one such as `__radd__`."""
+
     def method(self: "Value", other: "Value | float") -> "Value":
-        pair = (self, Value.of(other))
-        return Value(operation, *(pair[::-1] if reflected else pair))
+        if reflected:
+            return Value(operation, Value.of(other), self)
+        return Value(operation, self, Value.of(other))
 
     return method
 
@@ -96,6 +105,7 @@ class Value:
 
     @staticmethod
     def of(value: Any) -> "Value":
+        """A value as it is, or a number as a constant."""
         if isinstance(value, Value):
             return value
         if not isinstance(value, int | float):

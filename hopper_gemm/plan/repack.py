@@ -1,11 +1,11 @@
-"""What the repack kernel is compiled for."""
+"""What the repack kernel is compiled for, and the plan of one copy."""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from hopper_gemm.plan.integers import ceil_div
-from hopper_gemm.plan.layout import BATCH_RANK, Layout, Matrix
+from hopper_gemm.plan.layout import BATCH_RANK, Layout, Matrix, access_name
 
 REPACK_THREADS = 256
 
@@ -23,13 +23,14 @@ class RepackSpec:
 
     @property
     def name(self) -> str:
+        """The kernel's name, as a profiler shows it."""
         kind = f"split_{self.split}" if self.split else f"{8 * self.item_bytes}bit"
-        access = "sv"[self.vector_loads] + "sv"[self.vector_stores]
+        access = access_name(self.vector_loads, self.vector_stores)
         return f"{'transpose' if self.transposes else 'copy'}_{kind}_{access}_b{self.batch_rank}"
 
     @property
     def side(self) -> int:
-        """A thread moves a square patch of this side: 16 bytes of the destination, at most."""
+        """The side of the square fragment that a thread moves: at most 16 bytes of the target."""
         return min(8, 16 // self.target_item_bytes)
 
     @property
@@ -56,7 +57,7 @@ class Copy(NamedTuple):
 def plan_copy(source: Matrix, target: Layout, item_bytes: int, split: str | None = None) -> Copy:
     """A copy into fresh, row-major memory."""
     layout = source.layout
-    transposes = layout.rows > 1 and (layout.cols == 1 or 0 < layout.row_stride < layout.col_stride)
+    transposes = layout.is_column_major
     lines = source.transposed() if transposes else source
     padding = max(0, BATCH_RANK - len(layout.batches))
     spec = RepackSpec(item_bytes, len(layout.batches) + padding, transposes, False, False, split)

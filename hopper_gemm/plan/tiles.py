@@ -43,6 +43,7 @@ class OperandTile:
 
     @cached_property
     def span(self) -> int:
+        """The bytes of a line that lie in one panel."""
         return swizzle_span(self.line_bytes)
 
     @cached_property
@@ -51,7 +52,7 @@ class OperandTile:
 
     @cached_property
     def part_bytes(self) -> int:
-        """From the start of one part to that of the next."""
+        """The distance from the start of one part to that of the next."""
         return self.lines * (self.span if self.k_major else self.line_bytes)
 
     @cached_property

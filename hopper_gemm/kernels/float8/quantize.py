@@ -19,9 +19,10 @@ from hopper_gemm.device.exchange import Exchange
 from hopper_gemm.device.memory import DTYPES, Strided, load_fragment, store_fragment
 from hopper_gemm.device.words import PACKED_KINDS, float8_pairs, floats_in
 from hopper_gemm.kernels.float8 import scaling
-from hopper_gemm.plan.float8.blocks import Block, shift_of
+from hopper_gemm.plan.float8.blocks import Block
 from hopper_gemm.plan.float8.quantize import SIDE, THREADS, QuantizeArguments, QuantizeSpec, Target
 from hopper_gemm.plan.hardware import WARP
+from hopper_gemm.plan.integers import log2
 from hopper_gemm.plan.layout import Layout
 
 # Each row's words. Left packed until they are stored, they leave registers for more CTAs.
@@ -184,7 +185,7 @@ def _scale(
     slot = Uint32(cute.arch.thread_idx()[0])
     row = position.row // tile_rows * tile_rows + (slot if by_row else 0)
     col = position.col // tile_cols * tile_cols + (slot if by_col else 0)
-    down, across = row >> shift_of(block[0]), col >> shift_of(block[1])
+    down, across = row >> log2(block[0]), col >> log2(block[1])
     offset = (down * layout.row_stride + across * layout.col_stride) * 4
     count = tile_rows if by_row else tile_cols if by_col else 1
     if (slot < count) & (down < layout.rows) & (across < layout.cols):

@@ -46,11 +46,13 @@ class BlockAbsmax:
 
     @cute.jit
     def _init(self) -> None:
+        """Has one thread set both barriers up."""
         if cute.arch.thread_idx()[0] == 0:
             for parity in cutlass.range_constexpr(2):
                 self._exchange(parity).init()
 
     def _exchange(self, parity: Uint32) -> Exchange:
+        """The exchange of the even work tiles, or of the odd ones."""
         address = self.address + Int32(parity * (EXCHANGE_BYTES // 2))
         barrier = cute.make_ptr(Int64, address, AddressSpace.smem, assumed_align=BARRIER_BYTES)
         slots = cute.make_ptr(Float32, Int32(barrier.toint()) + BARRIER_BYTES, AddressSpace.smem)

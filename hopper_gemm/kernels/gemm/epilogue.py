@@ -63,6 +63,7 @@ class WarpEpilogue:
         first_row: Int32,
         block_absmax: BlockAbsmax | None,
     ) -> "WarpEpilogue":
+        """A warp's epilogue, with its registers for a deferred store."""
         addresses, deferred = list(map(tma.address_of, maps)), None
         if spec.defers_store:
             deferred = DeferredStore.allocate(store, addresses[0], spec.subtiles)

@@ -41,6 +41,7 @@ class Pipeline:
 
     @staticmethod
     def allocate(smem: cutlass.memory.SmemAllocator, spec: GemmSpec, launch: Launch) -> "Pipeline":
+        """The stages and their barriers, which are not initialised yet."""
         row, column = cluster.row_and_column(launch.cluster_m, launch.cluster_n)
         a = Loader.allocate(smem, spec.a, spec.stages, row, launch.a_lines)
         b = Loader.allocate(smem, spec.b, spec.stages, column, launch.b_lines)

@@ -46,6 +46,7 @@ class Reduction:
         return (value, index) if self._kind == ROW_ARGMAX else (value,)
 
     def _combine(self, old: Entry, new: Entry) -> Entry:
+        """The reduction of two entries."""
         if self._kind == ROW_ARGMAX:  # the first among equals
             return _either((new[0] > old[0]) | ((new[0] == old[0]) & (new[1] < old[1])), new, old)
         return (old[0] + new[0] if self._is_sum else larger(old[0], new[0]),)

@@ -1,4 +1,4 @@
-"""What the classifier's kernels are compiled for, and how a row is spread over a cluster."""
+"""What the classifier's kernels are compiled for, and how a row is divided over a cluster."""
 
 import functools
 from dataclasses import dataclass
@@ -52,6 +52,8 @@ class SoftmaxSpec:
 
 @dataclass(frozen=True)
 class TargetLogitsSpec:
+    """The kernel that computes each token's logit for its target."""
+
     dtype: str
     is_aligned: bool  # both operands' rows are whole vectors
 
@@ -62,11 +64,15 @@ class TargetLogitsSpec:
 
 @dataclass(frozen=True)
 class RowTotalsSpec:
+    """The kernel that adds up each row's partial results."""
+
     name = "row_totals"
 
 
 @dataclass(frozen=True)
 class ScaleTokensSpec:
+    """The kernel that finds each token's factor for the backward GEMMs."""
+
     dtype: str
     is_aligned: bool
 
@@ -77,6 +83,8 @@ class ScaleTokensSpec:
 
 @dataclass(frozen=True)
 class RescaleSpec:
+    """The kernel that multiplies a tensor by one number on the device."""
+
     source_dtype: str
     dtype: str
 
@@ -86,7 +94,7 @@ class RescaleSpec:
 
 
 class RowPartition(NamedTuple):
-    """Who takes one row."""
+    """How the softmax kernel divides one row among CTAs, warps and iterations."""
 
     ctas: int
     warps: int  # of each
@@ -98,6 +106,7 @@ class RowPartition(NamedTuple):
     @staticmethod
     @functools.lru_cache
     def of(vocab: int, dtype: str) -> "RowPartition":
+        """The partition of a row of `vocab` logits."""
         row_bytes = vocab * ITEM_BYTES[dtype]
         warps = ceil_div(row_bytes, VECTOR_BYTES * THREAD_VECTORS * WARP)
         ctas = min(MAX_CTAS, ceil_div(warps, _FEW_WARPS))
@@ -108,4 +117,5 @@ class RowPartition(NamedTuple):
 
 
 def _true_fields(spec: object) -> list[str]:
+    """The last word of each of a spec's flags that is set, for its name."""
     return [name.split("_")[-1] for name, value in vars(spec).items() if value is True]

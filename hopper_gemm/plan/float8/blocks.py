@@ -11,13 +11,15 @@ LARGEST_ABSMAX = (2 - 2.0**-23) * 2.0**127
 
 WHOLE = 2**31  # as the side of a block: longer than any matrix's
 
-Block = tuple[int, int]
+Block = tuple[int, int]  # rows and columns
 
 # Of an operand's rows and of K, as a GEMM takes them.
 OPERAND_BLOCKS: tuple[Block, ...] = ((WHOLE, WHOLE), (1, WHOLE), (1, 128), (128, 128), (256, 256))
 
 
 class Quantization(NamedTuple):
+    """A form of FP8: the block that shares a scale, and the dtype."""
+
     block: Block
     dtype: str
 
@@ -27,8 +29,5 @@ def blocks_along(size: int, side: int) -> int:
 
 
 def scales_shape(shape: Sequence[int], block: Block) -> tuple[int, int]:
+    """The shape of a matrix's scales, one for each block."""
     return blocks_along(shape[0], block[0]), blocks_along(shape[1], block[1])
-
-
-def shift_of(side: int) -> int:
-    return side.bit_length() - 1

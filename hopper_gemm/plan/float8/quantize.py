@@ -10,22 +10,26 @@ from typing import NamedTuple
 from hopper_gemm.plan.dtypes import ITEM_BYTES, SHORT_NAMES
 from hopper_gemm.plan.float8.blocks import WHOLE, Block, scales_shape
 from hopper_gemm.plan.integers import ceil_div
-from hopper_gemm.plan.layout import Layout, Matrix
+from hopper_gemm.plan.layout import Layout, Matrix, access_name
 
 THREADS = 256
-SIDE = 8  # of the patch that a thread holds
+SIDE = 8  # of the fragment that a thread holds
 _SQUARE_TILE = (128, 128)
 _ROW_TILES = ((32, 512), (8, 2048))  # a cluster of these holds whole rows
 _MAX_CLUSTER = 8
 
 
 class Target(NamedTuple):
+    """One result of the kernel: its blocks, and whether it is the source's transpose."""
+
     block: Block
     transposes: bool
 
 
 @dataclass(frozen=True)
 class QuantizeSpec:
+    """All that the quantize kernel is compiled for."""
+
     source_dtype: str
     dtype: str
     targets: tuple[Target, ...]
@@ -39,23 +43,25 @@ class QuantizeSpec:
 
     @property
     def resident_ctas(self) -> int:
-        """On an SM, at least: while some wait for their absmax, the others keep DRAM busy."""
+        """The fewest CTAs on an SM: while some wait for their absmax, others keep DRAM busy."""
         if self.source_dtype == "float32" or not self.vector_loads:
             return 2
-        return 5 - len(self.targets)
+        return 4 if len(self.targets) == 1 else 3
 
     @property
     def name(self) -> str:
+        """The kernel's name, as a profiler shows it."""
         words = ["quantize" if self.converts else "absmax"]
         words += [SHORT_NAMES[self.source_dtype], SHORT_NAMES[self.dtype]]
         for block, transposes in self.targets:
-            words.append(
-                "x".join("all" if n == WHOLE else str(n) for n in block) + "t" * transposes
-            )
-        return "_".join([*words, "sv"[self.vector_loads] + "sv"[self.vector_stores]])
+            sides = "x".join("all" if side == WHOLE else str(side) for side in block)
+            words.append(sides + "t" if transposes else sides)
+        return "_".join([*words, access_name(self.vector_loads, self.vector_stores)])
 
 
 class QuantizeArguments(NamedTuple):
+    """All of a call that stays the same from call to call."""
+
     source: Layout
     data: Sequence[Layout]  # of each target, in its own orientation
     scales: Sequence[Layout]  # of each target, and of its absmax between two launches
@@ -70,19 +76,19 @@ def plan_quantize(
 ) -> tuple[list[QuantizeSpec], QuantizeArguments]:
     """The launches that quantize `x` and, on request, its transpose. Scales are column-major."""
     layout = x.layout
-    is_turned = layout.rows > 1 and (layout.cols == 1 or 0 < layout.row_stride < layout.col_stride)
-    source = x.transposed() if is_turned else x
+    source = x.transposed() if layout.is_column_major else x
     targets, data, scales = [], [], []
-    for flips in (False, True)[: 1 + transposed]:
-        rows, cols = layout[:2][:: -1 if flips else 1]
+    for flips in [False, True] if transposed else [False]:
+        rows, cols = (layout.cols, layout.rows) if flips else (layout.rows, layout.cols)
         down, across = scales_shape((rows, cols), block)
-        own_scales, transposes = Layout(down, across, 1, down), flips != is_turned
+        own_scales, transposes = Layout(down, across, 1, down), flips != layout.is_column_major
         targets.append(Target((block[1], block[0]) if transposes else block, transposes))
         data.append(Layout(rows, cols, cols, 1))
         scales.append(own_scales.transposed() if transposes else own_scales)
 
-    rows, cols = source.layout[:2]
-    tile, cluster, passes = _SQUARE_TILE, (1, 1), [(True, True)]
+    rows, cols = source.layout.rows, source.layout.cols
+    tile, cluster = _SQUARE_TILE, (1, 1)
+    passes = [(True, True)]  # whether each launch measures, and whether it converts
     row_tile = next((tile for tile in _ROW_TILES if cols <= tile[1] * _MAX_CLUSTER), None)
     if targets == [Target((1, WHOLE), False)] and row_tile:
         tile, cluster = row_tile, (1, ceil_div(cols, row_tile[1]))
@@ -98,12 +104,13 @@ def plan_quantize(
             dtype,
             tuple(targets),
             tile,
-            cluster != (1, 1),
-            *job,
-            vector_loads,
-            vector_stores,
+            is_clustered=cluster != (1, 1),
+            measures=measures,
+            converts=converts,
+            vector_loads=vector_loads,
+            vector_stores=vector_stores,
         )
-        for job in passes
+        for measures, converts in passes
     ]
     down, across = ceil_div(rows, tile[0] * cluster[0]), ceil_div(cols, tile[1] * cluster[1])
     return specs, QuantizeArguments(source.layout, data, scales, *cluster, across, down * across)

@@ -23,7 +23,7 @@ _SUPERTILE_ROWS = Config().supertile_m
 
 
 class Rates(NamedTuple):
-    """Times are in microseconds, and bandwidths in bytes a microsecond."""
+    """The model's constants. Times are in microseconds, and bandwidths in bytes a microsecond."""
 
     clock: float = 1530.0
     smem_bandwidth: float = 660e3
@@ -110,16 +110,18 @@ class Model:
         self._fill = line / rates.fill_bandwidth
         self._store = spec.tile_m * spec.tile_n * out_bytes / rates.store_bandwidth
         self._store *= (128 / spec.subtile.span) ** 0.5 if spec.tma_store else rates.thread_store
-        hidden = self._store * rates.deferred_store * spec.defers_store
+        hidden = self._store * rates.deferred_store if spec.defers_store else 0
         # An epilogue's arithmetic takes an SM's 128 lanes, and its matrices come from DRAM.
         operations = sum(node[0] not in LEAVES for node in program.nodes) + len(program.reductions)
         instructions = operations / spec.b.parts
         self._store += spec.tile_m * spec.tile_n * instructions / 128 / rates.clock
-        self._store += spec.subtiles * rates.load_latency / 2 * (spec.epilogue.matrix_inputs > 0)
+        if spec.epilogue.matrix_inputs:
+            self._store += spec.subtiles * rates.load_latency / 2
         self._pause = self._store - hidden  # of the tensor cores, between two tiles
         self._partial = min(job.m, spec.tile_m) * spec.tile_n * 4
         # The last store is never hidden, and in ping-pong half as many warps do it.
-        self._fixed = rates.launch - rates.overlap * shares_sm + self._store * (1 + spec.pingpong)
+        launch = rates.launch - rates.overlap if shares_sm else rates.launch
+        self._fixed = launch + self._store * (2 if spec.pingpong else 1)
         useful = job.batch * job.m * job.n / (tiles * spec.tile_m * spec.tile_n)
         step_energy = clocks * useful * rates.tensor_energy + smem * rates.smem_energy
         self._energy = tiles * self.k_steps * (step_energy + loaded * rates.load_energy)
@@ -133,19 +135,22 @@ class Model:
         self.multiplying = steps * useful * clocks / rates.clock
 
     def blocks(self, cluster: tuple[int, int]) -> int:
-        return (-self.tiles_m // cluster[0]) * (-self.tiles_n // cluster[1]) * self.job.batch
+        """How many blocks of this shape cover the job."""
+        rows, cols = cluster
+        return ceil_div(self.tiles_m, rows) * ceil_div(self.tiles_n, cols) * self.job.batch
 
     def guess(self, cluster: tuple[int, int], waves: int, splits: float) -> float:
         """A much quicker `time`, for a shortlist. `splits` is 0 where there is no remainder."""
-        time = self._fixed + (waves + (splits and 1 / splits)) * self.k_steps * self._step
+        last_wave = 1 / splits if splits else 0
+        time = self._fixed + (waves + last_wave) * self.k_steps * self._step
         if splits > 1:
-            worker_splits = 1 + (splits % 1 > 0)
+            worker_splits = 2 if splits % 1 else 1
             time += self._fixup(splits, worker_splits) + self._store
         traffic = (self.spec.tile_m / cluster[1] + self.spec.tile_n / cluster[0]) / 8192
         return time * (1 + traffic)
 
     def time(self, cluster: tuple[int, int], clusters: int, workers: int, max_splits: int) -> float:
-        """For `workers` workers, of which `clusters` are real clusters."""
+        """The call's time with `workers` workers, of which `clusters` are real clusters."""
         job, spec, rates = self.job, self.spec, self._rates
         rows, cols = cluster
         blocks_m, blocks_n = ceil_div(self.tiles_m, rows), ceil_div(self.tiles_n, cols)
@@ -162,8 +167,10 @@ class Model:
         dram /= blocks_m * blocks_n
 
         # Workers at a ragged edge wait for TMA's zeros, and hold up the last wave.
-        a_past = min(spec.tile_m / cols, -job.m % (spec.tile_m * rows)) * (self.tiles_m > 1)
-        b_past = min(spec.tile_n / rows, -job.n % (spec.tile_n * cols)) * (self.tiles_n > 1)
+        m_past = blocks_m * rows * spec.tile_m - job.m
+        n_past = blocks_n * cols * spec.tile_n - job.n
+        a_past = min(spec.tile_m / cols, m_past) if self.tiles_m > 1 else 0
+        b_past = min(spec.tile_n / rows, n_past) if self.tiles_n > 1 else 0
         edge_delay = max(0, max(a_past, b_past) * self._fill - 0.75 * self._step)
         block = self.k_steps * (self._step + edge_delay / max(1, waves))
 
@@ -172,7 +179,7 @@ class Model:
             time += rates.hybrid_launch
         l2_total, dram_total = l2 * waves * workers, dram * waves * workers
         if waves:
-            stores = (waves - (not remainder)) * self._pause
+            stores = (waves if remainder else waves - 1) * self._pause
             busy = max(waves * block, stores) if spec.pingpong else waves * block + stores
             time += self._phase(busy, l2_total, dram_total, workers * rows * cols)
         if remainder:
@@ -189,23 +196,26 @@ class Model:
         return self._throttled(time, l2_total, dram_total)
 
     def _throttled(self, time: float, l2: float, dram: float) -> float:
+        """The time at the power limit, for a call that moves so many bytes from L2 and DRAM."""
         rates = self._rates
         energy = self._energy + l2 * rates.l2_energy + dram * rates.dram_energy
         return float(time * (energy / time) ** rates.throttling) if energy > time else time
 
     def _fixup(self, splits: float, worker_splits: int) -> float:
-        """Each worker writes its worker_splits, and the last reads the others'."""
+        """The fixup's time: each worker writes its splits, and the last reads the others'."""
         moved = (splits + 2 * worker_splits - 2) * self._partial
         return worker_splits * self._rates.fixup + moved / self._rates.partial_bandwidth
 
     def _reads(self, working_set: float, passes: float) -> float:
+        """How often DRAM is read for data that is passed over so many times."""
         return 1 + max(0, passes - 1) * min(1, working_set / self._l2_bytes)
 
     def _phase(self, busy: float, l2: float, dram: float, sms: int) -> float:
+        """The time of a phase that is bound by its SMs, by L2 or by DRAM."""
         dram_bandwidth = min(self._dram_bandwidth, sms * self._rates.sm_dram_bandwidth)
         return self._maximum(busy, l2 / self._rates.l2_bandwidth, dram / dram_bandwidth)
 
     def _maximum(self, first: float, second: float, third: float) -> float:
-        """A soft one: two limits that are close slow each other down."""
+        """A soft maximum: two limits that are close slow each other down."""
         power = self._rates.sharpness
         return float((first**power + second**power + third**power) ** (1 / power))

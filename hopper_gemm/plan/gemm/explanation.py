@@ -13,6 +13,7 @@ _SPLIT_MARK = "*"
 
 
 def describe(plan: Plan) -> str:
+    """The table that `explain` prints."""
     problem, spec, schedule = plan.problem, plan.spec, plan.schedule
     given = problem.swapped() if plan.config.swap_ab else problem
     dtypes = dtype_name(given.dtype, given.b_dtype or given.dtype)
@@ -86,6 +87,7 @@ def picture(plan: Plan) -> str:
 
 
 def _cell(plan: Plan, row: int, col: int) -> str:
+    """One tile's entry in the picture. This inverts `Schedule.tile`."""
     schedule = plan.schedule
     (block_row, cta_row), (block_col, cta_col) = (
         divmod(row, schedule.block_m),
@@ -108,6 +110,7 @@ def _cell(plan: Plan, row: int, col: int) -> str:
 
 
 def _loop_nest(plan: Plan) -> Iterator[str]:
+    """The schedule as lines of pseudocode."""
     spec, schedule = plan.spec, plan.schedule
     rows, cols = schedule.block_m * spec.tile_m, schedule.block_n * spec.out_cols
     yield f"for worker in 0..{schedule.workers.value}, all at once:"

@@ -11,12 +11,12 @@ from hopper_gemm.plan.program import DISCARD, PAD, SCALES
 
 
 def can_address(problem: Problem) -> bool:
-    """False where an input's or output's batch axes are too scattered for the kernel's two."""
+    """Whether every input's and output's batch axes fit into the kernel's two."""
     return all(kernel_layout(matrix.layout) for matrix in (*problem.outs, *problem.inputs))
 
 
 def stores_by_tma(problem: Problem) -> bool:
-    """Rows must end on 16 bytes too."""
+    """Whether TMA can store every output. Rows must end on 16 bytes too, unless they are padded."""
     item_bytes, delivery = ITEM_BYTES[problem.out_dtype], problem.program.delivery
     if delivery == DISCARD or (problem.n * item_bytes % TMA_ALIGNMENT and delivery != PAD):
         return False
@@ -24,6 +24,7 @@ def stores_by_tma(problem: Problem) -> bool:
 
 
 def epilogue_spec(problem: Problem) -> EpilogueSpec:
+    """The problem's epilogue, as the kernel is compiled for it."""
     inputs = tuple(map(_input, problem.inputs, problem.input_dtypes))
     program = problem.program
     is_transposed = problem.is_swapped and bool(program.reductions or program.reads_columns)
@@ -31,7 +32,7 @@ def epilogue_spec(problem: Problem) -> EpilogueSpec:
 
 
 def layouts(problem: Problem, spec: GemmSpec) -> list[list[Layout]]:
-    """Of the inputs, of the output matrices, and of the reductions' partial results."""
+    """The layouts of the inputs, of the output matrices, and of the reductions' partial results."""
     item_bytes = ITEM_BYTES[problem.out_dtype]
     inputs = [kernel_layout(matrix.layout) for matrix in problem.inputs]
     matrices = [
@@ -66,6 +67,7 @@ def partial(problem: Problem, spec: GemmSpec, kind: str) -> tuple[tuple[int, int
 
 
 def _input(matrix: Matrix, dtype: str) -> Input:
+    """How the kernel reads this input."""
     layout = matrix.layout
     are_even = all(n % 2 == 0 for n in (layout.cols, layout.row_stride, *layout.batch_strides))
     is_paired = matrix.aligned and layout.col_stride == 1 and are_even

@@ -26,6 +26,8 @@ class UnsupportedError(ValueError):
 
 
 class Plan(NamedTuple):
+    """All that is decided about a call before its addresses are known."""
+
     problem: Problem  # with A and B exchanged, where the config says so
     config: Config
     card: Card
@@ -37,9 +39,11 @@ class Plan(NamedTuple):
     packing: scales.Packing | None
 
     def kernels(self) -> list[GemmSpec | RepackSpec | scales.PackSpec]:
+        """The GEMM, and every kernel that runs ahead of it."""
         return [self.spec, *(x.spec for x in (*self.operands.copies, self.packing) if x)]
 
     def arguments(self) -> GemmArguments:
+        """The kernel's arguments that are not addresses."""
         inputs, matrices, partials = outputs.layouts(self.problem, self.spec)
         return GemmArguments(
             self.operands.a.layout,
@@ -76,6 +80,7 @@ def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
 
 
 def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmSpec]:
+    """The function from a config to this problem's kernel."""
     return _spec_maker(
         dtype=operands.dtype,
         b_dtype=problem.b_dtype or operands.dtype,
@@ -91,7 +96,7 @@ def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmS
 
 @functools.cache
 def _spec_maker(**of_problem: Any) -> Callable[[Config], GemmSpec]:
-    """Specs are shared, so that their derived sizes are worked out once."""
+    """`spec_maker`, cached. Specs are shared, so that their derived sizes are worked out once."""
     return functools.cache(
         lambda config: GemmSpec(
             **of_problem,
@@ -106,7 +111,7 @@ def _spec_maker(**of_problem: Any) -> Callable[[Config], GemmSpec]:
 
 
 def _for_gates(config: Config) -> Config:
-    """A gate meets its partner along a tile's columns, so a swapped tile is turned back."""
+    """The config for a gated program, which pairs columns, so that a swap must be undone."""
     if config.swap_ab:
         return dataclasses.replace(
             config,
@@ -121,6 +126,7 @@ def _for_gates(config: Config) -> Config:
 
 
 def check_sizes(problem: Problem, operands: Operands) -> None:
+    """Refuses a problem with a size that TMA cannot count."""
     sizes = {"M": problem.m, "N": problem.n, "K": operands.k, "the batch": problem.batch}
     for name, size in sizes.items():
         if size > MAX_SIZE:
@@ -147,6 +153,7 @@ def split_remainder(blocks: int, workers: int, max_splits: int) -> tuple[int, in
 
 
 def _schedule(problem: Problem, k: int, config: Config, card: Card) -> Schedule:
+    """The tile scheduler's parameters. `k` is the depth as the kernel reads it."""
     block_m, block_n = cluster_of(config)
     size = block_m * block_n
     _, workers = resident_workers(card, config.sms, size, config.hybrid)
@@ -207,6 +214,8 @@ def _schedule(problem: Problem, k: int, config: Config, card: Card) -> Schedule:
 def _launches(
     problem: Problem, spec: GemmSpec, config: Config, card: Card, workers: int
 ) -> tuple[Launch, ...]:
+    """The one launch, or the hybrid pair, that runs so many workers."""
+
     def launch(first: int, last: int, rows: int, cols: int) -> Launch:
         lines = spec.a.lines_for(problem.m, cols), spec.b.lines_for(problem.n, rows)
         leads_pair = last < workers
@@ -229,6 +238,7 @@ def _launches(
 
 
 def _check_kernel(spec: GemmSpec, config: Config) -> None:
+    """Refuses a kernel that does not fit an SM, or whose tiles its cluster cannot divide."""
     tile = f"{spec.tile_m}x{spec.tile_n}x{spec.tile_k}"
     if spec.accumulator_registers > spec.max_accumulator_registers:
         raise UnsupportedError(
@@ -250,7 +260,7 @@ def _check_kernel(spec: GemmSpec, config: Config) -> None:
 
 
 def _check_blocks(problem: Problem, spec: GemmSpec, schedule: Schedule) -> None:
-    """The kernel quantises a block that one warp finishes, or one pair of CTAs."""
+    """Refuses FP8 blocks of the result that neither one warp nor one pair of CTAs finishes."""
     fits = problem.program.block == (1, 128) and spec.out_cols % 128 == 0
     if problem.program.block == (256, 256):
         is_half = (spec.tile_m, spec.out_cols, spec.consumers_per_tile) == (128, 256, 2)
@@ -260,6 +270,7 @@ def _check_blocks(problem: Problem, spec: GemmSpec, schedule: Schedule) -> None:
 
 
 def _workspace_bytes(spec: GemmSpec, schedule: Schedule) -> int:
+    """The size of Stream-K's workspace: a slot of fp32 for each split, or for each total."""
     if not schedule.split_blocks:
         return 0
     size = schedule.block_m * schedule.block_n

@@ -84,7 +84,7 @@ def tilings(problem: Problem, card: Card) -> list[Config]:
 
 
 def _for_blocks(problem: Problem, card: Card, max_sms: int | None) -> Config:
-    """Where K is whole, the widest tile finishes blocks of FP8; tall ones, in pairs along M."""
+    """The config for a quantised result: the widest tile, with K whole; for tall blocks, pairs."""
     operands = stage(problem)
     tiling = _adapted(_TILINGS[0], False, problem.dtype, problem.promotes)
     model = cost.Model(cost.Job.of(problem, operands), spec_maker(problem, operands)(tiling), card)
@@ -96,12 +96,14 @@ def _for_blocks(problem: Problem, card: Card, max_sms: int | None) -> Config:
 
 
 def _time(model: cost.Model, grid: Grid, margin: float = _STREAM_K_MARGIN) -> float:
+    """The model's time for a grid, with a margin against Stream-K."""
     *_, max_splits = grid
     return model.time(*grid) * (margin if max_splits > 1 else 1)
 
 
 @functools.lru_cache(maxsize=1024)
 def _config(tiling: Config, grid: Grid) -> Config:
+    """The config of this tiling on this grid."""
     cluster, *_, max_splits = grid
     splits = max_splits if max_splits > 1 else None
     return dataclasses.replace(
@@ -110,6 +112,7 @@ def _config(tiling: Config, grid: Grid) -> Config:
 
 
 def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]:
+    """Each tiling that can run the problem, with its cost model."""
     operands = stage(problem)
     check_sizes(problem, operands)
     # Wide tiles lie so that the output's rows are contiguous, and narrow ones along its short side.
@@ -138,17 +141,21 @@ def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]
 
 
 def _suits_largest_tiling(problem: Problem, operands: Operands) -> bool:
-    """It has no registers for an epilogue or a wider result, and would load a B that is not
-    K-major 32 bytes at a time."""
+    """Whether the largest tiling is worth a model.
+
+    It has no registers for an epilogue or a wider result, and would load a B that is not K-major 32
+    bytes at a time.
+    """
     is_16_bit = ITEM_BYTES[problem.dtype] == ITEM_BYTES[problem.out_dtype] == 2
     return is_16_bit and problem.program == PLAIN and operands.b[0].k_major
 
 
 @functools.cache
 def _adapted(tiling: Config, swaps: bool, dtype: str, promotes: bool) -> Config:
+    """A tiling for 16-bit types, adapted to this dtype and orientation."""
     if dtype in FLOAT8_MAX:
         # One consumer's additions hide behind the other's WGMMAs, which taking turns would spoil.
-        stages = tiling.stages and 2 * tiling.stages
+        stages = None if tiling.stages is None else 2 * tiling.stages
         pingpong = tiling.pingpong and not promotes
         return dataclasses.replace(
             tiling, swap_ab=swaps, tile_k=128, stages=stages, pingpong=pingpong
@@ -177,7 +184,8 @@ def _grids(
     ):
         # Of the shapes of one size, the first that wastes the fewest tiles.
         counts = list(map(model.blocks, shapes))
-        cluster = shapes[counts.index(blocks := min(counts))]
+        blocks = min(counts)
+        cluster = shapes[counts.index(blocks)]
         if cluster[0] > model.tiles_m or cluster[1] > model.tiles_n:
             continue
         waves, remainder = divmod(blocks, workers)
@@ -186,9 +194,9 @@ def _grids(
             # Equal splits share operands in L2; one split more puts every worker to use. The fixup
             # grows with the splits, so fewer may do better.
             even = min(workers // remainder, most_splits)
-            split_counts = {1, even, even + (even < most_splits), min(even, few_splits)}
+            split_counts = {1, even, min(even + 1, most_splits), min(even, few_splits)}
         for max_splits in split_counts:
-            splits = remainder and min(max_splits, workers / remainder)
+            splits = min(max_splits, workers / remainder) if remainder else 0
             guess = model.guess(cluster, waves, splits)
             grids.append((guess, (cluster, clusters, workers, max_splits)))
         # Smaller clusters need more energy, and gain little time once few tiles and SMs are wasted.

@@ -37,7 +37,7 @@ class Problem(NamedTuple):
         inputs: Sequence[tuple[View, str]] = (),
         program: Program = PLAIN,
     ) -> "Problem":
-        """Only the plain program takes vectors. `outs` are contiguous unless given."""
+        """The problem of `a @ b`. Only the plain program takes vectors. `outs` default to dense."""
         shape = product_shape(a.shape, b[0].shape)
         outs = outs or [View.contiguous(shape)] * len(program.matrices)
         if len(b[0].shape) == 1:
@@ -81,6 +81,7 @@ class Problem(NamedTuple):
 
     @property
     def promotes(self) -> bool:
+        """Whether K steps are added up in full fp32, outside the tensor cores."""
         if self.dtype in FLOAT8_MAX:
             return bool(self.scales) or not self.fast_accum
         return self.dtype == "float32"
@@ -95,12 +96,12 @@ class Problem(NamedTuple):
             inputs=tuple(map(Matrix.transposed, self.inputs)),
             is_swapped=not self.is_swapped,
             dtype=self.b_dtype or self.dtype,
-            b_dtype=self.b_dtype and self.dtype,
-            scales=self.scales[::-1],
+            b_dtype=self.dtype if self.b_dtype else "",
+            scales=tuple(reversed(self.scales)),
         )
 
     def _folded(self) -> "Problem":
-        """Matrices that share one `b`, and follow one another in memory, are one tall matrix."""
+        """The problem with a batch folded into M, where it has one `b` and its matrices adjoin."""
         rows, batches = self.m, self.out.layout.batches
         if not batches or any(x.layout.batch_strides[0] for x in self.b):
             return self
@@ -150,11 +151,15 @@ def product_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
 
 
 def _expanded(view: View, shape: tuple[int, ...]) -> View:
-    strides = [stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True)]
+    """The view, broadcast to this shape."""
+    strides = [
+        stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True)
+    ]
     return View(shape, (0,) * (len(shape) - len(strides)) + tuple(strides), view.aligned)
 
 
 def _with_axis(view: View, axis: int) -> View:
+    """The view, with a new axis of size 1."""
     shape, strides = list(view.shape), list(view.strides)
     shape.insert(axis, 1)
     strides.insert(axis, 0)

@@ -19,6 +19,8 @@ THREADS = 256
 
 @dataclass(frozen=True)
 class PackSpec:
+    """All that the packing kernel is compiled for."""
+
     sources: int  # A, and each part of B
 
     @property
@@ -30,14 +32,16 @@ class Source(NamedTuple):
     """One operand's scales, or one part's. Sizes count scales."""
 
     grid: ScaleGrid
-    run: int
+    run: int  # rows that share one
     per_tile: int
     per_block: int  # of K
-    record: int
+    record: int  # `per_tile` of each part, padded
     target: PackedScales
 
 
 class Packing(NamedTuple):
+    """One launch of the packing kernel, and the bytes that it writes."""
+
     sources: Sequence[Source]
     ctas: int
     bytes: int
@@ -49,13 +53,15 @@ class Packing(NamedTuple):
 
 def runs(problem: Problem) -> tuple[int, ...]:
     """For A and for B: how many rows, counted from the start of each part, share every scale."""
-    return tuple(
-        math.gcd(*(n for grid in grids for n in (1 << min(grid.line_shift, 8), grid.first_line)))
-        for grids in _by_operand(problem)
-    )
+    found = []
+    for grids in _by_operand(problem):
+        heights = [1 << min(grid.line_shift, 8) for grid in grids]  # no tile is taller than 2^8
+        found.append(math.gcd(*heights, *(grid.first_line for grid in grids)))
+    return tuple(found)
 
 
 def plan_packing(problem: Problem, spec: GemmSpec, schedule: Schedule) -> Packing | None:
+    """How the problem's block scales are packed for this kernel, or None if it has none."""
     if not problem.scales:
         return None
     # A cluster's tiles past the matrix load their scales too.
@@ -64,7 +70,8 @@ def plan_packing(problem: Problem, spec: GemmSpec, schedule: Schedule) -> Packin
     sources, end = [], 0
     for side, grids in enumerate(_by_operand(problem)):
         run, record = spec.scale_lines[side], spec.scale_counts[side]
-        per_tile, pitch = (spec.tile_m, spec.out_cols)[side] // run, tiles[side] * record
+        extent = spec.tile_m if side == 0 else spec.out_cols
+        per_tile, pitch = extent // run, tiles[side] * record
         for part, grid in enumerate(grids):
             target = PackedScales(end + part * per_tile, pitch, grid.depth_shift)
             sources.append(Source(grid, run, per_tile, tiles[side] * per_tile, record, target))
@@ -74,4 +81,5 @@ def plan_packing(problem: Problem, spec: GemmSpec, schedule: Schedule) -> Packin
 
 
 def _by_operand(problem: Problem) -> list[tuple[ScaleGrid, ...]]:
+    """A's grid of scales, and then those of B's parts."""
     return [problem.scales[:1], problem.scales[1:]] if problem.scales else []

@@ -17,20 +17,20 @@ from hopper_gemm.plan.hardware import (
     BARRIER_BYTES,
     CORE_LINES,
     SMEM_BYTES,
-    WARP,
     WARPGROUP,
+    WARPGROUP_WARPS,
     WGMMA_ROWS,
     swizzle_span,
 )
-from hopper_gemm.plan.integers import ceil_div
+from hopper_gemm.plan.integers import round_up
 from hopper_gemm.plan.layout import Layout
 from hopper_gemm.plan.program import DISCARD, PLAIN, SCALES, Program
 from hopper_gemm.plan.tiles import OperandTile, Subtile
 
-MAX_TILE_WARPS = 12
+MAX_TILE_WARPS = 12  # consumer warps on one tile; each has a Stream-K counter
 MAX_SPLIT_TILES = 256  # sizes a set of Stream-K counters
 BLOCK_WARPS = 16  # that finish a 256x256 block of the output, and exchange their absmax
-EXCHANGE_BYTES = 2 * (BARRIER_BYTES + 4 * BLOCK_WARPS)
+EXCHANGE_BYTES = 2 * (BARRIER_BYTES + 4 * BLOCK_WARPS)  # two, which alternate
 
 
 class Input(NamedTuple):
@@ -47,6 +47,8 @@ class Input(NamedTuple):
 
 
 class EpilogueSpec(NamedTuple):
+    """An epilogue as the kernel is compiled for it: its program, and the form of each input."""
+
     program: Program = PLAIN
     inputs: tuple[Input, ...] = ()
     is_transposed: bool = False  # the kernel's rows are the program's columns
@@ -73,6 +75,8 @@ class EpilogueSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class GemmSpec:
+    """All that the GEMM kernel is compiled for, and the sizes that follow from it."""
+
     dtype: str
     b_dtype: str  # differs only where the two kinds of FP8 are mixed
     out_dtype: str
@@ -86,12 +90,14 @@ class GemmSpec:
     tma_store: bool
     promotes: bool  # can add each K step to the accumulator itself, rounding where WGMMA truncates
     scale_runs: tuple[int, ...]  # with block scales: how many rows of A, and of B, share one
-    atomic: bool  # Stream-K adds its pieces as they come, rather than in order
+    atomic: bool  # Stream-K adds its splits as they come, rather than in order
     epilogue: EpilogueSpec
 
     @cached_property
     def name(self) -> str:
-        layout = "tn"[self.a_k_major] + "nt"[self.b_k_major]
+        """The kernel's name, as a profiler shows it."""
+        # As in `a @ b`: n is row-major, and t its transpose.
+        layout = ("n" if self.a_k_major else "t") + ("t" if self.b_k_major else "n")
         features = {
             "pingpong": self.pingpong,
             "promoted": self.promotes,
@@ -117,6 +123,7 @@ class GemmSpec:
 
     @cached_property
     def out_cols(self) -> int:
+        """The columns of a tile of the result: half of `tile_n`, if it is gated."""
         return self.tile_n // self.b.parts
 
     @cached_property
@@ -139,7 +146,9 @@ class GemmSpec:
 
     @cached_property
     def accumulator_registers(self) -> int:
-        return (self.slabs * self.tile_n + self.promoted_cols * self.promotes) // 2
+        """The registers that a consumer thread needs for its sums."""
+        product_cols = self.promoted_cols if self.promotes else 0
+        return (self.slabs * self.tile_n + product_cols) // 2
 
     @cached_property
     def promoted_cols(self) -> int:
@@ -158,13 +167,14 @@ class GemmSpec:
             return ()
         rows, cols = map(math.gcd, self.scale_runs, (self.tile_m, self.out_cols))
         # A thread keeps the scales of all runs of columns in registers.
-        return rows, cols if cols % CORE_LINES == 0 and self.tile_n <= 8 * cols else 1
+        are_few = cols % CORE_LINES == 0 and self.tile_n <= 8 * cols
+        return rows, (cols if are_few else 1)
 
     @cached_property
     def scale_counts(self) -> tuple[int, ...]:
-        """In one stage, for A and for B. A bulk copy moves multiples of 16 bytes."""
+        """How many scales a stage has of A and of B. A bulk copy moves multiples of 16 bytes."""
         counts = map(operator.floordiv, (self.tile_m, self.tile_n), self.scale_lines)
-        return tuple(ceil_div(count, 4) * 4 for count in counts)
+        return tuple(round_up(count, 4) for count in counts)
 
     @cached_property
     def scale_bytes(self) -> int:
@@ -178,7 +188,7 @@ class GemmSpec:
 
     @cached_property
     def register_split(self) -> tuple[int, int] | None:
-        """Registers for a producer thread and a consumer thread, where equal shares are too few."""
+        """Registers of a producer thread and a consumer thread, where equal parts are too few."""
         if self.consumers == 1 or self.accumulator_registers <= 64:
             return None
         if self.consumers == 3:
@@ -187,7 +197,7 @@ class GemmSpec:
 
     @cached_property
     def max_accumulator_registers(self) -> int:
-        """Any more, and the kernel would spill."""
+        """The most registers that the sums can take before the kernel would spill."""
         if self.consumers < 3:
             return 208
         # ptxas fits each WGMMA into the 128 registers that a thread starts with, and needs 26.
@@ -199,9 +209,8 @@ class GemmSpec:
         """Whether a finished tile can wait in registers, in 16 bits, beside the next one's sums."""
         program = self.epilogue.program
         is_simple = self.tma_store and len(program.matrices) == 1 and self.epilogue.is_light
-        has_room = (
-            self.consumers == self.consumers_per_tile == 2 and self.slabs == 1 and not self.promotes
-        )
+        is_shared = self.consumers == self.consumers_per_tile == 2
+        has_room = is_shared and self.slabs == 1 and not self.promotes
         return is_simple and has_room and ITEM_BYTES[self.out_dtype] == 2 and self.tile_n > 128
 
     @cached_property
@@ -225,6 +234,7 @@ class GemmSpec:
 
     @cached_property
     def row_subtiles(self) -> int:
+        """How many subtiles lie side by side in a tile."""
         return self.out_cols // self.subtile.cols
 
     @cached_property
@@ -238,8 +248,8 @@ class GemmSpec:
 
     @cached_property
     def _room(self) -> int:
-        """For stages and buffers."""
-        return SMEM_BYTES - EXCHANGE_BYTES * self.epilogue.exchanges
+        """The shared memory that is left for stages and buffers."""
+        return SMEM_BYTES - (EXCHANGE_BYTES if self.epilogue.exchanges else 0)
 
     @cached_property
     def _stage_bytes(self) -> int:
@@ -247,7 +257,8 @@ class GemmSpec:
 
     @cached_property
     def _buffer_bytes(self) -> int:
-        warps = self.consumers * WARPGROUP // WARP
+        """The bytes of one subtile's buffers, for every warp and matrix."""
+        warps = self.consumers * WARPGROUP_WARPS
         return warps * len(self.epilogue.program.matrices) * self.subtile.bytes
 
 

@@ -11,12 +11,16 @@ from hopper_gemm.plan.repack import Copy, plan_copy
 
 
 class Operand(NamedTuple):
+    """One operand as the GEMM reads it, and the copy that makes it so, if any."""
+
     layout: Layout  # as the GEMM reads it
     k_major: bool
     copy: Copy | None
 
 
 class Operands(NamedTuple):
+    """A, and each part of B, as the GEMM reads them."""
+
     dtype: str  # as the GEMM reads it
     a: Operand
     b: tuple[Operand, ...]
@@ -31,6 +35,7 @@ class Operands(NamedTuple):
 
 
 def stage(problem: Problem) -> Operands:
+    """Decides which operands are read where they lie, and which are repacked or split."""
     dtype = problem.dtype
     if dtype == "float32":
         b = tuple(_packed(part, 4, "b") for part in problem.b)
@@ -42,6 +47,7 @@ def stage(problem: Problem) -> Operands:
 
 
 def _staged(matrix: Matrix, dtype: str) -> Operand:
+    """The operand where it lies if TMA and WGMMA can read it so, or else its copy."""
     item_bytes = ITEM_BYTES[dtype]
     if layout := tma_layout(matrix, item_bytes):
         return Operand(layout, True, None)
@@ -52,6 +58,7 @@ def _staged(matrix: Matrix, dtype: str) -> Operand:
 
 
 def _packed(matrix: Matrix, item_bytes: int, split: str | None) -> Operand:
+    """A K-major copy of the operand. `split` is "a" or "b" to write fp32 as bf16 terms."""
     layout = matrix.layout
     # A broadcast axis is copied once, unless that would leave the outer axes in several runs.
     repeats = [stride == 0 for stride in layout.batch_strides]
@@ -60,7 +67,7 @@ def _packed(matrix: Matrix, item_bytes: int, split: str | None) -> Operand:
     batches = tuple(1 if once else size for size, once in zip(layout.batches, repeats, strict=True))
     cols = round_up(layout.cols, 8) if split else layout.cols
     k = cols * SPLIT_PRODUCTS if split else cols
-    line = LINE_BYTES // (2 if split else item_bytes)
+    line = LINE_BYTES // (2 if split else item_bytes)  # no TMA read then straddles two lines
     target = dense(layout.rows, cols, round_up(k, line if k > line else TMA_ALIGNMENT), batches)
     source = Matrix(layout._replace(batches=batches), matrix.aligned)
     strides = tuple(0 if once else s for s, once in zip(target.batch_strides, repeats, strict=True))
