@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import AddressSpace, Constexpr, Float32, Int32, Int64, Uint32
 
 from hopper_gemm.device import ptx
 
@@ -30,7 +30,7 @@ class Exchange:
     is_clustered: Constexpr[bool]
     # A slot keeps the largest value sent to it. It starts at zero, and no value is negative.
     keeps_max: Constexpr[bool]
-    slots: cute.Pointer
+    first_slot: Int32  # its address in shared memory
     barrier: cute.Pointer
 
     @staticmethod
@@ -39,7 +39,8 @@ class Exchange:
     ) -> "Exchange":
         """A new exchange. With `keeps_max`, the caller zeroes the slots before `start`."""
         memory = smem.allocate_tensor(Float32, cute.make_layout(slots), 16)
-        return Exchange(is_clustered, keeps_max, memory.iterator, smem.allocate_array(Int64, 1))
+        first_slot = Int32(memory.iterator.toint())
+        return Exchange(is_clustered, keeps_max, first_slot, smem.allocate_array(Int64, 1))
 
     def init(self) -> None:
         """One thread: sets the barrier up."""
@@ -70,7 +71,7 @@ class Exchange:
 
     def address(self, slot: Int32) -> Int32:
         """A slot's address, which is the same in every CTA."""
-        return Int32(self.slots.toint()) + slot * 4
+        return self.first_slot + slot * 4
 
     def send(self, address: Int32, values: Sequence[Float32], rank: Uint32) -> None:
         """Sends a value, or an aligned vector, to a slot's address in the CTA of this rank."""
@@ -97,9 +98,12 @@ class Exchange:
         else:
             cute.arch.sync_threads()
 
-    def received(self, shape: int | tuple[int, ...]) -> cute.Tensor:
-        """The slots, as a tensor of this shape whose first axis is contiguous."""
-        return cute.make_tensor(self.slots, cute.make_layout(shape))
+    def received(self, shape: int | tuple[int, ...], alignment: int = 4) -> cute.Tensor:
+        """The slots, as a tensor whose first axis is contiguous. `allocate` aligns them to 16."""
+        pointer = cute.make_ptr(
+            Float32, self.first_slot, AddressSpace.smem, assumed_align=alignment
+        )
+        return cute.make_tensor(pointer, cute.make_layout(shape))
 
 
 def _operands(first: int, count: int) -> str:

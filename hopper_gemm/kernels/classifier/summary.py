@@ -116,7 +116,7 @@ class RowReduction:
     def _received(self, warp: Int32) -> Summary:
         """One warp's summary: the inverse of `Summary.vectors`."""
         shape = _slots_of_warp(self.has_total), MAX_CTAS * MAX_WARPS
-        slots = self.exchange.received(shape)[None, warp]
+        slots = self.exchange.received(shape, 16)[None, warp]
         total = Total(slots[4], slots[5]) if self.has_total else None
         return Summary(slots[0], slots[1], slots[2], total)
 

@@ -67,7 +67,7 @@ def quantize(
     if cutlass.const_expr(spec.measures):
         exchange.wait_for_start()
         for index in cutlass.range_constexpr(len(blocks)):
-            _measure(spec, words, blocks[index], position, exchange, ctas, index)
+            _measure(spec, words, blocks[index], position, exchange, ctas, maxima[None, index])
         exchange.wait()
 
     for index in cutlass.range_constexpr(len(spec.targets)):
@@ -106,9 +106,8 @@ def _load(spec: QuantizeSpec, source: Int64, layout: Layout, position: _Position
     lines = [cute.make_rmem_tensor(SIDE, DTYPES[spec.source_dtype]) for _ in range(SIDE)]
     for index, line in enumerate(lines):
         line.fill(0)
-        load_fragment(
-            line, Strided(source, layout), (position.row + index, position.col), spec.vector_loads
-        )
+        at = (position.row + index, position.col)
+        load_fragment(line, Strided(source, layout), at, spec.vector_loads)
     rows = (cute.recast_tensor(line, Uint32) for line in lines)
     return [[Uint32(row[index]) for index in range(cute.size(row))] for row in rows]
 
@@ -149,7 +148,7 @@ def _measure(
     position: _Position,
     exchange: Exchange,
     ctas: Uint32,
-    column: int,
+    slots: cute.Tensor,
 ) -> None:
     """Sends this warp's absmax of each block to that block's slot in every CTA of the cluster."""
     # The lanes that hold the same block differ in these bits. Low bits run across, and high down.
@@ -159,7 +158,7 @@ def _measure(
     for (row, col), own in zip(_corners(block), _absmax(spec, words, block), strict=True):
         slot = _slot(spec, block, position.row + row, position.col + col)
         largest = scaling.absmax_of_lanes(own, distances)
-        address = Int32((exchange.slots + column * THREADS + slot).toint())
+        address = Int32((slots.iterator + slot).toint())
         _send(exchange, address, largest, rank, ctas)
 
 

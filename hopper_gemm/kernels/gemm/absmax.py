@@ -55,8 +55,8 @@ class BlockAbsmax:
         """The exchange of the even work tiles, or of the odd ones."""
         address = self.address + Int32(parity * (EXCHANGE_BYTES // 2))
         barrier = cute.make_ptr(Int64, address, AddressSpace.smem, assumed_align=BARRIER_BYTES)
-        slots = cute.make_ptr(Float32, Int32(barrier.toint()) + BARRIER_BYTES, AddressSpace.smem)
-        return Exchange(is_clustered=True, keeps_max=False, slots=slots, barrier=barrier)
+        first_slot = Int32(barrier.toint()) + BARRIER_BYTES
+        return Exchange(is_clustered=True, keeps_max=False, first_slot=first_slot, barrier=barrier)
 
 
 def _largest_of_warp(value: Float32) -> Float32:

@@ -26,9 +26,8 @@ def load(spec: GemmSpec, scales: Scales, tile: Tile, k: Uint32, stage: Int32, fu
     """Starts the copies of the tile's two records."""
     if not spec.scale_runs:
         return
-    for packed, index, count in zip(
-        scales.operands, (tile.row, tile.col), spec.scale_counts, strict=True
-    ):
+    indices = tile.row, tile.col
+    for packed, index, count in zip(scales.operands, indices, spec.scale_counts, strict=True):
         first = packed.first + index * count + (k >> packed.depth_shift) * packed.pitch
         ptx.emit(_COPY, stage, scales.address + Int64(first) * 4, Int32(4 * count), full)
         stage += 4 * count

@@ -251,10 +251,10 @@ def _check_kernel(spec: GemmSpec, config: Config) -> None:
             f"{config.stages or 2}. Use fewer stages or a smaller tile."
         )
     block_m, block_n = cluster_of(config)
-    for name, operand, sharers in (("a", spec.a, block_n), ("b", spec.b, block_m)):
-        if sharers > operand.max_multicast:
+    for name, operand, ctas in (("a", spec.a, block_n), ("b", spec.b, block_m)):
+        if ctas > operand.max_multicast:
             raise UnsupportedError(
-                f"config: {sharers} CTAs cannot split the {operand.lines} lines of {name}'s tile "
+                f"config: {ctas} CTAs cannot split the {operand.lines} lines of {name}'s tile "
                 "into multiples of 8. Use a smaller cluster or a larger tile."
             )
 
