@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hopper_gemm.bench.machine import has_hopper
-from hopper_gemm.ops import memo
+from hopper_gemm.gemm import memo
 from tests.helpers import ROOT
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -16,6 +16,10 @@ hypothesis.settings.load_profile("seeded")
 
 NO_GPU = "needs a Hopper GPU"
 NO_CARD_NEEDED = "needs no card"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stress-seconds", type=float, default=8, help="of the threads' stress test")
 
 
 def pytest_configure(config):

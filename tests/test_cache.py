@@ -1,17 +1,17 @@
 import errno
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
 import hopper_gemm as hg
-from hopper_gemm.epilogues.base import key_of
-from hopper_gemm.epilogues.recipe import recipe_of
-from hopper_gemm.ops import planning
-from hopper_gemm.ops.fusion import Fusion
+from hopper_gemm.gemm import planning
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.repack import RepackSpec
-from hopper_gemm.runtime import cache, compiler
-from tests.helpers import ROOT, meta, output_of, run_python, start_python
+from hopper_gemm.runtime import cache, compiler, precompile
+from tests.helpers import ROOT, meta, output_of, problem_for, run_python, start_python
+from tests.test_compile import shipped_kernels
 
 pytestmark = pytest.mark.dsl
 
@@ -21,13 +21,14 @@ COUNT_BUILDS = """
     sys.path[:0] = sys.argv[1:]
     import torch
     from hopper_gemm import Config
-    from hopper_gemm.ops import planning
+    from hopper_gemm.gemm import planning
+    from hopper_gemm.gemm.request import Operand, Request
     from hopper_gemm.runtime import cache, compiler
     builds, build = [], compiler.build
     compiler.build = lambda kernel: builds.append(kernel) or build(kernel)
     for m in (100, 3000):
         a = torch.empty(m, 64, dtype=torch.bfloat16)
-        problem = planning.problem_of(a, a[:64].T, a.dtype)
+        problem = planning.problem_of(Request(Operand(a), Operand(a[:64].T)))
         plan = planning.plan_for(problem, Config(tile_n=64), planning.card_of(a))
         assert callable(cache.launcher(*plan.kernels()))
     print(len(builds))
@@ -59,8 +60,7 @@ def test_an_edited_epilogue_is_compiled_again(builds):
             def apply(self, x):
                 return x * factor  # from outside the class, so its source text never changes
 
-        fusion = Fusion(recipe_of(key_of(Mine)))
-        problem = planning.problem_of(*meta(64, 64, 64), None, fusion)
+        problem = problem_for(*meta(64, 64, 64), Mine())
         return planning.plan_for(problem, hg.Config(tile_n=64), H100).spec
 
     for factor, total in [(2, 1), (2, 1), (3, 2)]:
@@ -76,6 +76,50 @@ def test_an_edited_kernel_is_compiled_again(tmp_path):
     with (tmp_path / "hopper_gemm/kernels/gemm/epilogue.py").open("a") as source:
         source.write("EDITED = True\n")
     assert run_python(COUNT_BUILDS, tmp_path, HOPPER_GEMM_CACHE_DIR=folder) == "1"
+
+
+@pytest.mark.cardless
+def test_all_of_our_code_that_runs_in_a_trace_is_in_the_key():
+    # Of each kind of kernel, the one with the most features.
+    kernels = {type(x): x for x in sorted(shipped_kernels(), key=lambda x: len(x.name))}
+    assert set(kernels) == set(compiler._MODULES)
+    ran = set()
+    sys.setprofile(lambda frame, *_: ran.add(frame.f_code.co_filename))
+    try:
+        for kernel in kernels.values():
+            compiler.build(kernel)
+    finally:
+        sys.setprofile(None)
+    modules = (x for name, x in list(sys.modules.items()) if name.startswith("hopper_gemm"))
+    ours = {Path(x.__file__) for x in modules if x.__file__ in ran}
+    assert len(ours) > 20 and ours <= set(cache.traceable_sources())
+
+
+@pytest.mark.parametrize("name", ["kernels/new/deep.py", "plan/new.py", "new/new.py", "link/a.py"])
+def test_a_source_in_any_new_place_is_in_the_key(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(cache, "_PACKAGE", package := tmp_path / "package")
+    monkeypatch.setattr(cache, "_sources", cache._sources.__wrapped__)
+    package.mkdir()
+    (tmp_path / "outside").mkdir()
+    (package / "link").symlink_to(tmp_path / "outside")
+    (source := package / name).parent.mkdir(parents=True, exist_ok=True)
+    entries = {cache.entry_path(KERNEL)}
+    for text in ("STAGES = 1", "STAGES = 2"):
+        source.write_text(text)
+        entries.add(cache.entry_path(KERNEL))
+    assert len(entries) == 3
+
+
+def test_workers_fill_the_cache_and_their_errors_reach_the_caller(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOPPER_GEMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(precompile, "_KERNELS_PER_PROCESS", 1)
+    with pytest.raises(KeyError, match="Unknown"):
+        precompile.fill_cache([KERNEL, Unknown()])
+    assert cache.is_whole(cache.entry_path(KERNEL))
+
+
+class Unknown:
+    name = "unknown"
 
 
 def test_another_dsl_version_is_compiled_again(builds, monkeypatch):

@@ -1,6 +1,7 @@
 """A linear layer as two operators: a plain one, and one with an activation."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,24 +10,26 @@ import torch
 from hopper_gemm.epilogues.add import Bias
 from hopper_gemm.epilogues.base import Epilogue, key_of
 from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
-from hopper_gemm.epilogues.recipe import Recipe, join, recipe_of
+from hopper_gemm.epilogues.recipe import join, recipe_of
 from hopper_gemm.epilogues.taps import Keep
-from hopper_gemm.ops import memo
+from hopper_gemm.gemm import engine
+from hopper_gemm.gemm.checks import check_addend, check_like
+from hopper_gemm.gemm.float8 import for_weight_gradient
+from hopper_gemm.gemm.request import Operand, Options, Request
+from hopper_gemm.gemm.results import check
 from hopper_gemm.ops.activations import ACTIVATIONS, GATED
 from hopper_gemm.ops.addmm import accumulate, add_product
-from hopper_gemm.ops.checks import check_addend, check_like
+from hopper_gemm.ops.checkpointing import saving_first
 from hopper_gemm.ops.dispatch import operator, refuse_second_derivatives, wanted
-from hopper_gemm.ops.float8 import for_weight_gradient, product_in
-from hopper_gemm.ops.fusion import Fusion, Signature, signature
 from hopper_gemm.ops.mm import gradient_like, mm, refuse_float8_gradients
-from hopper_gemm.ops.product import planned_call
-from hopper_gemm.runtime import gpu
 
 Tensor = torch.Tensor
 
 
 def rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2)
+    # Not `flatten`, which the batched gradients of a vectorised Jacobian do not take.
+    *leading, width = tensor.shape
+    return tensor if len(leading) == 1 else tensor.reshape(math.prod(leading), width)
 
 
 def weight_gradient(
@@ -41,44 +44,21 @@ def weight_gradient(
 
 
 @functools.cache
-def _recipe(has_bias: bool, activation: str | None, keeps: bool) -> Recipe | None:
-    pieces: list[type[Epilogue]] = [Bias] * has_bias + [Keep] * keeps
-    pieces += [ACTIVATIONS[activation].piece] if activation else []
-    return recipe_of(key_of(*pieces)) if pieces else None
+def _options(
+    has_bias: bool, out_dtype: torch.dtype | None, float8: str, activation: str | None, keeps: bool
+) -> Options:
+    pieces: list[type[Epilogue]] = []
+    if has_bias:
+        pieces.append(Bias)
+    if keeps:
+        pieces.append(Keep)
+    if activation is not None:
+        pieces.append(ACTIVATIONS[activation].piece)
+    recipe = recipe_of(key_of(*pieces))
+    return Options(recipe, out_dtype, float8=float8, transposes_b=True, check=_check_layer)
 
 
-def _fusion(
-    up: Tensor | None, bias: Tensor | None, activation: str | None, keeps: bool
-) -> Fusion | None:
-    recipe = _recipe(bias is not None, activation, keeps)
-    if recipe is None:
-        return None
-    return Fusion(recipe, () if bias is None else (bias,), (), up if up is None else up.T)
-
-
-def _signature(
-    x: Tensor,
-    weight: Tensor,
-    up: Tensor | None,
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    activation: str | None = None,
-    keeps: bool = False,
-) -> Signature:
-    """Checks the arguments under their own names, and returns what they give."""
-    check_like("weight", weight, "x", x)
-    if x.dim() < 2 or weight.dim() != 2 or x.shape[-1] != weight.shape[-1]:
-        raise RuntimeError(
-            f"x is {tuple(x.shape)} and weight is {tuple(weight.shape)}. Pass x as (..., in) and "
-            "weight as (out, in)."
-        )
-    if bias is not None:
-        shape = (*x.shape[:-1], weight.shape[0] * (1 if up is None else 2))
-        check_addend("bias", bias, x, shape, out_dtype or x.dtype)
-    return signature(x, weight.T, out_dtype, None, _fusion(up, bias, activation, keeps))
-
-
-def run_linear(
+def layer_request(
     x: Tensor,
     weight: Tensor,
     up: Tensor | None,
@@ -87,29 +67,28 @@ def run_linear(
     float8: str,
     activation: str | None = None,
     keeps: bool = False,
-) -> list[Tensor]:
-    # Its own key spares a warm call the transposed view and the fusion.
-    try:
-        key = memo.key((out_dtype, float8, activation, keeps), x, weight, up, bias)
-        call = memo.recall(key)
-    except RuntimeError:  # a sparse tensor, say. The checks explain it better.
-        _signature(x, weight, up, bias, out_dtype, activation, keeps)
-        raise
-    if call is None:
-        _signature(x, weight, up, bias, out_dtype, activation, keeps)
-        fusion = _fusion(up, bias, activation, keeps)
-        call = planned_call(x, weight.T, out_dtype, fusion) if x.is_cuda and not float8 else None
-        if call is None:
-            return product_in(float8, x, weight.T, None, out_dtype, fusion)
-        memo.remember(key, call)
-    operands = [] if bias is None else [bias]
-    if up is not None:
-        operands.append(up)
-    results: list[Tensor] = gpu.run_on(x.get_device(), call, x, weight, None, operands)
-    return results
+) -> Request:
+    """A layer's forward pass. With `keeps`, it also gives the values before the activation."""
+    options = _options(bias is not None, out_dtype, float8, activation, keeps)
+    weights = Operand(weight, None, None if up is None else Operand(up))
+    return Request(Operand(x), weights, options, None, () if bias is None else (bias,))
 
 
-def _save_layer(
+def _check_layer(request: Request) -> None:
+    """What `linear` asks beyond the engine, in the names of its own arguments."""
+    x, weight, weights = request.a.data, request.b.data, request.b.parts()
+    check_like("weight", weight, "x", x)
+    if x.dim() < 2 or weight.dim() != 2 or x.shape[-1] != weight.shape[-1]:
+        raise RuntimeError(
+            f"x is {tuple(x.shape)} and weight is {tuple(weight.shape)}. Pass x as (..., in) and "
+            "weight as (out, in)."
+        )
+    for bias in request.inputs:
+        shape = (*x.shape[:-1], weight.shape[0] * len(weights))
+        check_addend("bias", bias, x, shape, request.options.out_dtype or x.dtype)
+
+
+def save_layer(
     ctx: Any,
     x: Tensor,
     weight: Tensor,
@@ -121,6 +100,7 @@ def _save_layer(
 ) -> None:
     # The buffer is not saved for backward: other layers and steps add to it meanwhile.
     ctx.layer = x.dtype, weight.stride(0) == 1, bias is not None and bias.shape, buffer, float8
+    ctx.is_pair, ctx.has_buffer = up is not None, buffer is not None
     keeps_x = weight.requires_grad or (up is not None and up.requires_grad)
     ctx.save_for_backward(x if keeps_x else None, pre, *((weight, up) if x.requires_grad else ()))
 
@@ -158,24 +138,36 @@ def _plain_forward(
     out_dtype: torch.dtype | None,
     float8: str,
 ) -> Tensor:
-    return run_linear(x, weight, None, bias, out_dtype, float8)[0]
+    return engine.run(layer_request(x, weight, None, bias, out_dtype, float8))[0]
 
 
 def _plain_fake(
     x: Tensor, weight: Tensor, bias: Tensor | None, _: Any, out_dtype: Any, float8: str
 ) -> Tensor:
-    [(shape, dtype)] = _signature(x, weight, None, bias, out_dtype)
-    return x.new_empty(shape, dtype=dtype)
+    [result] = check(layer_request(x, weight, None, bias, out_dtype, float8))
+    return result.new(x)
+
+
+def _plain_result(
+    x: Tensor, weight: Tensor, bias: Tensor | None, _: Any, out_dtype: Any, float8: str
+) -> tuple[tuple[int, ...], torch.dtype]:
+    """The result's shape and dtype, unchecked."""
+    return (*x.shape[:-1], *weight.shape[:1]), out_dtype or x.dtype
 
 
 def _plain_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, bias, buffer, _, float8 = inputs
-    _save_layer(ctx, x, weight, None, bias, buffer, float8)
+    save_layer(ctx, x, weight, None, bias, buffer, float8)
 
 
 def _plain_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, _, *weights = ctx.saved_tensors
-    return *_layer_gradients(ctx, grad, x, weights, wanted(ctx)[:3]), None, None, None
+    return (
+        *_layer_gradients(ctx, grad, x, weights, wanted(ctx, ctx.has_buffer)[:3]),
+        None,
+        None,
+        None,
+    )
 
 
 def _activated_forward(
@@ -190,23 +182,22 @@ def _activated_forward(
     float8: str,
 ) -> tuple[Tensor, Tensor]:
     """The result and, with `keeps`, the values before the activation."""
-    results = run_linear(x, weight, up, bias, out_dtype, float8, activation, keeps)
+    results = engine.run(layer_request(x, weight, up, bias, out_dtype, float8, activation, keeps))
     return results[0], results[1] if keeps else x.new_empty(0)
 
 
 def _activated_fake(
     x: Tensor, weight: Tensor, up: Tensor | None, bias: Tensor | None, _: Any, *options: Any
 ) -> tuple[Tensor, Tensor]:
-    outputs = [*_signature(x, weight, up, bias, *options[:3]), ((0,), x.dtype)]
-    result, pre = (x.new_empty(shape, dtype=dtype) for shape, dtype in outputs[:2])
-    return result, pre
+    out_dtype, activation, keeps, float8 = options
+    results = check(layer_request(x, weight, up, bias, out_dtype, float8, activation, keeps))
+    return results[0].new(x), results[1].new(x) if keeps else x.new_empty(0)
 
 
 def _activated_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, weight, up, bias, buffer, _, ctx.activation, _, float8 = inputs
     ctx.set_materialize_grads(False)
-    ctx.is_pair = up is not None
-    _save_layer(ctx, x, weight, up, bias, buffer, float8, output[1])
+    save_layer(ctx, x, weight, up, bias, buffer, float8, output[1])
 
 
 def _activated_backward(
@@ -214,7 +205,6 @@ def _activated_backward(
 ) -> tuple[Tensor | None, ...]:
     refuse_second_derivatives("linear with an activation")
     x, pre, *weights = ctx.saved_tensors
-    # In an MLP the next layer has taken the derivative already, and only `grad_pre` arrives.
     if grad is not None:
         if grad.dtype in FLOAT8_NAMES:  # PyTorch's derivatives do not take it
             grad, pre = grad.float(), pre.float()
@@ -224,15 +214,27 @@ def _activated_backward(
         grad_pre = through if grad_pre is None else through + grad_pre
     if grad_pre is None:
         return (None,) * 9
-    needed = wanted(ctx)[:4]
-    if not ctx.is_pair:
-        del needed[2]
-    grad_x, grad_weight, *grad_up, grad_bias = _layer_gradients(ctx, grad_pre, x, weights, needed)
-    return grad_x, grad_weight, *(grad_up or [None]), grad_bias, *[None] * 5
+    return *pair_gradients(ctx, grad_pre, x, weights, wanted(ctx, ctx.has_buffer)[:4]), *[None] * 5
 
 
-plain_linear = operator(
-    "linear", _plain_forward, _plain_fake, _plain_save, _plain_backward, tensors=4
+def pair_gradients(
+    ctx: Any, grad: Tensor, x: Tensor, weights: list[Tensor], needed: list[bool]
+) -> list[Tensor | None]:
+    """The gradients of x, the weight, its partner and the bias. There may be no partner."""
+    if ctx.is_pair:
+        return _layer_gradients(ctx, grad, x, weights, needed)
+    grad_x, grad_weight, grad_bias = _layer_gradients(
+        ctx, grad, x, weights, needed[:2] + needed[3:]
+    )
+    return [grad_x, grad_weight, None, grad_bias]
+
+
+plain_linear = saving_first(
+    operator("linear", _plain_forward, _plain_fake, _plain_save, _plain_backward, tensors=4),
+    _plain_result,
+    _plain_save,
+    _plain_backward,
+    tensors=4,
 )
 activated_linear = operator(
     "activated_linear",

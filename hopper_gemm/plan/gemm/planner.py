@@ -114,7 +114,7 @@ def _config(tiling: Config, grid: Grid) -> Config:
 def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]:
     """Each tiling that can run the problem, with its cost model."""
     operands = stage(problem)
-    check_sizes(problem, operands)
+    check_sizes(problem)
     # Wide tiles lie so that the output's rows are contiguous, and narrow ones along its short side.
     layout, shortest = problem.out.layout, min(problem.m, problem.n)
     is_transposed = layout.row_stride < layout.col_stride and shortest > 1

@@ -6,8 +6,8 @@ Workers take the first `whole_blocks` round-robin. The rest are split along K (S
 *fixup* adds each tile's splits up.
 
 The kernel traces these functions with `Uint32`, and the tests run them with `int`. So they have no
-branches, and no value that they use is negative or past 2^31. A number times a condition is that
-number or zero.
+branches, and no value that they use is negative or past 2^32, nor past 2^31 where they divide it.
+A number times a condition is that number or zero.
 """
 
 from typing import NamedTuple

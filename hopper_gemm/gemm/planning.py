@@ -1,0 +1,158 @@
+"""From a request and the process's settings to a plan. Nothing here needs a GPU."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from hopper_gemm.epilogues.base import KEY_SEPARATOR, key_of
+from hopper_gemm.epilogues.recipe import Recipe, halves, recipe_of
+from hopper_gemm.epilogues.scale import ColumnScale
+from hopper_gemm.gemm.checks import ALL_DTYPE_NAMES, DTYPE_NAMES
+from hopper_gemm.gemm.request import Request
+from hopper_gemm.gemm.results import Result, check
+from hopper_gemm.gemm.scales import Scaled, fit_an_epilogue, scaled_operands
+from hopper_gemm.gemm.settings import Limits, Settings
+from hopper_gemm.plan.card import H100, Card
+from hopper_gemm.plan.config import Config
+from hopper_gemm.plan.gemm import planner
+from hopper_gemm.plan.gemm.plan import Plan, UnsupportedError, make_plan
+from hopper_gemm.plan.gemm.problem import Problem
+from hopper_gemm.plan.gemm.spec import ScaleGrid
+from hopper_gemm.plan.hardware import TMA_ALIGNMENT
+from hopper_gemm.plan.layout import View
+from hopper_gemm.plan.program import FULL
+from hopper_gemm.runtime import streams, tuning
+from hopper_gemm.runtime.call import address_of
+
+Tensor = torch.Tensor
+
+
+def view_of(tensor: Tensor) -> View:
+    return View(tuple(tensor.shape), tensor.stride(), address_of(tensor) % TMA_ALIGNMENT == 0)
+
+
+def card_of(tensor: Tensor) -> Card:
+    """The card to plan for: the tensor's own, or an H100 for one that is on no GPU."""
+    return streams.current_card(tensor.get_device()) if tensor.is_cuda else H100
+
+
+def problem_of(request: Request, settings: Settings | None = None) -> Problem:
+    """Checks a request, and describes it for the planner. Any FP8 recipe must have been applied."""
+    results, request = check(request), request.upright()
+    a, b, options = request.a.data, request.b.data, request.options
+    settings = settings or Settings.current(a.dtype)
+    recipe, inputs = epilogue_of(request)
+    problem = Problem.of(
+        "tfloat32"
+        if settings.allows_tf32 and a.dtype is torch.float32
+        else ALL_DTYPE_NAMES[a.dtype],
+        ALL_DTYPE_NAMES[results[0].dtype],
+        view_of(a),
+        [view_of(part) for part in weight_parts(request)],
+        [view_of(part) for part in matrix_parts(recipe, _matrices(request, results))],
+        [(view_of(part), DTYPE_NAMES[part.dtype]) for part in inputs],
+        recipe.program.delivered(options.delivery),
+    )
+    return problem._replace(
+        b_dtype="" if b.dtype == a.dtype else ALL_DTYPE_NAMES[b.dtype],
+        fast_accum=options.fast_accum,
+        scales=tuple(grid for _, grid in block_scales(request)),
+        saves_memory=options.saves_memory,
+    )
+
+
+def plan_for(
+    problem: Problem, config: Config | None, card: Card, settings: Settings | None = None
+) -> Plan:
+    """Plans with the caller's config, or else a tuned one, or else the planner's."""
+    limits, is_deterministic, _ = settings or Settings.current(torch.bfloat16)
+    if config is None and limits == Limits():
+        config = tuning.lookup(problem, card)
+    if config is None:
+        config = planner.choose(problem, card, limits.max_sms, limits.batch_invariant)
+    if limits.max_sms is not None and limits.max_sms < (config.sms or card.sms):
+        config = dataclasses.replace(config, sms=limits.max_sms)
+    if limits.batch_invariant:
+        config = dataclasses.replace(
+            config, reverse_k=False, stream_k=False, max_splits=None, atomic=False
+        )
+    if config.atomic and is_deterministic:
+        config = dataclasses.replace(config, atomic=False)
+    return make_plan(problem, config, card)
+
+
+def fused_plan(
+    problem: Problem, config: Config | None, card: Card, settings: Settings | None = None
+) -> Plan | None:
+    """`plan_for`; or None, where the result must be quantised after the GEMM instead of in it."""
+    try:
+        return plan_for(problem, config, card, settings)
+    except UnsupportedError:
+        if problem.program.block:
+            return None
+        raise
+
+
+def before_quantizing(request: Request) -> Request:
+    """The fp32 product that goes to the quantize kernel, where `fused_plan` finds no plan."""
+    recipe = request.options.recipe.unquantized()
+    unquantized = request.with_options(recipe=recipe, out_dtype=torch.float32)
+    return dataclasses.replace(unquantized, out=None)
+
+
+# The kernel takes whatever a gate halves as two tensors, its parts. These take upright requests.
+
+
+def weight_parts(request: Request) -> Sequence[Tensor]:
+    """The parts of `b`."""
+    if request.b.partner is not None:
+        return [request.b.data, request.b.partner.data]
+    return halves(request.b.data, request.options.recipe.is_gated)
+
+
+def matrix_parts(recipe: Recipe, matrices: Sequence[Tensor]) -> list[Tensor]:
+    """The parts of the outputs that are stored whole."""
+    slots = [slot for slot in recipe.outputs if slot.name == FULL]
+    return [
+        part for slot, x in zip(slots, matrices, strict=True) for part in halves(x, slot.is_wide)
+    ]
+
+
+def epilogue_of(request: Request) -> tuple[Recipe, list[Tensor]]:
+    """The kernel's epilogue, and the parts of its inputs. Scales that can wait come first."""
+    recipe, scaled = request.options.recipe, scaled_operands(request)
+    slots = zip(recipe.inputs, request.inputs, strict=True)
+    inputs = [part for slot, x in slots for part in halves(x, slot.is_wide)]
+    if not fit_an_epilogue(scaled):
+        return recipe, inputs
+    of_a, *of_b = scaled
+    rows, cols = halves(of_a.scales, recipe.is_gated), [part.scales.T for part in of_b]
+    if request.b.partner is None:
+        cols = list(halves(cols[0], recipe.is_gated))
+    key = key_of(ColumnScale, ColumnScale) + KEY_SEPARATOR + recipe.key
+    return recipe_of(key), [*rows, *cols, *inputs]
+
+
+def block_scales(request: Request) -> list[tuple[Tensor, ScaleGrid]]:
+    """The scales that the mainloop applies, if there are any: of `a`, and of each part of `b`."""
+    scaled: list[Scaled] = scaled_operands(request)
+    if not scaled or fit_an_epilogue(scaled):
+        return []
+    parts = [(x.scales, x.grid()) for x in scaled]
+    if request.options.recipe.is_gated and request.b.partner is None:
+        # A block may straddle the two halves, so the second reads the same scales, further on.
+        parts.append((scaled[1].scales, scaled[1].grid(first_line=request.b.data.shape[1] // 2)))
+    return parts
+
+
+def _matrices(request: Request, results: list[Result]) -> list[Tensor]:
+    """The outputs that are stored whole: those that are given, and meta tensors for the others."""
+    given = [request.out, *request.outs]
+    matrices = []
+    for index, result in enumerate(x for x in results if x.kind == FULL):
+        own = given[index] if index < len(given) else None
+        if own is None:
+            own = torch.empty(result.shape, dtype=result.dtype, device="meta")
+        matrices.append(own)
+    return matrices

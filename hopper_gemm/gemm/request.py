@@ -1,0 +1,106 @@
+"""`Request`: the one description of a product that every op hands to the engine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from hopper_gemm.epilogues.base import Chain, Epilogue, flatten
+from hopper_gemm.epilogues.recipe import Recipe, recipe_of
+from hopper_gemm.plan.config import Config
+from hopper_gemm.plan.program import STORE
+
+Tensor = torch.Tensor
+
+NO_EPILOGUE = recipe_of("")
+
+
+@dataclass(slots=True)
+class Operand:
+    """One side of a product."""
+
+    data: Tensor
+    scales: Tensor | None = None  # of FP8 data; their shape says what shares one
+    partner: "Operand | None" = None  # the up weight, where a gated `b` is a pair
+
+    def parts(self) -> list["Operand"]:
+        """Itself, and then any partner."""
+        return [self] if self.partner is None else [self, self.partner]
+
+
+class Options(NamedTuple):
+    """All that a request's plan depends on, apart from its tensors and the process's settings."""
+
+    recipe: Recipe = NO_EPILOGUE
+    out_dtype: torch.dtype | None = None
+    config: Config | None = None
+    float8: str = ""  # a training recipe, by which both operands are quantised first
+    fast_accum: bool = False
+    transposes_b: bool = False  # `b` is N x K, as a layer's weight is: `.T` costs a microsecond
+    delivery: str = STORE
+    keeps_partials: bool = False  # a reduction comes back as its partial results, along axis 0
+    saves_memory: bool = False  # the caller has a budget, so a workspace must gain more
+    check: Callable[["Request"], Any] | None = None  # the op's own, in its arguments' names
+
+
+DEFAULT_OPTIONS = Options()
+
+
+@dataclass(slots=True)
+class Request:
+    """`out, *outs = epilogue(a @ b, inputs, scalars)`. Outputs that are not given are allocated."""
+
+    a: Operand
+    b: Operand
+    options: Options = DEFAULT_OPTIONS
+    out: Tensor | None = None
+    inputs: Sequence[Tensor] = ()  # the epilogue's
+    scalars: Sequence[float] = ()
+    outs: Sequence[Tensor] = ()  # an op's own buffers for the further outputs. Nothing checks them.
+
+    @staticmethod
+    def with_epilogue(
+        a: Operand,
+        b: Operand,
+        epilogue: Epilogue | Chain,
+        out: Tensor | None = None,
+        **options: Any,
+    ) -> "Request":
+        """A request whose recipe, inputs and scalars are those of an epilogue."""
+        key, inputs, scalars = flatten(epilogue)
+        return Request(a, b, Options(recipe_of(key), **options), out, inputs, scalars)
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """Every tensor, or None in the place of one that it lacks. The order is `map`'s."""
+        a, b, up = self.a, self.b, self.b.partner
+        of_up = (None, None) if up is None else (up.data, up.scales)
+        return a.data, a.scales, b.data, b.scales, *of_up, self.out, *self.inputs, *self.outs
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Request":
+        """The same request, with `function(tensor)` for each tensor in turn."""
+        a, b = _mapped(self.a, function), _mapped(self.b, function)
+        out = None if self.out is None else function(self.out)
+        inputs, outs = [function(x) for x in self.inputs], [function(x) for x in self.outs]
+        return Request(a, b, self.options, out, inputs, self.scalars, outs)
+
+    def with_options(self, **changes: Any) -> "Request":
+        """The same request under other options, and without the op's check, which it has passed."""
+        return replace(self, options=self.options._replace(check=None, **changes))
+
+    def upright(self) -> "Request":
+        """The same request, with `b` as K x N."""
+        if not self.options.transposes_b:
+            return self
+        return replace(self.with_options(transposes_b=False), b=_mapped(self.b, torch.t))
+
+    def is_empty(self) -> bool:
+        """Whether it has nothing to multiply."""
+        return self.a.data.numel() == 0 or self.b.data.numel() == 0
+
+
+def _mapped(operand: Operand, function: Callable[[Tensor], Tensor]) -> Operand:
+    data = function(operand.data)
+    scales = None if operand.scales is None else function(operand.scales)
+    partner = None if operand.partner is None else _mapped(operand.partner, function)
+    return Operand(data, scales, partner)
