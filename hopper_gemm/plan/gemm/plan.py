@@ -11,7 +11,7 @@ from hopper_gemm.plan.dtypes import ITEM_BYTES, SPLIT_PRODUCTS
 from hopper_gemm.plan.gemm import outputs, scales
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
-from hopper_gemm.plan.gemm.spec import MAX_CUT_TILES, GemmArguments, GemmSpec
+from hopper_gemm.plan.gemm.spec import MAX_SPLIT_TILES, GemmArguments, GemmSpec
 from hopper_gemm.plan.gemm.staging import Operands, stage
 from hopper_gemm.plan.hardware import WGMMA_ROWS
 from hopper_gemm.plan.integers import Divisor, ceil_div
@@ -26,6 +26,8 @@ class UnsupportedError(ValueError):
 
 
 class Plan(NamedTuple):
+    """All that is decided about a call before its addresses are known."""
+
     problem: Problem  # with A and B exchanged, where the config says so
     config: Config
     card: Card
@@ -37,9 +39,11 @@ class Plan(NamedTuple):
     packing: scales.Packing | None
 
     def kernels(self) -> list[GemmSpec | RepackSpec | scales.PackSpec]:
+        """The GEMM, and every kernel that runs ahead of it."""
         return [self.spec, *(x.spec for x in (*self.operands.copies, self.packing) if x)]
 
     def arguments(self) -> GemmArguments:
+        """The kernel's arguments that are not addresses."""
         inputs, matrices, partials = outputs.layouts(self.problem, self.spec)
         return GemmArguments(
             self.operands.a.layout,
@@ -76,6 +80,7 @@ def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
 
 
 def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmSpec]:
+    """The function from a config to this problem's kernel."""
     return _spec_maker(
         dtype=operands.dtype,
         b_dtype=problem.b_dtype or operands.dtype,
@@ -91,7 +96,7 @@ def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmS
 
 @functools.cache
 def _spec_maker(**of_problem: Any) -> Callable[[Config], GemmSpec]:
-    """Specs are shared, so that their derived sizes are worked out once."""
+    """`spec_maker`, cached. Specs are shared, so that their derived sizes are worked out once."""
     return functools.cache(
         lambda config: GemmSpec(
             **of_problem,
@@ -106,7 +111,7 @@ def _spec_maker(**of_problem: Any) -> Callable[[Config], GemmSpec]:
 
 
 def _for_gates(config: Config) -> Config:
-    """A gate meets its partner along a tile's columns, so a swapped tile is turned back."""
+    """The config for a gated program, which pairs columns, so that a swap must be undone."""
     if config.swap_ab:
         return dataclasses.replace(
             config,
@@ -121,6 +126,7 @@ def _for_gates(config: Config) -> Config:
 
 
 def check_sizes(problem: Problem) -> None:
+    """Refuses a problem with a size that TMA cannot count."""
     # Split fp32 multiplies several products, end to end along K.
     max_k = MAX_SIZE // SPLIT_PRODUCTS if problem.dtype == "float32" else MAX_SIZE
     sizes = {"M": problem.m, "N": problem.n, "K": problem.k, "the batch": problem.batch}
@@ -141,15 +147,16 @@ def resident_workers(card: Card, sms: int | None, size: int, hybrid: bool) -> tu
     return clusters, max(clusters, min(sms, 2 * card.capacity(2)) // size)
 
 
-def cut(blocks: int, workers: int, max_splits: int, k_steps: int) -> tuple[int, int]:
-    """How many blocks Stream-K cuts, and among how many workers."""
+def split_remainder(blocks: int, workers: int, max_splits: int, k_steps: int) -> tuple[int, int]:
+    """How many blocks Stream-K splits, and among how many workers."""
     remainder = blocks % workers
-    # The kernel divides `cutters * k_steps`, so a K near the limit is cut among fewer workers.
-    cutters = min(workers, remainder * max_splits, (2**31 - 1) // k_steps)
-    return (remainder, cutters) if cutters > remainder else (0, 0)
+    # The kernel divides `split_workers * k_steps`, so a K near the limit gets fewer workers.
+    split_workers = min(workers, remainder * max_splits, (2**31 - 1) // k_steps)
+    return (remainder, split_workers) if split_workers > remainder else (0, 0)
 
 
 def _schedule(problem: Problem, k: int, config: Config, card: Card) -> Schedule:
+    """The tile scheduler's parameters. `k` is the depth as the kernel reads it."""
     block_m, block_n = cluster_of(config)
     size = block_m * block_n
     _, workers = resident_workers(card, config.sms, size, config.hybrid)
@@ -169,14 +176,14 @@ def _schedule(problem: Problem, k: int, config: Config, card: Card) -> Schedule:
     blocks = blocks_m * blocks_n * problem.batch
     k_steps = ceil_div(k, config.tile_k)
     max_splits = min(config.max_splits or k_steps, k_steps) if config.stream_k else 1
-    cut_blocks, cutters = cut(blocks, workers, max_splits, k_steps)
-    whole_blocks = blocks - cut_blocks
+    split_blocks, split_workers = split_remainder(blocks, workers, max_splits, k_steps)
+    whole_blocks = blocks - split_blocks
     if config.persistent:
-        workers = max(min(workers, whole_blocks), cutters)
+        workers = max(min(workers, whole_blocks), split_workers)
     elif config.sms:
         raise UnsupportedError("config: a launch with persistent=False takes every SM. Drop sms.")
     else:
-        workers = whole_blocks + cutters
+        workers = whole_blocks + split_workers
     if blocks + 3 * workers >= 2**31:
         raise UnsupportedError(
             "a and b are too large for this config's 32-bit schedule. Multiply them in parts."
@@ -201,15 +208,17 @@ def _schedule(problem: Problem, k: int, config: Config, card: Card) -> Schedule:
         reverse_k=int(config.reverse_k and problem.dtype != "float32"),
         workers=Divisor.of(workers),
         whole_blocks=whole_blocks,
-        cut_blocks=cut_blocks,
-        cutters=Divisor.of(cutters or 1),
-        first_cutter=0 if config.persistent else whole_blocks,
+        split_blocks=split_blocks,
+        split_workers=Divisor.of(split_workers or 1),
+        first_split_worker=0 if config.persistent else whole_blocks,
     )
 
 
 def _launches(
     problem: Problem, spec: GemmSpec, config: Config, card: Card, workers: int
 ) -> tuple[Launch, ...]:
+    """The one launch, or the hybrid pair, that runs so many workers."""
+
     def launch(first: int, last: int, rows: int, cols: int) -> Launch:
         lines = spec.a.lines_for(problem.m, cols), spec.b.lines_for(problem.n, rows)
         leads_pair = last < workers
@@ -232,6 +241,7 @@ def _launches(
 
 
 def _check_kernel(spec: GemmSpec, config: Config) -> None:
+    """Refuses a kernel that does not fit an SM, or whose tiles its cluster cannot divide."""
     tile = f"{spec.tile_m}x{spec.tile_n}x{spec.tile_k}"
     if spec.accumulator_registers > spec.max_accumulator_registers:
         raise UnsupportedError(
@@ -244,33 +254,34 @@ def _check_kernel(spec: GemmSpec, config: Config) -> None:
             f"{config.stages or 2}. Use fewer stages or a smaller tile."
         )
     block_m, block_n = cluster_of(config)
-    for name, operand, sharers in (("a", spec.a, block_n), ("b", spec.b, block_m)):
-        if sharers > operand.max_sharers:
+    for name, operand, ctas in (("a", spec.a, block_n), ("b", spec.b, block_m)):
+        if ctas > operand.max_multicast:
             raise UnsupportedError(
-                f"config: {sharers} CTAs cannot split the {operand.lines} lines of {name}'s tile "
+                f"config: {ctas} CTAs cannot split the {operand.lines} lines of {name}'s tile "
                 "into multiples of 8. Use a smaller cluster or a larger tile."
             )
 
 
 def _check_blocks(problem: Problem, spec: GemmSpec, schedule: Schedule) -> None:
-    """The kernel quantises a block that one warp finishes, or one pair of CTAs."""
+    """Refuses FP8 blocks of the result that neither one warp nor one pair of CTAs finishes."""
     fits = problem.program.block == (1, 128) and spec.out_cols % 128 == 0
     if problem.program.block == (256, 256):
-        is_half = (spec.tile_m, spec.out_cols, spec.team) == (128, 256, 2)
-        fits = is_half and schedule.block_m > 1 and not schedule.cut_blocks
+        is_half = (spec.tile_m, spec.out_cols, spec.consumers_per_tile) == (128, 256, 2)
+        fits = is_half and schedule.block_m > 1 and not schedule.split_blocks
     if not fits or problem.is_swapped or len(problem.program.results) > 2:
         raise UnsupportedError("config: no cluster finishes a whole block of the result.")
 
 
 def _workspace_bytes(spec: GemmSpec, schedule: Schedule) -> int:
-    if not schedule.cut_blocks:
+    """The size of Stream-K's workspace: a slot of fp32 for each split, or for each total."""
+    if not schedule.split_blocks:
         return 0
     size = schedule.block_m * schedule.block_n
-    slots = schedule.cut_blocks + (0 if spec.atomic else schedule.cutters.value - 1)
+    slots = schedule.split_blocks + (0 if spec.atomic else schedule.split_workers.value - 1)
     workspace = slots * size * spec.tile_m * spec.tile_n * ITEM_BYTES["float32"]
-    if workspace > MAX_WORKSPACE_BYTES or schedule.cut_blocks * size > MAX_CUT_TILES:
+    if workspace > MAX_WORKSPACE_BYTES or schedule.split_blocks * size > MAX_SPLIT_TILES:
         raise UnsupportedError(
-            f"config: Stream-K cuts at most {MAX_CUT_TILES} tiles, in at most "
+            f"config: Stream-K cuts at most {MAX_SPLIT_TILES} tiles, in at most "
             f"{MAX_WORKSPACE_BYTES >> 20} MiB of workspace. Use fewer workers."
         )
     return workspace
