@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cuda.bindings.driver import CUstream
 from cutlass import AddressSpace, Boolean, Constexpr, Float32, Int8, Int16, Int32, Int64, Uint32
 
 from hopper_gemm.device import ptx
@@ -252,25 +251,29 @@ def launch(
     spec: Constexpr[QuantizeSpec],
     arguments: QuantizeArguments,
     source: Int64,
-    addresses: Any,
-    stream: CUstream,
+    *of_call: Any,
 ) -> None:
-    """Launches a CTA for each tile. `addresses` has each target's `Addresses`."""
+    """Launches a CTA for each tile. `of_call` is each target's `Addresses`, and then the stream."""
     quantize.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
     ctas = arguments.cluster_rows * arguments.cluster_cols
-    quantize(spec, arguments, source, addresses).launch(
+    quantize(spec, arguments, source, _by_target(of_call[:-1])).launch(
         grid=(arguments.clusters * ctas, 1, 1),
         block=(THREADS, 1, 1),
         cluster=(ctas, 1, 1) if cutlass.const_expr(spec.is_clustered) else None,
         # This bounds the registers. `min_blocks_per_mp` would too, but needs a GPU to compile.
         max_number_threads=(THREADS * spec.resident_ctas, 1, 1),
         use_pdl=True,
-        stream=stream,
+        stream=of_call[-1],
     )
+
+
+def _by_target(addresses: Sequence[Int64]) -> list[Addresses]:
+    size = len(Addresses._fields)
+    return [Addresses(*addresses[at : at + size]) for at in range(0, len(addresses), size)]
 
 
 def signature(spec: QuantizeSpec) -> tuple[Any, ...]:
     """`launch`'s arguments up to the stream, as stand-ins that give their types."""
     layout, count = typed(Layout, batch_rank=0), len(spec.targets)
     arguments = QuantizeArguments(layout, (layout,) * count, (layout,) * count, *[typed(int)] * 4)
-    return spec, arguments, Int64(0), (Addresses(*[Int64(0)] * 3),) * count
+    return spec, arguments, Int64(0), *[Int64(0)] * (count * len(Addresses._fields))

@@ -4,7 +4,6 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cuda.bindings.driver import CUstream
 from cutlass import AddressSpace, Constexpr, Float32, Int64, Uint32
 
 from hopper_gemm.device.arguments import typed
@@ -37,21 +36,16 @@ def _at(address: Int64, index: Int64) -> cute.Tensor:
 
 @cute.jit
 def launch(
-    spec: Constexpr[PackSpec],
-    sources: Any,
-    ctas: Uint32,
-    addresses: Any,
-    target: Int64,
-    stream: CUstream,
+    spec: Constexpr[PackSpec], sources: Any, ctas: Uint32, target: Int64, *of_call: Any
 ) -> None:
-    """Packs the scales at `addresses`, one for each of `sources`, into `target`."""
+    """Packs scales into `target`. `of_call` is the address of each source, and then the stream."""
     pack_scales.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
-    pack_scales(sources, addresses, target).launch(
-        grid=(ctas, 1, 1), block=(THREADS, 1, 1), use_pdl=True, stream=stream
+    pack_scales(sources, of_call[:-1], target).launch(
+        grid=(ctas, 1, 1), block=(THREADS, 1, 1), use_pdl=True, stream=of_call[-1]
     )
 
 
 def signature(spec: PackSpec) -> tuple[Any, ...]:
     """`launch`'s arguments up to the stream, as stand-ins that give their types."""
     sources, addresses = (typed(Source, 0),) * spec.sources, (Int64(0),) * spec.sources
-    return spec, sources, Uint32(0), addresses, Int64(0)
+    return spec, sources, Uint32(0), Int64(0), *addresses
