@@ -144,13 +144,13 @@ def test_the_hybrid_launch_fits_each_card(card, stream_k):
 @pytest.mark.parametrize("config", [Config(sms=116), Config(sms=128), Config(sms=116, cluster=2)])
 def test_under_a_cap_only_a_pairs_own_second_launch_starts_early(config):
     *firsts, last = make_plan(problem_of(8192, 8192, 8192), config, H100).launches
-    assert all(launch.leads_pair and launch.lets_next_start for launch in firsts)
-    assert not last.leads_pair and not last.lets_next_start
+    assert all(launch.lets_next_start for launch in firsts)
+    assert not last.lets_next_start
 
 
 def test_both_launches_of_the_hybrid_share_one_supertile():
     plan = make_plan(problem_of(8192, 8192, 8192), Config(), H100)
-    assert plan.launches == (Launch(0, 15, 4, 2, 64, 16, 1, 1), Launch(15, 1, 2, 1, 128, 32, 0, 1))
+    assert plan.launches == (Launch(0, 15, 4, 2, 64, 16, 1), Launch(15, 1, 2, 1, 128, 32, 1))
     assert plan.workspace_bytes == 0
     corners = []
     for wave in range(16):

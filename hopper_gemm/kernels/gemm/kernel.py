@@ -38,7 +38,6 @@ def gemm(
     warp = roles.warp_index()
     if warp == 0:
         tma.prefetch_maps([maps.a, *maps.b, *maps.matrices])
-    overlap.inherit(launch, warp)
     stores, pipeline, absmax = _allocate(spec, launch)
     worker, row, col = map(Uint32, cute.arch.block_idx())
     cta = CtaCoord(launch.first_worker + worker, row, col)
@@ -46,7 +45,7 @@ def gemm(
     pipeline.ring.init(spec.consumers_per_tile)
     cluster.publish_barriers()
 
-    overlap.wait_for_inputs(launch, warp)  # all of the above may overlap the previous kernel
+    overlap.wait_for_inputs(launch)  # all of the above may overlap the previous kernel
     if cutlass.const_expr(spec.epilogue.program.is_conditional):  # all of the work, or none
         work_range = work_range._replace(work_tiles=work_range.work_tiles * outputs.condition())
 

@@ -1,40 +1,33 @@
 """Programmatic dependent launch: how a launch starts before the one ahead of it has ended.
 
-`griddepcontrol.wait` returns once the launch ahead has ended and its writes are visible. The second
-launch of a hybrid pair runs beside the first, so it cannot wait for that. The first waits for both,
-and hands on what it has seen through a `fence.sc` on each side. PTX's memory model puts all such
-fences in one order, in which each synchronises with the later ones; and the second launch's is the
-later one, since that launch starts only after the first has passed its own.
+The second launch of a hybrid pair runs beside the first, so it cannot wait for the launch ahead.
+It reads its inputs on the strength of three things that the PTX manual promises:
+
+1. The first launch's `griddepcontrol.wait` returns only once all writes of the earlier work have
+   been performed. The first has written nothing by then, so it has nothing of its own to release.
+2. The second is not scheduled until every CTA of the first has said `launch_dependents`, which
+   comes after that wait.
+3. The second's acquire fence keeps its reads from being served by anything older, such as a line
+   left in L1; and its proxy fence extends that to TMA.
+
+A `fence.sc` on each side would say the same more directly, but costs each call 1.5 microseconds.
 """
 
 import cutlass.cute as cute
-from cutlass import Int32
 
 from hopper_gemm.device import ptx
 from hopper_gemm.plan.gemm.schedule import Launch
 
-_IDLE_WARP = 1  # of the producer's warpgroup, so that a fence holds up no load
-
 
 @cute.jit
-def inherit(launch: Launch, warp: Int32) -> None:
-    """Lets the second launch of a pair see all that the first has waited for.
-
-    A barrier of the whole CTA must follow, before any global read.
-    """
-    if (launch.first_worker > 0) & (warp == _IDLE_WARP):
-        ptx.emit("fence.sc.gpu;")
-        ptx.emit("fence.proxy.async.global;")  # TMA reads through another proxy
-
-
-@cute.jit
-def wait_for_inputs(launch: Launch, warp: Int32) -> None:
+def wait_for_inputs(launch: Launch) -> None:
     """Waits for the stream's earlier work, and then lets the next launch start, if it may."""
     if launch.first_worker == 0:
         cute.arch.griddepcontrol_wait()
-    if (launch.lets_next_start == 1) & (warp == _IDLE_WARP):
-        if launch.leads_pair == 1:
-            ptx.emit("fence.sc.gpu;")
+    else:
+        ptx.emit("fence.acquire.gpu;")  # the DSL has only the slower `acq_rel`
+        ptx.emit("fence.proxy.async.global;")
+    if launch.lets_next_start == 1:
         cute.arch.griddepcontrol_launch_dependents()
 
 

@@ -224,9 +224,7 @@ def _launches(
         leads_pair = last < workers
         # Started early, the next kernel would wait on the very SMs that a cap is to keep free.
         lets_next_start = leads_pair or (config.sms or card.sms) >= card.sms
-        return Launch(
-            first, last - first, rows, cols, *lines, int(leads_pair), int(lets_next_start)
-        )
+        return Launch(first, last - first, rows, cols, *lines, int(lets_next_start))
 
     rows, cols = cluster_of(config)
     clusters, resident = resident_workers(card, config.sms, rows * cols, config.hybrid)

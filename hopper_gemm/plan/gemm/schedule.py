@@ -82,7 +82,6 @@ class Launch(NamedTuple):
     cluster_n: int
     a_lines: int  # of each tile of A, that one CTA loads
     b_lines: int
-    leads_pair: int  # 1 in the first launch of a hybrid pair
     lets_next_start: int  # 1: the stream's next launch may take free SMs while this one runs
 
 
