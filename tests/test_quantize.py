@@ -50,6 +50,13 @@ def test_rows_of_any_length(device, cols):
     assert_quantized(x, (1, None), *hg.quantize(x, block=(1, cols)))
 
 
+@pytest.mark.parametrize("length", [8, 1544, 4096, 8192, 14336, 16392])
+def test_rows_of_any_length_that_lie_across_memory(device, length):
+    """As a backward pass has them."""
+    x = varied(length, 40, device).T
+    assert_quantized(x, (1, None), *hg.quantize(x, block=(1, None)))
+
+
 @pytest.mark.parametrize("block", [(1, 128), (256, 256), (1, None)], ids=str)
 def test_other_strides_and_dtypes(device, block):
     for x, dtype in [
