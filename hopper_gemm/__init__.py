@@ -14,17 +14,17 @@ from hopper_gemm.ops.addmm import addmm
 from hopper_gemm.ops.classifier.cross_entropy import cross_entropy, fused_classifier
 from hopper_gemm.ops.classifier.linear_cross_entropy import linear_cross_entropy
 from hopper_gemm.ops.explain import explain, supports
-from hopper_gemm.ops.flops import MATMUL_OPS
-from hopper_gemm.ops.linear import linear
-from hopper_gemm.ops.matmul import matmul
+from hopper_gemm.ops.float8.quantize import quantize
+from hopper_gemm.ops.float8.scaled_mm import scaled_mm
+from hopper_gemm.ops.linear.linear import linear
+from hopper_gemm.ops.matmul.matmul import matmul
 from hopper_gemm.ops.options import options
-from hopper_gemm.ops.quantize import quantize
-from hopper_gemm.ops.scaled_mm import scaled_mm
+from hopper_gemm.ops.pytorch.flops import MATMUL_OPS
 from hopper_gemm.ops.transpose import transpose
 from hopper_gemm.plan.config import Config
 
 if _torch.distributed.is_available():
-    from hopper_gemm.ops import sharding as _sharding  # noqa: F401
+    from hopper_gemm.ops.pytorch import sharding as _sharding  # noqa: F401
 
 __version__ = "0.1.0"
 __all__ = [

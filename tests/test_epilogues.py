@@ -11,7 +11,7 @@ import hopper_gemm as hg
 from hopper_gemm import Config
 from hopper_gemm import epilogues as ep
 from hopper_gemm.epilogues.recipe import recipe_of
-from hopper_gemm.ops.activations import ACTIVATIONS
+from hopper_gemm.ops.linear.activations import ACTIVATIONS
 from tests.helpers import BF16, FORMULAS, FP16, FP32, assert_same, integers, operands
 
 TILINGS = {

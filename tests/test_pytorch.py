@@ -9,7 +9,7 @@ import hopper_gemm as hg
 from hopper_gemm import epilogues as ep
 from hopper_gemm.epilogues.base import key_of
 from hopper_gemm.gemm import engine
-from hopper_gemm.ops.mlp import mlp
+from hopper_gemm.ops.linear.mlp import mlp
 from tests.helpers import BF16, FP32, assert_same, exact, integers, operands, with_gradients
 from tests.test_matmul import BATCHES
 

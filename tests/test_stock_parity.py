@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 import hopper_gemm as hg
-from hopper_gemm.ops import layer, mlp
+from hopper_gemm.ops.linear import layer, mlp
 from tests.helpers import BF16
 from tests.test_nn import small
 

@@ -9,7 +9,8 @@ from transformers import pytorch_utils
 from transformers.models.gpt2 import modeling_gpt2
 from transformers.models.llama import modeling_llama
 
-from hopper_gemm.nn.fusing import (
+from hopper_gemm.nn.modules import GatedMLP
+from hopper_gemm.nn.obstacles import (
     PATCHED,
     activation_name,
     is_patched,
@@ -17,11 +18,10 @@ from hopper_gemm.nn.fusing import (
     tensor_obstacle,
     weight_and_bias,
 )
-from hopper_gemm.nn.modules import GatedMLP
-from hopper_gemm.ops.activations import ACTIVATIONS
-from hopper_gemm.ops.dispatch import autocast
-from hopper_gemm.ops.linear import linear_in
-from hopper_gemm.ops.mlp import mlp
+from hopper_gemm.ops.linear.activations import ACTIVATIONS
+from hopper_gemm.ops.linear.linear import linear_in
+from hopper_gemm.ops.linear.mlp import mlp
+from hopper_gemm.ops.pytorch.dispatch import autocast
 
 
 def _original(module: ModuleType, name: str) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hopper_gemm.nn.fusing import bypass_obstacle
 from hopper_gemm.nn.modules import Linear
+from hopper_gemm.nn.obstacles import bypass_obstacle
 from hopper_gemm.ops.classifier.arguments import check_shaping, checked_settings
 from hopper_gemm.ops.classifier.linear_cross_entropy import linear_cross_entropy
 from hopper_gemm.ops.classifier.logits import layer_cross_entropy

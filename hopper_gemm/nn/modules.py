@@ -8,15 +8,15 @@ from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn import functional
 
 from hopper_gemm.gemm.float8 import DEFAULT_RECIPE, check_recipe
-from hopper_gemm.nn.fusing import (
+from hopper_gemm.nn.obstacles import (
     activation_name,
     is_patched,
     mlp_obstacle,
     tensor_obstacle,
     weight_and_bias,
 )
-from hopper_gemm.ops.linear import linear_in
-from hopper_gemm.ops.mlp import mlp
+from hopper_gemm.ops.linear.linear import linear_in
+from hopper_gemm.ops.linear.mlp import mlp
 
 GATES = {"silu": "swiglu", "gelu": "geglu"}  # by the activation that the gate passes through
 

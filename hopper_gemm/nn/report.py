@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from hopper_gemm.nn.classes import Classes, check_model, replacements, uses_transformers
-from hopper_gemm.nn.fusing import PATCHED, has_own_forward, is_patched, tensor_obstacle
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
 from hopper_gemm.nn.modules import GatedMLP
+from hopper_gemm.nn.obstacles import PATCHED, has_own_forward, is_patched, tensor_obstacle
 
 _MLP_NAME = re.compile("mlp|feed_?forward|ffn", re.IGNORECASE)
 _ACTIVATION_HOMES = ("torch.nn.modules.activation", "transformers.activations")

@@ -11,9 +11,9 @@ from hopper_gemm.epilogues.scale import Scale
 from hopper_gemm.gemm import engine
 from hopper_gemm.gemm.checks import check_addend, check_product, check_type, check_types
 from hopper_gemm.gemm.request import Operand, Options, Request
-from hopper_gemm.ops.dispatch import autocast, is_plain, operator, wanted
-from hopper_gemm.ops.matmul import matmul
-from hopper_gemm.ops.mm import operand_gradients, save_operands
+from hopper_gemm.ops.matmul.matmul import matmul
+from hopper_gemm.ops.matmul.plain import operand_gradients, save_operands
+from hopper_gemm.ops.pytorch.dispatch import autocast, is_plain, operator, wanted
 from hopper_gemm.plan.program import ADD
 
 _RESIDUAL, _SCALE = recipe_of(key_of(Residual)), recipe_of(key_of(Scale))

@@ -6,7 +6,7 @@ import torch
 
 from hopper_gemm.gemm import copies
 from hopper_gemm.gemm.checks import check_tensor
-from hopper_gemm.ops.dispatch import operator
+from hopper_gemm.ops.pytorch.dispatch import operator
 from hopper_gemm.plan.layout import MAX_SIZE
 
 

@@ -12,7 +12,7 @@ from hopper_gemm.gemm.checks import DTYPE_NAMES
 from hopper_gemm.ops.classifier.head import Gradients, Head, Wanted, join_fields, new_gradients
 from hopper_gemm.ops.classifier.objective import Classes, Objective, Settings, Statistics
 from hopper_gemm.ops.classifier.tokens import scratch_matrix
-from hopper_gemm.ops.dispatch import is_plain, operator, refuse_second_derivatives, wanted
+from hopper_gemm.ops.pytorch.dispatch import is_plain, operator, refuse_second_derivatives, wanted
 from hopper_gemm.plan.classifier.softmax import RescaleSpec
 from hopper_gemm.runtime.call import addresses, launch_on
 

@@ -15,7 +15,12 @@ from hopper_gemm.ops.classifier.arguments import (
     flat_weights,
 )
 from hopper_gemm.ops.classifier.objective import Classes, Objective, Statistics
-from hopper_gemm.ops.dispatch import custom_op, is_plain, operator, refuse_second_derivatives
+from hopper_gemm.ops.pytorch.dispatch import (
+    custom_op,
+    is_plain,
+    operator,
+    refuse_second_derivatives,
+)
 
 Tensor = torch.Tensor
 

@@ -19,7 +19,7 @@ from hopper_gemm.ops.classifier.arguments import (
 from hopper_gemm.ops.classifier.head import Head, Measured, Wanted
 from hopper_gemm.ops.classifier.objective import Classes, Objective, Settings
 from hopper_gemm.ops.classifier.shards import Shards, shared_input
-from hopper_gemm.ops.dispatch import autocast, needs_grad
+from hopper_gemm.ops.pytorch.dispatch import autocast, needs_grad
 from hopper_gemm.plan.classifier.route import AHEAD, KEEP, RECOMPUTE
 
 Tensor = torch.Tensor

@@ -7,7 +7,7 @@ import torch
 
 from hopper_gemm.ops.classifier.head import Gradients, Head, Measured, Wanted, new_gradients
 from hopper_gemm.ops.classifier.objective import Statistics
-from hopper_gemm.ops.dispatch import (
+from hopper_gemm.ops.pytorch.dispatch import (
     custom_op,
     is_plain,
     operator,

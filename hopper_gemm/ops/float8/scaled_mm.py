@@ -9,7 +9,7 @@ from hopper_gemm.epilogues.base import Chain, Epilogue, flatten
 from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
 from hopper_gemm.gemm.checks import check_type, check_types, split_pair
 from hopper_gemm.gemm.request import Operand
-from hopper_gemm.ops.matmul import with_epilogue
+from hopper_gemm.ops.matmul.matmul import with_epilogue
 from hopper_gemm.plan.config import Config
 
 Tensor = torch.Tensor

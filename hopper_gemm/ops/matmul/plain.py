@@ -10,7 +10,7 @@ from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
 from hopper_gemm.gemm import engine
 from hopper_gemm.gemm.checks import check_product
 from hopper_gemm.gemm.request import Operand, Options, Request
-from hopper_gemm.ops.dispatch import operator, wanted
+from hopper_gemm.ops.pytorch.dispatch import operator, wanted
 from hopper_gemm.plan.config import Config
 
 

@@ -17,18 +17,25 @@ from hopper_gemm.epilogues.taps import ColumnSum
 from hopper_gemm.gemm import engine
 from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.gemm.results import check
-from hopper_gemm.ops.activations import ACTIVATIONS, GATED
-from hopper_gemm.ops.checkpointing import has_saved_tensor_hooks, saving_first
-from hopper_gemm.ops.dispatch import autocast, custom_op, is_plain, needs_grad, operator, wanted
-from hopper_gemm.ops.layer import (
+from hopper_gemm.ops.linear.activations import ACTIVATIONS, GATED
+from hopper_gemm.ops.linear.layer import (
     layer_request,
     pair_gradients,
     rows,
     save_layer,
     weight_gradient,
 )
-from hopper_gemm.ops.linear import linear_in
-from hopper_gemm.ops.mm import mm
+from hopper_gemm.ops.linear.linear import linear_in
+from hopper_gemm.ops.matmul.plain import mm
+from hopper_gemm.ops.pytorch.checkpointing import has_saved_tensor_hooks, saving_first
+from hopper_gemm.ops.pytorch.dispatch import (
+    autocast,
+    custom_op,
+    is_plain,
+    needs_grad,
+    operator,
+    wanted,
+)
 
 Tensor = torch.Tensor
 

@@ -10,9 +10,9 @@ from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.gemm import engine
 from hopper_gemm.gemm.checks import check_out, check_types, split_pair
 from hopper_gemm.gemm.request import DEFAULT_OPTIONS, NO_EPILOGUE, Operand, Options, Request
-from hopper_gemm.ops.dispatch import DIRECT, autocast, needs_grad, way_for
-from hopper_gemm.ops.fused import fused
-from hopper_gemm.ops.mm import mm
+from hopper_gemm.ops.matmul.fused import fused
+from hopper_gemm.ops.matmul.plain import mm
+from hopper_gemm.ops.pytorch.dispatch import DIRECT, autocast, needs_grad, way_for
 from hopper_gemm.plan.config import Config
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from hopper_gemm.ops.dispatch import needs_grad
+from hopper_gemm.ops.pytorch.dispatch import needs_grad
 
 Tensor = torch.Tensor
 

@@ -14,8 +14,8 @@ from hopper_gemm.epilogues.recipe import join, recipe_of
 from hopper_gemm.gemm import engine
 from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.gemm.results import check
-from hopper_gemm.ops.dispatch import custom_op, refuse_second_derivatives
-from hopper_gemm.ops.mm import gradient_like, mm, parse_config, refuse_float8_gradients
+from hopper_gemm.ops.matmul.plain import gradient_like, mm, parse_config, refuse_float8_gradients
+from hopper_gemm.ops.pytorch.dispatch import custom_op, refuse_second_derivatives
 
 
 @custom_op("fused")

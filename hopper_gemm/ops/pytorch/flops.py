@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from hopper_gemm.ops import fused, mlp  # noqa: F401 (between them they register every product)
 from hopper_gemm.ops.classifier import ahead, statistics  # noqa: F401
+from hopper_gemm.ops.linear import mlp  # noqa: F401 (these imports register every product)
+from hopper_gemm.ops.matmul import fused  # noqa: F401
 from hopper_gemm.plan.gemm.problem import product_shape
 
 Shape = Sequence[int]

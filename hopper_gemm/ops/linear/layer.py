@@ -17,11 +17,11 @@ from hopper_gemm.gemm.checks import check_addend, check_like
 from hopper_gemm.gemm.float8 import for_weight_gradient
 from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.gemm.results import check
-from hopper_gemm.ops.activations import ACTIVATIONS, GATED
 from hopper_gemm.ops.addmm import accumulate, add_product
-from hopper_gemm.ops.checkpointing import saving_first
-from hopper_gemm.ops.dispatch import operator, refuse_second_derivatives, wanted
-from hopper_gemm.ops.mm import gradient_like, mm, refuse_float8_gradients
+from hopper_gemm.ops.linear.activations import ACTIVATIONS, GATED
+from hopper_gemm.ops.matmul.plain import gradient_like, mm, refuse_float8_gradients
+from hopper_gemm.ops.pytorch.checkpointing import saving_first
+from hopper_gemm.ops.pytorch.dispatch import operator, refuse_second_derivatives, wanted
 
 Tensor = torch.Tensor
 

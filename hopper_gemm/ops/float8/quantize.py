@@ -7,7 +7,7 @@ import torch
 from hopper_gemm.epilogues.quantize import quantization
 from hopper_gemm.gemm import copies
 from hopper_gemm.gemm.checks import check_values
-from hopper_gemm.ops.dispatch import custom_op, is_plain
+from hopper_gemm.ops.pytorch.dispatch import custom_op, is_plain
 from hopper_gemm.plan.float8.blocks import Quantization
 from hopper_gemm.plan.layout import MAX_SIZE
 

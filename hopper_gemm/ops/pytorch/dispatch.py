@@ -7,7 +7,7 @@ import torch
 from torch._library.custom_ops import CustomOpDef
 from torch.autograd import forward_ad
 
-from hopper_gemm.ops.casts import cached_cast
+from hopper_gemm.ops.pytorch.autocast import cached_cast
 
 Result = TypeVar("Result")
 

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from hopper_gemm.ops.activations import GATED
+from hopper_gemm.ops.linear.activations import GATED
 
 Rule = tuple[list[Any], list[Any]]
 _operators = torch.ops.hopper_gemm

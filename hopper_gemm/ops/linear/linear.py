@@ -3,9 +3,9 @@
 import torch
 
 from hopper_gemm.gemm.checks import check_type, check_types, split_pair
-from hopper_gemm.ops.activations import ACTIVATIONS
-from hopper_gemm.ops.dispatch import autocast, needs_grad
-from hopper_gemm.ops.layer import activated_linear, plain_linear, rows
+from hopper_gemm.ops.linear.activations import ACTIVATIONS
+from hopper_gemm.ops.linear.layer import activated_linear, plain_linear, rows
+from hopper_gemm.ops.pytorch.dispatch import autocast, needs_grad
 
 Tensor = torch.Tensor
 

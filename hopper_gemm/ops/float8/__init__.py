@@ -1,0 +1,1 @@
+"""The FP8 functions: `quantize` and `scaled_mm`."""

@@ -1,0 +1,1 @@
+"""`linear`, its operators, and the MLPs that are made of them."""

@@ -1,0 +1,1 @@
+"""`matmul`, and its two operators: the plain product, and the product with an epilogue."""

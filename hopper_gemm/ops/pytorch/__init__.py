@@ -1,0 +1,1 @@
+"""How the operators fit into PyTorch: dispatch, autocast, checkpoints, FLOP counts, DTensor."""
