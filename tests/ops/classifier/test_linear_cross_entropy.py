@@ -23,7 +23,7 @@ from hopper_gemm.plan.card import H200
 from hopper_gemm.plan.classifier.route import AHEAD, KEEP, RECOMPUTE, Sizes
 from hopper_gemm.plan.gemm import planner
 from tests.helpers import BF16, FP16, FP32, assert_same, error
-from tests.losses import (
+from tests.ops.classifier.losses import (
     IGNORED,
     assert_gradient,
     assert_matches,

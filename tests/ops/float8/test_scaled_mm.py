@@ -9,6 +9,7 @@ import torch
 import hopper_gemm as hg
 from hopper_gemm import Config
 from hopper_gemm import epilogues as ep
+from tests.epilogues.test_epilogues import assert_rounded_once
 from tests.helpers import (
     BF16,
     E4M3,
@@ -22,7 +23,6 @@ from tests.helpers import (
     integers,
     operands,
 )
-from tests.test_epilogues import assert_rounded_once
 
 # The blocks of a and of b.T, where None is all of a side.
 KINDS = {

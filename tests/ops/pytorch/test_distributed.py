@@ -13,7 +13,12 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import hopper_gemm as hg
 from tests.helpers import output_of, start_python, with_gradients
-from tests.losses import assert_gradient, exact_linear_loss, layer, results_and_gradients
+from tests.ops.classifier.losses import (
+    assert_gradient,
+    exact_linear_loss,
+    layer,
+    results_and_gradients,
+)
 
 
 def whole(tensor):
@@ -111,7 +116,7 @@ def main():
 
 def test_ddp_fsdp2_and_tensor_parallelism(device, tmp_path):
     size = 1 if device == "cuda" else 2
-    code = "from tests.test_distributed import main; main()"
+    code = "from tests.ops.pytorch.test_distributed import main; main()"
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     processes = [
         start_python(code, device, tmp_path / "store", rank, size, **loopback)

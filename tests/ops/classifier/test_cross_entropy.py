@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import hopper_gemm as hg
 from hopper_gemm.plan.classifier.softmax import MAX_CTAS, MAX_WARPS, THREAD_VECTORS, RowPartition
 from tests.helpers import BF16, CANARY, FP16, FP32, assert_same
-from tests.losses import IGNORED, assert_matches, targets
+from tests.ops.classifier.losses import IGNORED, assert_matches, targets
 
 DTYPES = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 # Within a vector; round a warp's, a CTA's and a cluster's share; past what registers hold.

@@ -32,7 +32,7 @@ def test_another_kernel_compiles_from_the_pieces(tmp_path):
 
     from hopper_gemm.device.arguments import typed
     from hopper_gemm.device.memory import Strided
-    from tests import two_products
+    from tests.device import two_products
 
     arguments = *[typed(Strided)] * 4, typed(int), typed(int), cute.runtime.make_fake_stream()
     options = f"{compiler._options()} --keep-ptx --dump-dir {tmp_path}"
