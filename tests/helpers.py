@@ -135,3 +135,11 @@ def output_of(process):
 
 def run_python(code, *arguments, **environment):
     return output_of(start_python(code, *arguments, **environment))
+
+
+def assert_rounded_once(got, want):
+    got, want = (x if isinstance(x, tuple) else (x,) for x in (got, want))
+    for ours, exact in zip(got, want, strict=True):
+        rounding = max(0.51 * torch.finfo(ours.dtype).eps, 1e-5)
+        slack = 2e-6 * max(1.0, float(exact.abs().max()))
+        torch.testing.assert_close(ours.double(), exact, rtol=rounding, atol=slack)

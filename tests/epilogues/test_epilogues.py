@@ -12,7 +12,16 @@ from hopper_gemm import Config
 from hopper_gemm import epilogues as ep
 from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.ops.linear.activations import ACTIVATIONS
-from tests.helpers import BF16, FORMULAS, FP16, FP32, assert_same, integers, operands
+from tests.helpers import (
+    BF16,
+    FORMULAS,
+    FP16,
+    FP32,
+    assert_rounded_once,
+    assert_same,
+    integers,
+    operands,
+)
 
 TILINGS = {
     "cooperative": Config(),
@@ -62,14 +71,6 @@ def case(name, new, m, n):
 
 CASES = [*ACTIVATIONS, *(f"{name}'" for name in ACTIVATIONS)]
 CASES += ["scales", "residual", "taps", "taps round a gate"]
-
-
-def assert_rounded_once(got, want):
-    got, want = (x if isinstance(x, tuple) else (x,) for x in (got, want))
-    for ours, exact in zip(got, want, strict=True):
-        rounding = max(0.51 * torch.finfo(ours.dtype).eps, 1e-5)
-        slack = 2e-6 * max(1.0, float(exact.abs().max()))
-        torch.testing.assert_close(ours.double(), exact, rtol=rounding, atol=slack)
 
 
 def run(name, device, m, n, k, batch=(), dtype=BF16, **options):

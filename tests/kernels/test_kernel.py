@@ -24,7 +24,7 @@ from tests.helpers import (
     operands,
     problem_for,
 )
-from tests.plan.test_schedule import CLUSTERS
+from tests.plan.strategies import CLUSTERS
 
 pytestmark = pytest.mark.gpu
 

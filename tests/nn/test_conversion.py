@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import hopper_gemm as hg
 from tests.helpers import ROOT, assert_same, run_python
-from tests.nn.test_nn import logits_and_gradients, small
+from tests.nn.models import logits_and_gradients, small
 
 MLPS = ["model.layers.0.mlp", "model.layers.1.mlp"]
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 64}
@@ -85,7 +85,7 @@ def test_an_mlp_class_that_was_replaced_before_convert_is_skipped():
     code = """
         import gc, torch, hopper_gemm as hg
         from transformers.models.llama import modeling_llama
-        from tests.nn.test_nn import logits_and_gradients, small
+        from tests.nn.models import logits_and_gradients, small
 
         class Substitute(torch.nn.Module):
             def __init__(self, config):

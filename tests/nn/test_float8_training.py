@@ -6,7 +6,7 @@ from torch import nn
 
 import hopper_gemm as hg
 from tests.helpers import BF16, FP32, assert_same, error
-from tests.nn.test_nn import logits_and_gradients, small
+from tests.nn.models import logits_and_gradients, small
 
 # Of x and the weight; and then of both operands of the weight's gradient.
 RECIPES = {

@@ -24,7 +24,7 @@ from torch.utils.flop_counter import flop_registry
 import hopper_gemm as hg
 from hopper_gemm.ops.linear import layer, mlp
 from tests.helpers import BF16
-from tests.nn.test_nn import small
+from tests.nn.models import small
 
 WIDTH = 64
 CASES = {}

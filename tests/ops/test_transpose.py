@@ -3,7 +3,7 @@ import torch
 
 import hopper_gemm as hg
 from tests.helpers import BF16, FP32, assert_same
-from tests.ops.matmul.test_matmul import VIEWS
+from tests.ops.operands import VIEWS
 
 
 def distinct(*shape, dtype=BF16, device):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 
 from hopper_gemm import Config
-from tests.plan.test_schedule import configs
+from tests.plan.strategies import configs
 
 
 @pytest.mark.parametrize(

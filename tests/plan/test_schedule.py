@@ -18,8 +18,8 @@ from hopper_gemm.plan.gemm.spec import MAX_SPLIT_TILES
 from hopper_gemm.plan.integers import Divisor, ceil_div
 from hopper_gemm.plan.layout import View
 from tests.helpers import CARDS
+from tests.plan.strategies import CLUSTERS, configs
 
-CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4), (8, 1), (1, 8)]
 CLUSTERS += [(4, 4), (2, 8), (16, 1), (1, 16)]
 
 
@@ -34,31 +34,6 @@ def problems(draw):
     batches = draw(st.sampled_from([((), ()), ((), ()), ((3,), (3,)), ((2, 1), (3,))]))
     dtype = draw(st.sampled_from(["bfloat16", "bfloat16", "float32"]))
     return problem_of(draw(sizes), draw(sizes), draw(st.integers(1, 2500)), *batches, dtype=dtype)
-
-
-@st.composite
-def configs(draw):
-    stream_k = draw(st.booleans())
-    return Config(
-        tile_m=draw(st.sampled_from([64, 128, 256])),
-        tile_n=draw(st.sampled_from([64, 128, 192])),
-        tile_k=draw(st.sampled_from([32, 64, 128])),
-        cluster=draw(st.sampled_from(CLUSTERS)),
-        hybrid=draw(st.booleans()),
-        traversal=draw(st.sampled_from(["serpentine", "raster"])),
-        supertile_m=draw(st.sampled_from([1, 700, 2048, 10**6])),
-        reverse_k=draw(st.booleans()),
-        swap_ab=draw(st.booleans()),
-        stream_k=stream_k,
-        max_splits=draw(st.none() | st.integers(1, 9)) if stream_k else None,
-        atomic=stream_k and draw(st.booleans()),
-        **draw(
-            st.just({})
-            | st.just({"persistent": False})
-            | st.fixed_dictionaries({"sms": st.integers(1, 140)})
-            | st.fixed_dictionaries({"workers": st.integers(1, 150), "persistent": st.booleans()})
-        ),
-    )
 
 
 def assert_sound(plan):

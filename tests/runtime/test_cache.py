@@ -11,7 +11,7 @@ from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.runtime import cache, compiler, precompile
 from tests.helpers import ROOT, meta, output_of, problem_for, run_python, start_python
-from tests.kernels.test_compile import shipped_kernels
+from tests.kernels.shipped import shipped_kernels
 
 pytestmark = pytest.mark.dsl
 

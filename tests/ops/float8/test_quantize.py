@@ -9,7 +9,7 @@ import hopper_gemm as hg
 from hopper_gemm import Config
 from hopper_gemm import epilogues as ep
 from tests.helpers import BF16, E4M3, E5M2, FP16, FP32, assert_same, integers, operands
-from tests.ops.float8.test_scaled_mm import HYBRID, problem
+from tests.ops.float8.problems import HYBRID, problem
 
 BLOCKS = [(1, 128), (128, 1), (128, 128), (256, 256), (1, None), (None, 1), None]
 

@@ -18,6 +18,7 @@ from tests.helpers import (
     integers,
     operands,
 )
+from tests.ops.operands import BATCHES, VIEWS
 
 
 @pytest.mark.parametrize(("m", "n"), [(0, 5), (5, 0), (0, 0)])
@@ -41,29 +42,6 @@ def test_tiny_and_ragged_sizes(device, sizes, dtype):
 @pytest.mark.parametrize("out_dtype", [BF16, FP16, FP32])
 def test_dtypes(device, dtype, out_dtype):
     assert_exact(*operands(264, 520, 200, device=device, dtype=dtype), out_dtype, hg.Config())
-
-
-def off_alignment(x):
-    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
-
-
-def within_nans(x):
-    wide = x.new_full((x.shape[0] + 8, x.shape[1] + 12), math.nan)
-    return wide[: x.shape[0], : x.shape[1]].copy_(x)
-
-
-VIEWS = {
-    "two bytes past alignment": off_alignment,
-    "within NaNs": within_nans,
-    "transposed within NaNs": lambda x: within_nans(x.T).T,
-    "transposed": lambda x: x.T.contiguous().T,
-    "stepped rows": lambda x: x.repeat_interleave(2, 0)[::2],
-    "stepped columns": lambda x: x.repeat_interleave(2, 1)[:, ::2],
-    "expanded rows": lambda x: x[:1].expand(x.shape),
-    "expanded columns": lambda x: x[:, :1].expand(x.shape),
-    "overlapping rows": lambda x: x.contiguous().as_strided(x.shape, (8, 1)),
-    "negated lazily": torch._neg_view,
-}
 
 
 @pytest.mark.parametrize("view", VIEWS)
@@ -119,26 +97,6 @@ def test_writing_out_is_noticed_by_autograd(device):
     hg.matmul(a, b, out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         loss.backward()
-
-
-BATCHES = [
-    ((40,), (40,)),
-    ((40,), (40, 24)),
-    ((24, 40), (40,)),
-    ((40,), (3, 40, 24)),
-    ((2, 3, 24, 40), (40,)),
-    ((3, 130, 40), (3, 40, 264)),
-    ((3, 1, 40), (40, 24)),
-    ((3, 17, 40), (40, 24)),
-    ((17, 40), (3, 40, 24)),
-    ((17, 40), (3, 40, 1)),
-    ((2, 1, 17, 40), (3, 40, 24)),
-    ((2, 1, 4, 17, 40), (3, 1, 40, 24)),
-    ((2, 1, 2, 1, 5, 9), (1, 3, 1, 2, 9, 7)),
-    ((5, 17, 9), (5, 9, 13)),
-    ((0, 17, 8), (1, 8, 16)),
-    ((2, 3, 0), (0, 4)),
-]
 
 
 @pytest.mark.parametrize(("a_shape", "b_shape"), BATCHES)

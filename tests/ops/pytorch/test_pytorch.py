@@ -11,7 +11,7 @@ from hopper_gemm.epilogues.base import key_of
 from hopper_gemm.gemm import engine
 from hopper_gemm.ops.linear.mlp import mlp
 from tests.helpers import BF16, FP32, assert_same, exact, integers, operands, with_gradients
-from tests.ops.matmul.test_matmul import BATCHES
+from tests.ops.operands import BATCHES
 
 CONFIG = hg.Config(cluster=2)
 

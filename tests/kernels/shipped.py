@@ -1,0 +1,91 @@
+"""The kernels that the package ships: one of each kind and tiling."""
+
+import torch
+
+from hopper_gemm import Config
+from hopper_gemm import epilogues as ep
+from hopper_gemm.bench.runner import plan_of, problem_of
+from hopper_gemm.bench.shapes import Shape
+from hopper_gemm.bench.workloads import Gemm
+from hopper_gemm.epilogues.condition import OnlyIf
+from hopper_gemm.epilogues.softmax import Exponential, SoftmaxGrad
+from hopper_gemm.plan.card import H100
+from hopper_gemm.plan.classifier import softmax
+from hopper_gemm.plan.float8.blocks import WHOLE
+from hopper_gemm.plan.float8.quantize import plan_quantize
+from hopper_gemm.plan.gemm import planner
+from hopper_gemm.plan.gemm.plan import make_plan
+from hopper_gemm.plan.layout import Layout, Matrix
+from hopper_gemm.plan.program import ADD, DISCARD, PAD
+from hopper_gemm.plan.repack import RepackSpec
+from tests.helpers import E4M3, FP32, meta, problem_for
+
+
+def fused_plans():
+    (a, b), (a8, b8) = meta(4096, 4096, 4096), meta(4096, 4096, 4096, E4M3)
+
+    def scales(*shapes):
+        return [torch.empty(shape, device="meta") for shape in shapes]
+
+    calls = [
+        (a, b, ep.Bias(a[0]) >> ep.Gelu(), []),
+        (a, b, ep.Keep() >> ep.SwiGLU(), []),
+        (a, b, ep.SwiGLUGrad(a, a), []),
+        (a, b, ep.Residual(a) >> ep.ColumnSum(), []),
+        (a8, b8, ep.Quantize(), scales((4096, 1), (1, 4096))),
+        (a8, b8, ep.Relu(), scales((4096, 32), (32, 4096))),
+        (a8, b8, ep.SwiGLU(), scales((4096, 32), (32, 32))),
+        (a8, b8, ep.Quantize((256, 256)), scales((16, 16), (16, 16))),
+    ]
+    for left, right, epilogue, given in calls:
+        config = Config(tile_k=128 // left.element_size())
+        yield make_plan(problem_for(left, right, epilogue, given or (None, None)), config, H100)
+
+
+def classifier_kernels():
+    (a, b), row = meta(4096, 4096, 768), torch.empty(4096, 1, device="meta")
+    measures = ep.RowMax() >> Exponential(row, row) >> OnlyIf(row[0, 0])
+    calls = [(measures, PAD), (measures, DISCARD), (SoftmaxGrad(row, row, row, row), PAD)]
+    for epilogue, delivery in [*calls, (ep.RowScale(row), ADD)]:
+        out_dtype = FP32 if delivery == ADD else None
+        problem = problem_for(a, b, epilogue, out_dtype=out_dtype, delivery=delivery)
+        yield make_plan(problem, Config(tile_n=192, pingpong=True), H100).spec
+    yield from (
+        softmax.SoftmaxSpec("bfloat16", True, True, is_clustered=True),
+        softmax.SoftmaxSpec("float16", True, True, writes_probabilities=True),
+        softmax.SoftmaxSpec("float32", True, False, True, has_total=True, has_weights=True),
+        softmax.SoftmaxSpec("bfloat16", False, True, has_total=True),
+        softmax.TargetLogitsSpec("bfloat16", True),
+        softmax.RowTotalsSpec(),
+        softmax.RescaleSpec("float32", "bfloat16"),
+        softmax.ScaleTokensSpec("float32", False),
+    )
+
+
+def shipped_kernels():
+    every_tiling = [Gemm(Shape(16, 4096, 4096), dtype) for dtype in ("bf16", "fp32", "tf32", "fp8")]
+    every_tiling += [Gemm(Shape(4097, 4097, 4097, "nn"), "fp16")]
+    plans = [
+        plan_of(gemm, config)
+        for gemm in every_tiling
+        for config in planner.tilings(problem_of(gemm), H100)
+    ]
+    plans += [
+        plan_of(Gemm(Shape(512, 512, 512, layout)), Config()) for layout in ("nn", "tn", "tt")
+    ]
+    variants = [Config(tile_k=32), Config(tile_k=128), Config(stream_k=True, atomic=True)]
+    plans += [plan_of(Gemm(Shape(512, 512, 512)), config) for config in variants]
+    plans += fused_plans()
+    kernels = [kernel for plan in plans for kernel in plan.kernels()]
+    kernels += [RepackSpec(size, 4, True, False, False) for size in (1, 8)]
+    source = Matrix(Layout(4096, 4096, 4096, 1), True)
+    for block, transposed in [
+        ((1, 128), True),
+        ((256, 256), True),
+        ((1, WHOLE), False),
+        ((WHOLE, 1), False),
+    ]:
+        kernels += plan_quantize(source, "bfloat16", "float8_e4m3fn", block, transposed)[0]
+    odd = Matrix(Layout(4097, 4097, 4097, 1), True)
+    kernels += plan_quantize(odd, "float32", "float8_e5m2", (128, 128), False)[0]
+    return list(dict.fromkeys([*kernels, *classifier_kernels()]))
