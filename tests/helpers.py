@@ -143,3 +143,9 @@ def assert_rounded_once(got, want):
         rounding = max(0.51 * torch.finfo(ours.dtype).eps, 1e-5)
         slack = 2e-6 * max(1.0, float(exact.abs().max()))
         torch.testing.assert_close(ours.double(), exact, rtol=rounding, atol=slack)
+
+
+def package_sources():
+    """The text of each module, by its path within the package."""
+    package = ROOT / "hopper_gemm"
+    return {x.relative_to(package).as_posix(): x.read_text() for x in package.rglob("*.py")}

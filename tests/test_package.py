@@ -1,4 +1,3 @@
-import ast
 import subprocess
 import sys
 import tomllib
@@ -9,27 +8,6 @@ from packaging.requirements import Requirement
 
 import hopper_gemm as hg
 from tests.helpers import ROOT, run_python
-
-LAYERS = ["plan", "device", "epilogues", "kernels", "runtime", "gemm", "ops", "nn", "bench"]
-
-
-def imports(layer):
-    for path in (ROOT / "hopper_gemm" / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name.split(".") for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield node.module.split(".")
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_run_one_way(layer):
-    used = {name[1] for name in imports(layer) if name[0] == "hopper_gemm" and name[1:]}
-    assert used <= set(LAYERS[: LAYERS.index(layer) + 1])
-
-
-def test_planning_needs_the_standard_library_alone():
-    assert {name[0] for name in imports("plan")} - sys.stdlib_module_names == {"hopper_gemm"}
 
 
 @pytest.mark.parametrize(

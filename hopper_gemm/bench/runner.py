@@ -21,13 +21,14 @@ from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.gemm.problem import Problem
+from hopper_gemm.torch_private import torch_scaled_mm
 
 BASELINE = "cuBLAS"
 
 
 def cublas(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     if a.element_size() == 1:
-        return torch._scaled_mm(a, b, one(a.device), one(a.device), out_dtype=out.dtype, out=out)
+        return torch_scaled_mm(a, b, one(a.device), one(a.device), out_dtype=out.dtype, out=out)
     return torch.matmul(a, b, out=out)
 
 

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hopper_gemm.torch_private import is_deterministic
+
 
 class Limits(NamedTuple):
     """What `hopper_gemm.options` sets."""
@@ -25,13 +27,12 @@ class Settings(NamedTuple):
 
 
 _limits = Limits()
-_is_deterministic = torch._C._get_deterministic_algorithms
 
 
 def snapshot(dtype: torch.dtype = torch.float32) -> tuple[Limits, bool, bool]:
     """The fields of `Settings`, quickly: TF32 is asked about only where `dtype` is fp32."""
     allows_tf32 = dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return _limits, _is_deterministic(), allows_tf32
+    return _limits, is_deterministic(), allows_tf32
 
 
 def limits() -> Limits:

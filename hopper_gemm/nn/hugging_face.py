@@ -16,12 +16,12 @@ from hopper_gemm.nn.obstacles import (
     is_patched,
     mlp_obstacle,
     tensor_obstacle,
-    weight_and_bias,
 )
 from hopper_gemm.ops.linear.activations import ACTIVATIONS
 from hopper_gemm.ops.linear.linear import linear_in
 from hopper_gemm.ops.linear.mlp import mlp
-from hopper_gemm.ops.pytorch.dispatch import autocast
+from hopper_gemm.ops.pytorch.autocast import autocast
+from hopper_gemm.torch_private import is_any_autocast_enabled, weight_and_bias
 
 
 def _original(module: ModuleType, name: str) -> Any:
@@ -100,4 +100,4 @@ def is_substitute(module: nn.Module) -> bool:
 
 def _transposed(weight: torch.Tensor) -> torch.Tensor:
     """The weight as (out, in). Autocast comes first, since it remembers no cast of a view."""
-    return (autocast(weight) if torch._C._is_any_autocast_enabled() else weight).T
+    return (autocast(weight) if is_any_autocast_enabled() else weight).T

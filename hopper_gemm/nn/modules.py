@@ -13,10 +13,10 @@ from hopper_gemm.nn.obstacles import (
     is_patched,
     mlp_obstacle,
     tensor_obstacle,
-    weight_and_bias,
 )
 from hopper_gemm.ops.linear.linear import linear_in
 from hopper_gemm.ops.linear.mlp import mlp
+from hopper_gemm.torch_private import SUBMODULES, weight_and_bias
 
 GATES = {"silu": "swiglu", "gelu": "geglu"}  # by the activation that the gate passes through
 
@@ -124,7 +124,7 @@ class GatedMLP(nn.Module):
         return result
 
     def _fused(self, x: torch.Tensor) -> torch.Tensor:
-        parts: dict[str, Any] = self._modules
+        parts: dict[str, Any] = getattr(self, SUBMODULES)
         gate, gate_bias = weight_and_bias(parts["gate_proj"])
         up, up_bias = weight_and_bias(parts["up_proj"])
         bias = None if gate_bias is None else torch.cat([gate_bias, up_bias])
@@ -135,8 +135,9 @@ class GatedMLP(nn.Module):
         layers = "gate_proj", "up_proj", "down_proj"
         if why := mlp_obstacle(self, layers, (Linear, Float8Linear), "act_fn", GATES, x):
             return why
-        _, gate_bias = weight_and_bias(self._modules["gate_proj"])
-        _, up_bias = weight_and_bias(self._modules["up_proj"])
+        parts = getattr(self, SUBMODULES)
+        _, gate_bias = weight_and_bias(parts["gate_proj"])
+        _, up_bias = weight_and_bias(parts["up_proj"])
         if (gate_bias is None) != (up_bias is None):
             return "only one of its gate_proj and up_proj has a bias"
         return ""

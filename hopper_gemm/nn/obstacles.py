@@ -11,20 +11,30 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn import functional
 
 from hopper_gemm.gemm.checks import DTYPE_NAMES
 from hopper_gemm.runtime import gpu
+from hopper_gemm.torch_private import (
+    DUAL_LEVEL,
+    SUBMODULES,
+    WRAPPERS,
+    FakeTensor,
+    FunctionalTensor,
+    builtin_linear,
+    count_function_modes,
+    function_modes,
+    has_func_transforms,
+    has_global_module_hooks,
+    has_hooks,
+    weight_and_bias,
+)
 
 PATCHED = "its class's forward method has been replaced"
 
 # The last two stand for plain tensors while `torch.export` traces.
 _PLAIN = (torch.Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
-# These pass our operators on to the tensor that they hold, which is named here.
-_WRAPPERS = {"DTensor": "_local_tensor", "AsyncCollectiveTensor": "elem"}
 
 # By name, so that `transformers` need not be imported.
 _TRANSFORMERS_ACTIVATIONS = {
@@ -68,14 +78,14 @@ def _input_obstacle(x: Any) -> str:
     """What is unusual in the input, or in what is active round the call."""
     if x is not None and (kind := _unusual_kind(x)):
         return f"its input is {kind}"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if has_func_transforms() or getattr(forward_ad, DUAL_LEVEL) >= 0:
         return "a transform of torch.func, or forward-mode AD, is active"
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
         return "torch.jit is tracing"
-    if functional.linear is not torch._C._nn.linear:
+    if functional.linear is not builtin_linear:
         return "torch.nn.functional.linear has been replaced"
-    if torch._C._len_torch_function_stack():
-        for mode in torch.overrides._get_current_function_mode_stack():
+    if count_function_modes():
+        for mode in function_modes():
             # PyTorch's own set the default device, or trace.
             if not type(mode).__module__.startswith("torch."):
                 return f"the mode {type(mode).__name__} is active"
@@ -86,10 +96,10 @@ def bypass_obstacle(
     owner: nn.Module, names: tuple[str, ...], kinds: Container[type], x: Any
 ) -> str:
     """Why `owner` must call the layers with these names, instead of reading their weights."""
-    if nn.modules.module._has_any_global_hook():
+    if has_global_module_hooks():
         return "a hook is set on every module"
     for name in names:
-        layer: Any = owner._modules.get(name)
+        layer: Any = getattr(owner, SUBMODULES).get(name)
         if type(layer) not in kinds:
             what = "has an adapter" if hasattr(layer, "base_layer") else "is not one of our layers"
             return f"its {name} {what}"
@@ -115,7 +125,7 @@ def mlp_obstacle(
     x: Any,
 ) -> str:
     """Why an MLP must call its layers and its activation, which are named, one by one."""
-    parts: dict[str, Any] = owner._modules
+    parts: dict[str, Any] = getattr(owner, SUBMODULES)
     function = parts[activation] if activation in parts else getattr(owner, activation)
     if activation_name(function) not in fusable:
         return f"its activation, {type(function).__name__}, has no fused form"
@@ -128,14 +138,6 @@ def mlp_obstacle(
         if parts[name]._float8 != recipe:
             return "its layers differ in their FP8 recipes"
     return ""
-
-
-def weight_and_bias(layer: Any) -> tuple[Any, Any]:
-    """`layer.weight` and `layer.bias`, without the half microsecond of each `__getattr__`."""
-    parameters = layer._parameters
-    if "weight" in parameters and "bias" in parameters:
-        return parameters["weight"], parameters["bias"]
-    return layer.weight, layer.bias
 
 
 def is_patched(kind: Any) -> bool:
@@ -160,12 +162,7 @@ def has_own_forward(module: nn.Module) -> bool:
 
 def _call_obstacle(module: nn.Module) -> str:
     """What calling the module would do, beyond what its class is known to."""
-    if (
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-    ):
+    if has_hooks(module):
         return "has a hook"
     if "forward" in module.__dict__ and has_own_forward(module):
         return "has a hook" if hasattr(module, "_hf_hook") else "has had its forward replaced"
@@ -179,11 +176,11 @@ def _unusual_kind(tensor: Any) -> str:
     kind = type(tensor)
     if kind in _PLAIN:
         return "" if tensor.layout is torch.strided and not tensor.is_nested else "sparse or nested"
-    if kind.__name__ not in _WRAPPERS:
+    if kind.__name__ not in WRAPPERS:
         return f"a {kind.__name__}"
     if torch.compiler.is_dynamo_compiling():  # which cannot look inside every wrapper
         return ""
-    return _unusual_kind(getattr(tensor, _WRAPPERS[kind.__name__]))
+    return _unusual_kind(getattr(tensor, WRAPPERS[kind.__name__]))
 
 
 @torch.compiler.assume_constant_result

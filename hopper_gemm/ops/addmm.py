@@ -13,8 +13,10 @@ from hopper_gemm.gemm.checks import check_addend, check_product, check_type, che
 from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.ops.matmul.matmul import matmul
 from hopper_gemm.ops.matmul.plain import operand_gradients, save_operands
-from hopper_gemm.ops.pytorch.dispatch import autocast, is_plain, operator, wanted
+from hopper_gemm.ops.pytorch.autocast import autocast
+from hopper_gemm.ops.pytorch.dispatch import is_plain, operator, wanted
 from hopper_gemm.plan.program import ADD
+from hopper_gemm.torch_private import is_any_autocast_enabled
 
 _RESIDUAL, _SCALE = recipe_of(key_of(Residual)), recipe_of(key_of(Scale))
 
@@ -44,7 +46,7 @@ def addmm(
         epilogue = Residual(input, alpha, beta) if beta != 0 else Scale(alpha)
         matmul(*_operands(a, b, alpha), out=out, out_dtype=out_dtype, epilogue=epilogue)
         return out
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         input, a, b = autocast(input), autocast(a), autocast(b)
     return add_product(input, a, b, out_dtype, float(beta), float(alpha), "")
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from hopper_gemm import torch_private
 from hopper_gemm.plan.hardware import TMA_ALIGNMENT
 from hopper_gemm.plan.integers import round_up
-from hopper_gemm.runtime import cache, compiler, gpu, streams
+from hopper_gemm.runtime import cache, compiler, streams
 from hopper_gemm.runtime.streams import Stream
 
 Tensor = torch.Tensor
@@ -155,15 +156,19 @@ class Call:
         values: list[Any] = [*addresses, *request.scalars, 0, stream.handle]
         results = []
         for shape, strides, dtype in self._results:
-            results.append(result := gpu.empty_strided(shape, strides, dtype))
+            results.append(result := torch_private.empty_strided_cuda(shape, strides, dtype))
             values.append(result.data_ptr())
         with stream.turn:
             # Freed on return. PyTorch hands the memory on only to later work on the same stream.
             if self._scratch_bytes:
-                scratch = gpu.empty_strided((self._scratch_bytes,), (1,), torch.uint8)
+                scratch = torch_private.empty_strided_cuda(
+                    (self._scratch_bytes,), (1,), torch.uint8
+                )
                 values.append(scratch.data_ptr())
             if self._zeroed_bytes:
-                zeros = gpu.empty_strided((self._zeroed_bytes,), (1,), torch.uint8).zero_()
+                zeros = torch_private.empty_strided_cuda(
+                    (self._zeroed_bytes,), (1,), torch.uint8
+                ).zero_()
                 values.append(zeros.data_ptr())
             if self._has_counters:
                 values.append(stream.counters())

@@ -1,7 +1,6 @@
 """Whether a GPU can run our kernels, and what its card offers."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,9 +17,6 @@ _PORTABLE_CLUSTER = 8
 # an empty kernel lets the planner choose a config before any has been compiled.
 _PROBE = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry probe() { ret; }\n\0"
 _PROBE_THREADS = 3 * WARPGROUP
-
-# `torch.empty_strided` on the current GPU, at a third of its host time. Inductor's code calls it.
-empty_strided: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def is_hopper(device: int) -> bool:

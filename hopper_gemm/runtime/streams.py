@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from hopper_gemm import torch_private
 from hopper_gemm.plan.card import Card
 from hopper_gemm.runtime import contexts, driver
 from hopper_gemm.runtime.contexts import Context
@@ -110,14 +111,14 @@ def run_on(device: int, action: Callable[[Stream, Argument], Result], argument: 
 
     A GPU that cannot run our kernels gets an error that says what is needed.
     """
-    previous = torch.cuda._exchange_device(device)
+    previous = torch_private.exchange_device(device)
     try:
-        handle = torch._C._cuda_getCurrentRawStream(device)
+        handle = torch_private.current_raw_stream(device)
         _, context_id = driver.api().cuCtxGetId(None)  # None again, if the thread has none yet
         return action(_lasting.get((context_id, handle)) or _find(device, handle), argument)
     finally:
         if previous != device:
-            torch.cuda._maybe_exchange_device(previous)
+            torch_private.restore_device(previous)
 
 
 def current_card(device: int) -> Card:

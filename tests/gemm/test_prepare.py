@@ -8,14 +8,14 @@ import pytest
 import torch
 
 import hopper_gemm as hg
-from hopper_gemm import Config
+from hopper_gemm import Config, torch_private
 from hopper_gemm import epilogues as ep
 from hopper_gemm.gemm import memo
 from hopper_gemm.gemm.prepare import Declined, prepare
 from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.gemm.addresses import Addresses, address_count
-from hopper_gemm.runtime import cache, compiler, gpu
+from hopper_gemm.runtime import cache, compiler
 from tests.helpers import BF16, E4M3, FP32
 
 COUNTERS, HANDLE = 0xC0C0, 0x57
@@ -62,7 +62,7 @@ def rig(monkeypatch):
 
     monkeypatch.setattr(cache, "launcher", launcher)
     monkeypatch.setattr(compiler, "freeze", lambda _: "fixed")
-    monkeypatch.setattr(gpu, "empty_strided", allocate)
+    monkeypatch.setattr(torch_private, "empty_strided_cuda", allocate)
     monkeypatch.setattr(memo, "_prepared", {})
     rig.run = run
     return rig

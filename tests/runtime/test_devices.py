@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from hopper_gemm import torch_private
 from hopper_gemm.plan.card import H100
 from hopper_gemm.runtime import contexts, counters, driver, gpu, streams
 
@@ -67,9 +68,9 @@ def fake(monkeypatch):
     monkeypatch.setattr(contexts, "_primary", contexts._primary.__wrapped__)
     monkeypatch.setattr(gpu, "check_supported", gpu.check_supported.__wrapped__)
     monkeypatch.setattr(gpu, "describe_card", lambda _: H100._replace(name=fake.contexts[-1]))
-    monkeypatch.setattr(torch.cuda, "_exchange_device", fake.exchange)
-    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", fake.exchange)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: fake.handle, raising=False)
+    monkeypatch.setattr(torch_private, "exchange_device", fake.exchange)
+    monkeypatch.setattr(torch_private, "restore_device", fake.exchange)
+    monkeypatch.setattr(torch_private, "current_raw_stream", lambda _: fake.handle)
 
     def current_stream(device):
         return SimpleNamespace(stream_id=fake.handle if fake.handle >= EXTERNAL else 3)

@@ -15,6 +15,7 @@ from hopper_gemm.ops.classifier.tokens import scratch_matrix
 from hopper_gemm.ops.pytorch.dispatch import is_plain, operator, refuse_second_derivatives, wanted
 from hopper_gemm.plan.classifier.softmax import RescaleSpec
 from hopper_gemm.runtime.call import addresses, launch_on
+from hopper_gemm.torch_private import backward_keeps_graph
 
 Tensor = torch.Tensor
 
@@ -89,7 +90,7 @@ def _scaled(grad: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
     """In fp32, and with no more memory than it must take."""
     if not (grad.is_cuda and is_plain(grad, upstream)):
         return (grad.float() * upstream).to(dtype)
-    is_spare = grad.dtype == dtype and not torch._C._autograd._get_current_graph_task_keep_graph()
+    is_spare = grad.dtype == dtype and not backward_keeps_graph()
     result = grad if is_spare else torch.empty_like(grad, dtype=dtype)
     spec = RescaleSpec(DTYPE_NAMES[grad.dtype], DTYPE_NAMES[dtype])
     launch_on(grad.get_device(), spec, *addresses(grad, result, upstream), grad.numel())

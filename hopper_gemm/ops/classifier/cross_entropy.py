@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.nn import _reduction
 
 from hopper_gemm.gemm.checks import check_values, is_expanded
 from hopper_gemm.ops.classifier import rows
@@ -15,12 +14,14 @@ from hopper_gemm.ops.classifier.arguments import (
     flat_weights,
 )
 from hopper_gemm.ops.classifier.objective import Classes, Objective, Statistics
+from hopper_gemm.ops.pytorch.checkpointing import has_saved_tensor_hooks
 from hopper_gemm.ops.pytorch.dispatch import (
     custom_op,
     is_plain,
     operator,
     refuse_second_derivatives,
 )
+from hopper_gemm.torch_private import legacy_reduction
 
 Tensor = torch.Tensor
 
@@ -43,7 +44,7 @@ def cross_entropy(
     """
     check_values("logits", logits)
     if size_average is not None or reduce is not None:
-        reduction = _reduction.legacy_get_string(size_average, reduce)
+        reduction = legacy_reduction(size_average, reduce)
     settings = checked_settings(reduction, ignore_index, label_smoothing)
     if logits.dim() == 0:
         raise RuntimeError("logits has no dimensions. Pass (C), (N, C) or (N, C, ...).")
@@ -179,7 +180,7 @@ def _fake(logits: Tensor, *_: Any) -> Tensor:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     *tensors, ctx.has_total, inplace = inputs
     # Under hooks, as in checkpointing, autograd would not notice that another node needs them.
-    ctx.inplace = inplace and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    ctx.inplace = inplace and not has_saved_tensor_hooks()
     ctx.save_for_backward(*tensors, output)
 
 

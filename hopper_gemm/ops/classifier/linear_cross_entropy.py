@@ -19,8 +19,10 @@ from hopper_gemm.ops.classifier.arguments import (
 from hopper_gemm.ops.classifier.head import Head, Measured, Wanted
 from hopper_gemm.ops.classifier.objective import Classes, Objective, Settings
 from hopper_gemm.ops.classifier.shards import Shards, shared_input
-from hopper_gemm.ops.pytorch.dispatch import autocast, needs_grad
+from hopper_gemm.ops.pytorch.autocast import autocast
+from hopper_gemm.ops.pytorch.dispatch import needs_grad
 from hopper_gemm.plan.classifier.route import AHEAD, KEEP, RECOMPUTE
+from hopper_gemm.torch_private import is_any_autocast_enabled
 
 Tensor = torch.Tensor
 
@@ -68,7 +70,7 @@ def linear_cross_entropy(
     ignore_index = -100 if ignore_index is None else ignore_index
     settings = checked_settings(reduction, ignore_index, label_smoothing, z_loss)
     check_shaping(softcap, temperature, workspace_bytes)
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         input, linear_weight, linear_bias = map(autocast, (input, linear_weight, linear_bias))
     _check_layer(input, linear_weight, linear_bias)
     vocab, *positions, width = linear_weight.shape

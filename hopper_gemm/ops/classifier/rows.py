@@ -16,6 +16,7 @@ from hopper_gemm.plan.classifier.softmax import (
     SoftmaxSpec,
 )
 from hopper_gemm.runtime.call import addresses, launch_on
+from hopper_gemm.torch_private import copy_each
 
 Tensor = torch.Tensor
 
@@ -69,7 +70,7 @@ def classify(
     losses = logits.new_empty(len(logits), dtype=torch.float32)
     _launch([written[0], *written], target, None, False, losses, upstream, vocab, ignore_index)
     if written is not outputs:
-        torch._foreach_copy_(outputs, written)
+        copy_each(outputs, written)
     return losses
 
 

@@ -5,7 +5,9 @@ import torch
 from hopper_gemm.gemm.checks import check_type, check_types, split_pair
 from hopper_gemm.ops.linear.activations import ACTIVATIONS
 from hopper_gemm.ops.linear.layer import activated_linear, plain_linear, rows
-from hopper_gemm.ops.pytorch.dispatch import autocast, needs_grad
+from hopper_gemm.ops.pytorch.autocast import autocast
+from hopper_gemm.ops.pytorch.dispatch import needs_grad
+from hopper_gemm.torch_private import is_any_autocast_enabled
 
 Tensor = torch.Tensor
 
@@ -54,7 +56,7 @@ def linear_in(
         check_type("bias", bias)
     if weight_grad is not None:
         _check_weight_grad(weight_grad, weight, up)
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         x, weight, up, bias = autocast(x), autocast(weight), autocast(up), autocast(bias)
     if float8 and x.dim() > 2:  # blocks are of a matrix
         pair = weight if up is None else (weight, up)

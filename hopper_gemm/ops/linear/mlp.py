@@ -27,15 +27,10 @@ from hopper_gemm.ops.linear.layer import (
 )
 from hopper_gemm.ops.linear.linear import linear_in
 from hopper_gemm.ops.matmul.plain import mm
+from hopper_gemm.ops.pytorch.autocast import autocast
 from hopper_gemm.ops.pytorch.checkpointing import has_saved_tensor_hooks, saving_first
-from hopper_gemm.ops.pytorch.dispatch import (
-    autocast,
-    custom_op,
-    is_plain,
-    needs_grad,
-    operator,
-    wanted,
-)
+from hopper_gemm.ops.pytorch.dispatch import custom_op, is_plain, needs_grad, operator, wanted
+from hopper_gemm.torch_private import backward_keeps_graph, is_any_autocast_enabled
 
 Tensor = torch.Tensor
 
@@ -57,7 +52,7 @@ def mlp(
     if float8 and x.dim() > 2:  # blocks are of a matrix
         flat = mlp(rows(x), first, up, first_bias, second, second_bias, activation, float8)
         return torch.unflatten(flat, 0, x.shape[:-1])
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         tensors = map(autocast, (x, first, up, first_bias, second, second_bias))
         x, first, up, first_bias, second, second_bias = tensors
     # A gated layer's bias has two halves, and takes the ordinary way to its gradient.
@@ -192,8 +187,7 @@ def _second_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 def _fused_gradient(ctx: Any, grad: Tensor, weight: Tensor, pre: Tensor) -> Tensor:
     """The gradient of `pre`, from one GEMM."""
     settings = ctx.activation, ctx.sums, ctx.float8
-    runs_again = torch._C._autograd._get_current_graph_task_keep_graph
-    if ctx.owns_pre and is_plain(grad, weight, pre) and not runs_again():
+    if ctx.owns_pre and is_plain(grad, weight, pre) and not backward_keeps_graph():
         grad_pre: Any = pre.data  # nobody will read `pre` again, so its gradient takes its memory
         column_sums = _write_gradient(grad, weight, grad_pre, grad_pre, *settings)
     else:

@@ -16,6 +16,7 @@ from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.gemm.results import check
 from hopper_gemm.ops.matmul.plain import gradient_like, mm, parse_config, refuse_float8_gradients
 from hopper_gemm.ops.pytorch.dispatch import custom_op, refuse_second_derivatives
+from hopper_gemm.torch_private import DispatchKey, SetKeyExcluded
 
 
 @custom_op("fused")
@@ -88,8 +89,8 @@ def _(sums: torch.Tensor, tensors: list[torch.Tensor], *_: Any) -> list[torch.Te
 
 @contextlib.contextmanager
 def _autograd_inside_an_operator() -> Iterator[None]:
-    key = torch._C.DispatchKey.AutogradFunctionality
-    with torch._C._SetExcludeDispatchKeyGuard(key, False), torch.enable_grad():
+    key = DispatchKey.AutogradFunctionality
+    with SetKeyExcluded(key, False), torch.enable_grad():
         yield
 
 

@@ -12,8 +12,10 @@ from hopper_gemm.gemm.checks import check_out, check_types, split_pair
 from hopper_gemm.gemm.request import DEFAULT_OPTIONS, NO_EPILOGUE, Operand, Options, Request
 from hopper_gemm.ops.matmul.fused import fused
 from hopper_gemm.ops.matmul.plain import mm
-from hopper_gemm.ops.pytorch.dispatch import DIRECT, autocast, needs_grad, way_for
+from hopper_gemm.ops.pytorch.autocast import autocast
+from hopper_gemm.ops.pytorch.dispatch import DIRECT, needs_grad, way_for
 from hopper_gemm.plan.config import Config
+from hopper_gemm.torch_private import is_any_autocast_enabled
 
 
 def matmul(
@@ -42,7 +44,7 @@ def matmul(
     if epilogue is not None:
         b, up = split_pair("b", b)
     b = check_types(a, b, out, out_dtype, config)
-    if out is None and torch._C._is_any_autocast_enabled():
+    if out is None and is_any_autocast_enabled():
         a, b, up = autocast(a), autocast(b), autocast(up)
     if epilogue is not None:
         weight = Operand(b, partner=None if up is None else Operand(up))

@@ -1,9 +1,19 @@
-"""Autocast's cache: within one region, a weight is cast once however often it is used."""
+"""Autocast, and its cache: within one region, a weight is cast once however often it is used."""
 
 import threading
 import weakref
+from typing import Any
 
 import torch
+
+from hopper_gemm.torch_private import (
+    DisableTorchDispatch,
+    DisableTorchFunction,
+    has_func_transforms,
+    is_jit_tracing,
+    is_view,
+    version_of,
+)
 
 Tensor = torch.Tensor
 
@@ -15,21 +25,31 @@ class _Casts(dict[tuple[int, torch.dtype, bool], tuple[Tensor, int, Tensor]]):
 _thread = threading.local()
 
 
-def cached_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def autocast(tensor: Any) -> Any:
+    """What autocast would make of an argument of `torch.matmul`."""
+    if not isinstance(tensor, torch.Tensor) or tensor.device.type not in ("cpu", "cuda"):
+        return tensor
+    eligible = tensor.is_floating_point() and tensor.element_size() in (2, 4)
+    if eligible and torch.is_autocast_enabled(tensor.device.type):
+        return _cached_cast(tensor, torch.get_autocast_dtype(tensor.device.type))
+    return tensor
+
+
+def _cached_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor.to(dtype)`, remembered for the tensors whose casts PyTorch remembers."""
     if (
         torch.compiler.is_compiling()
         or not (tensor.requires_grad and tensor.is_leaf and tensor.dtype == torch.float32)
-        or tensor._is_view()
+        or is_view(tensor)
         or not torch.is_autocast_cache_enabled()
         or torch.is_inference_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or has_func_transforms()
+        or is_jit_tracing()
     ):
         return tensor.to(dtype)
     casts, key = _current_casts(), (id(tensor), dtype, torch.is_grad_enabled())
-    if key not in casts or casts[key][1] != tensor._version:
-        casts[key] = tensor, tensor._version, tensor.to(dtype)
+    if key not in casts or casts[key][1] != version_of(tensor):
+        casts[key] = tensor, version_of(tensor), tensor.to(dtype)
     return casts[key][2]
 
 
@@ -45,8 +65,8 @@ def _current_casts() -> _Casts:
         _thread.casts = weakref.ref(casts)
         # No mode may see this, and no checkpoint may count what it saves.
         with (
-            torch._C.DisableTorchFunction(),
-            torch._C._DisableTorchDispatch(),
+            DisableTorchFunction(),
+            DisableTorchDispatch(),
             torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
             torch.enable_grad(),
             torch.autocast("cpu", torch.bfloat16),

@@ -9,14 +9,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from hopper_gemm.ops.pytorch.dispatch import needs_grad
+from hopper_gemm.torch_private import saved_tensor_hooks
 
 Tensor = torch.Tensor
 
 
 def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return saved_tensor_hooks(True) is not None
 
 
 def saving_first(
@@ -39,11 +41,8 @@ def saving_first(
     saver: Any = type("hopper_gemm_layer", (torch.autograd.Function,), methods)
 
     def ordered_call(*arguments: Any) -> Tensor:
-        if (
-            torch.compiler.is_compiling()  # a compiler drops the unused GEMM itself
-            or not has_saved_tensor_hooks()
-            or not needs_grad(*arguments[:tensors])
-        ):
+        # A compiler drops the unused GEMM itself.
+        if is_compiling() or not saved_tensor_hooks(True) or not needs_grad(*arguments[:tensors]):
             return call(*arguments)
         result: Tensor = _Compute.apply(saver.apply(*arguments), lambda: call(*arguments))
         return result

@@ -4,20 +4,29 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._library.custom_ops import CustomOpDef
+from torch import is_grad_enabled
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
-from hopper_gemm.ops.pytorch.autocast import cached_cast
+from hopper_gemm.torch_private import (
+    DUAL_LEVEL,
+    KEYS_AFTER_AUTOGRAD,
+    CustomOpDef,
+    DispatchKey,
+    any_requires_grad,
+    bare_apply,
+    count_dispatch_modes,
+    has_func_transforms,
+    is_batched,
+    is_jit_tracing,
+    is_zero_tensor,
+    will_execute_node,
+)
 
 Result = TypeVar("Result")
 
 _library = torch.library.Library("hopper_gemm", "IMPL")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
-_is_grad_enabled = torch.is_grad_enabled
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
-_has_transforms = torch._C._are_functorch_transforms_active
 
 
 # The ways to an operator's code, cheapest first.
@@ -28,7 +37,7 @@ DISPATCHED = "dispatched"  # through PyTorch's dispatcher
 
 def way_for(*tensors: torch.Tensor | None) -> str:
     """The cheapest way that is right for these tensors, here and now."""
-    if _is_compiling() or _dispatch_modes() or _has_transforms() or _is_tracing():
+    if is_compiling() or count_dispatch_modes() or has_func_transforms() or is_jit_tracing():
         return DISPATCHED
     requires_grad = False
     for x in tensors:
@@ -37,13 +46,13 @@ def way_for(*tensors: torch.Tensor | None) -> str:
         if type(x) not in _PLAIN_TYPES or x.is_neg():
             return DISPATCHED
         try:
-            if not x.data_ptr() and x._is_zerotensor():
+            if not x.data_ptr() and is_zero_tensor(x):
                 return DISPATCHED
         except RuntimeError:  # it has no memory of its own. Unless it is batched, a check says so.
-            if _is_batched(x):
+            if is_batched(x):
                 return DISPATCHED
         requires_grad = requires_grad or x.requires_grad
-    if (requires_grad and _is_grad_enabled()) or forward_ad._current_level >= 0:
+    if (requires_grad and is_grad_enabled()) or getattr(forward_ad, DUAL_LEVEL) >= 0:
         return RECORDED
     return DIRECT
 
@@ -54,12 +63,12 @@ def is_plain(*tensors: torch.Tensor | None) -> bool:
 
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
     # Under forward-mode AD, a `Function` raises rather than lose a tangent.
-    return forward_ad._current_level >= 0
+    return getattr(forward_ad, DUAL_LEVEL) >= 0
 
 
 def wanted(ctx: Any, has_side_effects: bool = False) -> list[bool]:
@@ -73,7 +82,7 @@ def wanted(ctx: Any, has_side_effects: bool = False) -> list[bool]:
 
 def _will_run(node: Any) -> bool:
     try:
-        return torch._C._will_engine_execute_node(node)
+        return will_execute_node(node)
     except RuntimeError:  # it is a leaf whose gradient `torch.autograd.grad` will return
         return True
 
@@ -88,7 +97,7 @@ def custom_op(name: str) -> Callable[[Callable[..., Any]], CustomOpDef]:
         registered = torch.library.custom_op(f"hopper_gemm::{name}", forward, mutates_args=())
         for backend in ("CPU", "CUDA"):
             usual = torch.library.get_kernel(f"hopper_gemm::{name}", f"Autograd{backend}")
-            kernel = _shortcut(forward, getattr(torch._C.DispatchKey, backend), usual)
+            kernel = _shortcut(forward, getattr(DispatchKey, backend), usual)
             _library.impl(name, kernel, f"Autograd{backend}", with_keyset=True)
         return registered
 
@@ -97,9 +106,9 @@ def custom_op(name: str) -> Callable[[Callable[..., Any]], CustomOpDef]:
 
 def _shortcut(forward: Callable[..., Any], backend: Any, usual: Any) -> Callable[..., Any]:
     def kernel(keys: Any, *arguments: Any) -> Any:
-        is_last = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() == backend
-        records = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
-        if is_last and not records and forward_ad._current_level < 0:
+        is_last = (keys & KEYS_AFTER_AUTOGRAD).highestPriorityTypeId() == backend
+        records = is_grad_enabled() and any_requires_grad(*arguments)
+        if is_last and not records and getattr(forward_ad, DUAL_LEVEL) < 0:
             return forward(*arguments)
         return usual.call_boxed(keys, *arguments)
 
@@ -130,8 +139,7 @@ def operator(
 
     methods = {"forward": staticmethod(forward_and_save), "backward": staticmethod(backward)}
     function: Any = type(f"hopper_gemm_{name}", (torch.autograd.Function,), methods)
-    # `Function.apply` spends 4 us on functorch, which `way_for` has ruled out.
-    apply = super(torch.autograd.Function, function).apply
+    apply = bare_apply(function)  # `way_for` has ruled out `torch.func`
 
     def call(*arguments: Any) -> Any:
         way = way_for(*arguments[:tensors])
@@ -142,19 +150,9 @@ def operator(
     return call
 
 
-def autocast(tensor: Any) -> Any:
-    """What autocast would make of an argument of `torch.matmul`."""
-    if not isinstance(tensor, torch.Tensor) or tensor.device.type not in ("cpu", "cuda"):
-        return tensor
-    eligible = tensor.is_floating_point() and tensor.element_size() in (2, 4)
-    if eligible and torch.is_autocast_enabled(tensor.device.type):
-        return cached_cast(tensor, torch.get_autocast_dtype(tensor.device.type))
-    return tensor
-
-
 def refuse_second_derivatives(what: str) -> None:
     """Called at the start of a backward pass that cannot itself be differentiated."""
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         raise NotImplementedError(
             f"{what} has no second derivative, so create_graph=True cannot pass through it. Use "
             "matmul, addmm or a plain linear, and apply the rest in PyTorch."

@@ -1,0 +1,121 @@
+"""Every private name of PyTorch's that the package uses. No other module may spell one.
+
+Functions are bound as they are, never wrapped: a wrapper would cost host time in every call, and
+Dynamo knows them by identity. An attribute that must be read afresh is given as its name, for
+`getattr`.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+
+KNOWN_VERSIONS = "2.11 and 2.13"
+
+
+def _checked(owner: object, name: str) -> str:
+    """`name`, if `owner` has such an attribute. Otherwise an AttributeError."""
+    getattr(owner, name)
+    return name
+
+
+try:
+    from torch._library import custom_ops
+    from torch._subclasses import fake_tensor, functional_tensor
+    from torch.nn import _reduction
+
+    _C: Any = torch._C
+
+    # What is active round a call.
+    is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+    is_deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
+    is_jit_tracing: Callable[[], bool] = _C._is_tracing
+    has_func_transforms: Callable[[], bool] = _C._are_functorch_transforms_active
+    count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+    count_function_modes: Callable[[], int] = _C._len_torch_function_stack
+    function_modes = torch.overrides._get_current_function_mode_stack
+    DUAL_LEVEL = _checked(forward_ad, "_current_level")  # negative outside forward-mode AD
+
+    # Tensors.
+    FakeTensor = fake_tensor.FakeTensor
+    FunctionalTensor = functional_tensor.FunctionalTensor
+    is_view = torch.Tensor._is_view
+    is_zero_tensor = torch.Tensor._is_zerotensor  # all zeros, with no memory
+    is_batched: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+    version_of = operator.attrgetter(_checked(torch.Tensor, "_version"))
+    # The subclasses that pass our operators on, each with the attribute for the tensor it holds.
+    WRAPPERS: dict[str, str] = {}
+    if torch.distributed.is_available():
+        from torch.distributed._functional_collectives import AsyncCollectiveTensor
+        from torch.distributed.tensor import DTensor
+
+        WRAPPERS["DTensor"] = _checked(DTensor, "_local_tensor")
+        WRAPPERS["AsyncCollectiveTensor"] = _checked(AsyncCollectiveTensor, "elem")
+
+    # Autograd.
+    any_requires_grad: Callable[..., bool] = _C._any_requires_grad
+    will_execute_node: Callable[[Any], bool] = _C._will_engine_execute_node
+    backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+    # The innermost pair, or None. Its argument is `ignore_is_tracing`.
+    saved_tensor_hooks: Callable[[bool], Any] = _C._autograd._top_saved_tensors_default_hooks
+    _checked(_C._FunctionBase, "apply")
+
+    # The dispatcher.
+    CustomOpDef = custom_ops.CustomOpDef
+    DispatchKey = _C.DispatchKey
+    KEYS_AFTER_AUTOGRAD = _C._after_autograd_keyset
+    SetKeyExcluded = _C._SetExcludeDispatchKeyGuard
+    DisableTorchDispatch = _C._DisableTorchDispatch
+    DisableTorchFunction = _C.DisableTorchFunction
+
+    # Modules.
+    has_global_module_hooks = nn.modules.module._has_any_global_hook
+    SUBMODULES = _checked(nn.Module(), "_modules")
+    _checked(nn.Module(), "_parameters")
+    _checked(nn.Module(), "_forward_pre_hooks")
+    _checked(nn.Module(), "_forward_hooks")
+    _checked(nn.Module(), "_backward_pre_hooks")
+    _checked(nn.Module(), "_backward_hooks")
+
+    # Functions.
+    builtin_linear = _C._nn.linear  # `functional.linear`, until something replaces that
+    copy_each = torch._foreach_copy_
+    legacy_reduction = _reduction.legacy_get_string
+    torch_scaled_mm = torch._scaled_mm
+
+    # CUDA. In a build without it, the first two raise when called, and the third does not exist.
+    exchange_device: Callable[[int], int] = torch.cuda._exchange_device
+    restore_device: Callable[[int], int] = torch.cuda._maybe_exchange_device  # makes no context
+    current_raw_stream: Any = _C._cuda_getCurrentRawStream if torch.version.cuda else None
+    # `torch.empty_strided` on the current GPU, at a third of its host time. Inductor calls it.
+    empty_strided_cuda: Callable[..., torch.Tensor] = _C._dynamo.guards._empty_strided_cuda
+except (AttributeError, ImportError) as error:
+    raise ImportError(
+        f"hopper-gemm needs a private name that PyTorch {torch.__version__} lacks: {error}. "
+        f"PyTorch {KNOWN_VERSIONS} are known to work: install one of those."
+    ) from error
+
+
+def bare_apply(function: Any) -> Any:
+    """An autograd `Function`'s `apply`, without the 4 us that it spends on `torch.func`."""
+    return super(torch.autograd.Function, function).apply
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether the module has a forward or backward hook of its own."""
+    if module._forward_pre_hooks or module._forward_hooks:
+        return True
+    if module._backward_pre_hooks or module._backward_hooks:  # noqa: SIM103 (Dynamo traces this)
+        return True
+    return False
+
+
+def weight_and_bias(layer: Any) -> tuple[Any, Any]:
+    """`layer.weight` and `layer.bias`, without the half microsecond of each `__getattr__`."""
+    parameters = layer._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return layer.weight, layer.bias
