@@ -1,0 +1,159 @@
+"""Operators, and the way round PyTorch's dispatcher, which costs more host time than a launch."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import is_grad_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from hopper_gemm.torch_private import (
+    DUAL_LEVEL,
+    KEYS_AFTER_AUTOGRAD,
+    CustomOpDef,
+    DispatchKey,
+    any_requires_grad,
+    bare_apply,
+    count_dispatch_modes,
+    has_func_transforms,
+    is_batched,
+    is_jit_tracing,
+    is_zero_tensor,
+    will_execute_node,
+)
+
+Result = TypeVar("Result")
+
+_library = torch.library.Library("hopper_gemm", "IMPL")
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+# The ways to an operator's code, cheapest first.
+DIRECT = "direct"  # a plain call
+RECORDED = "recorded"  # through an autograd `Function`
+DISPATCHED = "dispatched"  # through PyTorch's dispatcher
+
+
+def way_for(*tensors: torch.Tensor | None) -> str:
+    """The cheapest way that is right for these tensors, here and now."""
+    if is_compiling() or count_dispatch_modes() or has_func_transforms() or is_jit_tracing():
+        return DISPATCHED
+    requires_grad = False
+    for x in tensors:
+        if x is None:
+            continue
+        if type(x) not in _PLAIN_TYPES or x.is_neg():
+            return DISPATCHED
+        try:
+            if not x.data_ptr() and is_zero_tensor(x):
+                return DISPATCHED
+        except RuntimeError:  # it has no memory of its own. Unless it is batched, a check says so.
+            if is_batched(x):
+                return DISPATCHED
+        requires_grad = requires_grad or x.requires_grad
+    if (requires_grad and is_grad_enabled()) or getattr(forward_ad, DUAL_LEVEL) >= 0:
+        return RECORDED
+    return DIRECT
+
+
+def is_plain(*tensors: torch.Tensor | None) -> bool:
+    """Whether nothing traces or intercepts operators, and the tensors' memory is as it seems."""
+    return way_for(*tensors) != DISPATCHED
+
+
+def needs_grad(*tensors: torch.Tensor | None) -> bool:
+    if is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    # Under forward-mode AD, a `Function` raises rather than lose a tangent.
+    return getattr(forward_ad, DUAL_LEVEL) >= 0
+
+
+def wanted(ctx: Any, has_side_effects: bool = False) -> list[bool]:
+    """`ctx.needs_input_grad`, less the gradients that this backward pass does not ask for."""
+    # To ask breaks compiled autograd's graph, and the compiler drops unused results itself.
+    if torch.compiler.is_dynamo_compiling() and not has_side_effects:
+        return list(ctx.needs_input_grad)
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return [needed and _will_run(next(nodes)) for needed in ctx.needs_input_grad]
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return will_execute_node(node)
+    except RuntimeError:  # it is a leaf whose gradient `torch.autograd.grad` will return
+        return True
+
+
+def custom_op(name: str) -> Callable[[Callable[..., Any]], CustomOpDef]:
+    """PyTorch's, with a short way through for compiled code, which calls it without autograd.
+
+    The usual way enters Python twice and checks for aliases, in several times a launch's time.
+    """
+
+    def register(forward: Callable[..., Any]) -> CustomOpDef:
+        registered = torch.library.custom_op(f"hopper_gemm::{name}", forward, mutates_args=())
+        for backend in ("CPU", "CUDA"):
+            usual = torch.library.get_kernel(f"hopper_gemm::{name}", f"Autograd{backend}")
+            kernel = _shortcut(forward, getattr(DispatchKey, backend), usual)
+            _library.impl(name, kernel, f"Autograd{backend}", with_keyset=True)
+        return registered
+
+    return register
+
+
+def _shortcut(forward: Callable[..., Any], backend: Any, usual: Any) -> Callable[..., Any]:
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        is_last = (keys & KEYS_AFTER_AUTOGRAD).highestPriorityTypeId() == backend
+        records = is_grad_enabled() and any_requires_grad(*arguments)
+        if is_last and not records and getattr(forward_ad, DUAL_LEVEL) < 0:
+            return forward(*arguments)
+        return usual.call_boxed(keys, *arguments)
+
+    untraced: Callable[..., Any] = torch.compiler.disable(kernel)
+    return untraced
+
+
+def operator(
+    name: str,
+    forward: Callable[..., Result],
+    fake: Callable[..., Any],
+    save: Callable[..., None],
+    backward: Callable[..., Any],
+    tensors: int,
+) -> Callable[..., Result]:
+    """Registers `hopper_gemm::name`, and returns a function that takes the cheapest way to it.
+
+    The first `tensors` arguments are tensors or None, and no others are.
+    """
+    registered = custom_op(name)(forward)
+    registered.register_fake(fake)
+    registered.register_autograd(backward, setup_context=save)
+
+    def forward_and_save(ctx: Any, *arguments: Any) -> Any:
+        output = forward(*arguments)
+        save(ctx, arguments, output)
+        return output
+
+    methods = {"forward": staticmethod(forward_and_save), "backward": staticmethod(backward)}
+    function: Any = type(f"hopper_gemm_{name}", (torch.autograd.Function,), methods)
+    apply = bare_apply(function)  # `way_for` has ruled out `torch.func`
+
+    def call(*arguments: Any) -> Any:
+        way = way_for(*arguments[:tensors])
+        if way == DIRECT:
+            return forward(*arguments)
+        return apply(*arguments) if way == RECORDED else registered(*arguments)
+
+    return call
+
+
+def refuse_second_derivatives(what: str) -> None:
+    """Called at the start of a backward pass that cannot itself be differentiated."""
+    if is_grad_enabled():
+        raise NotImplementedError(
+            f"{what} has no second derivative, so create_graph=True cannot pass through it. Use "
+            "matmul, addmm or a plain linear, and apply the rest in PyTorch."
+        )

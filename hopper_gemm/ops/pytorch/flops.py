@@ -1,0 +1,73 @@
+"""The operators that multiply, and their formulas for `torch.utils.flop_counter`, given shapes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import register_flop_formula
+
+from hopper_gemm.ops.classifier import ahead, statistics  # noqa: F401
+from hopper_gemm.ops.linear import mlp  # noqa: F401 (these imports register every product)
+from hopper_gemm.ops.matmul import fused  # noqa: F401
+from hopper_gemm.plan.gemm.problem import product_shape
+
+Shape = Sequence[int]
+_operators = torch.ops.hopper_gemm
+
+# Our counterparts of `aten.mm` and `aten.addmm`, for a selective checkpointing policy.
+MATMUL_OPS = frozenset(
+    getattr(_operators, name).default
+    for name in (
+        "activated_linear",
+        "addmm",
+        "fused",
+        "head_loss",
+        "head_statistics",
+        "linear",
+        "matmul",
+        "mlp_first_layer",
+        "mlp_second_layer",
+    )
+)
+
+
+@register_flop_formula([_operators.matmul, _operators.mlp_gradient])
+def _product(a: Shape, b: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(product_shape(a, b)) * a[-1]
+
+
+@register_flop_formula(_operators.addmm)
+def _addmm(input: Shape, a: Shape, b: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(a) * b[1]
+
+
+@register_flop_formula(_operators.fused)
+def _fused(a: Shape, b: Shape, up: Shape | None, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(product_shape(a, b)) * a[-1] * (1 if up is None else 2)
+
+
+@register_flop_formula([_operators.linear, _operators.head_statistics])
+def _linear(x: Shape, weight: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * weight[0]
+
+
+@register_flop_formula([_operators.activated_linear, _operators.mlp_first_layer])
+def _activated_linear(x: Shape, weight: Shape, up: Shape | None, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * weight[0] * (1 if up is None else 2)
+
+
+@register_flop_formula(_operators.mlp_second_layer)
+def _second_layer(hidden: Shape, pre: Shape, weight: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(hidden) * weight[0]
+
+
+@register_flop_formula(_operators.head_gradients)
+def _head_gradients(x: Shape, weight: Shape, *others: Any, **__: Any) -> int:
+    keeps, _, needed = others[-3:]
+    return 2 * math.prod(x) * weight[0] * int(sum(needed[:2]) + (not keeps))
+
+
+@register_flop_formula(_operators.head_loss)
+def _head_loss(x: Shape, weight: Shape, *others: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * weight[0] * int(1 + sum(others[-1][:2]))

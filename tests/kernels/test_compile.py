@@ -1,0 +1,60 @@
+"""What the compiler makes of each shipped kernel. No GPU is needed."""
+
+import re
+
+import pytest
+
+import hopper_gemm as hg
+from hopper_gemm import Config
+from hopper_gemm.bench.runner import plan_of
+from hopper_gemm.bench.shapes import Shape
+from hopper_gemm.bench.workloads import Gemm
+from hopper_gemm.plan.gemm.spec import GemmSpec
+from hopper_gemm.plan.program import ADD
+from hopper_gemm.runtime import compiler, precompile
+from tests.helpers import run_python
+from tests.kernels.shipped import shipped_kernels
+
+pytestmark = [pytest.mark.dsl, pytest.mark.cardless]
+
+SPILL = r"\b(LDL|STL)\b"
+
+
+@pytest.mark.parametrize("spec", shipped_kernels(), ids=lambda spec: spec.name)
+def test_it_compiles_quietly_to_tensor_core_code_without_spills(spec, capfd):
+    sass = precompile.disassemble(spec, sass=True)
+    assert capfd.readouterr() == ("", "")
+    used = precompile.resources(sass)
+    if spec.name.endswith("exponential_onlyif_pad") and compiler.dsl().__version__ >= "4.9":
+        # DSL 4.9 spills three registers in this epilogue, once a tile. The mainloop must not.
+        assert used.spilled_bytes <= 16 and not re.search(SPILL, sass[: sass.rindex("GMMA")])
+    else:
+        assert used.spilled_bytes == 0 and not re.search(SPILL, sass)
+    if isinstance(spec, GemmSpec):
+        store = "UTMAREDG" if spec.epilogue.program.delivery == ADD else "UTMASTG"
+        assert spec.name in sass and "UTMALDG" in sass and (store in sass) == spec.tma_store
+        # Where ptxas serialises WGMMAs, every one of them is waited for.
+        assert 0 < len(re.findall(r"GMMA.*gsb0", sass)) < sass.count("GMMA")
+        if spec.register_split:  # asking for more than the CTA was given would hang
+            producer, consumer = spec.register_split
+            assert producer + spec.consumers * consumer <= (1 + spec.consumers) * used.registers
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32", "fp8"])
+@pytest.mark.parametrize("tile_m", [64, 192, 256])
+def test_the_widest_tile_that_is_supported_compiles(tile_m, dtype):
+    gemm = Gemm(Shape(512, 512, 512), dtype)
+    configs = [Config(tile_m=tile_m, tile_n=n, cluster=None) for n in range(256, 0, -16)]
+    widest = next(x for x in configs if hg.supports(*gemm.stand_ins()[:2], config=x))
+    assert "GMMA" in precompile.disassemble(plan_of(gemm, widest).spec, sass=True)
+
+
+def test_the_programs_own_flags_do_not_reach_the_compiler():
+    code = """
+        import sys
+        from hopper_gemm.plan.repack import RepackSpec
+        from hopper_gemm.runtime import compiler
+        compiler.build(RepackSpec(2, 2, True, True, True))
+        print(*sys.argv[1:])
+    """
+    assert run_python(code, "-h", "-d", "3") == "-h -d 3"
