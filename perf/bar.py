@@ -8,10 +8,15 @@ from hopper_gemm.bench.meter import Contender, Method
 from hopper_gemm.bench.results import Case
 from hopper_gemm.bench.runner import Runner
 from hopper_gemm.bench.shapes import Shape
-from perf.steps import Step
+from hopper_gemm.bench.workloads import Workload
 
 OURS, COMPILED = "ours", "torch.compile"
 LONG, SHORT = Method("sustained", 2.4, 4), Method("sustained", 1.4, 2)
+# A bar holds on an H100 and on an H200. These allow for the differences between runs, and between
+# cards of one kind.
+SPEED_MARGIN = 0.02
+ENERGY_MARGIN = 0.03  # the energy counter steps only ten times a second
+HOST_MARGIN = 0.15
 
 
 class Bar(NamedTuple):
@@ -21,10 +26,21 @@ class Bar(NamedTuple):
     figure: float
     least: float = -math.inf
     most: float = math.inf
+    margin: float = 0.0  # the fraction by which noise may take it past a limit
 
     @property
     def holds(self) -> bool:
-        return self.least <= self.figure <= self.most
+        return self.least * (1 - self.margin) <= self.figure <= self.most * (1 + self.margin)
+
+
+def speed(name: str, figure: float, least: float, margin: float = SPEED_MARGIN) -> Bar:
+    """A bar on a ratio of two speeds on the card."""
+    return Bar(name, figure, least, margin=margin)
+
+
+def host_time(name: str, figure: float, most: float) -> Bar:
+    """A bar on the CPU's time."""
+    return Bar(name, figure, most=most, margin=HOST_MARGIN)
 
 
 def ratio(case: Case, contender: str = OURS) -> float:
@@ -36,7 +52,7 @@ def measure(
     runner: Runner,
     op: str,
     shape: Shape,
-    step: Step,
+    step: Workload,
     contenders: Mapping[str, Contender],
     method: Method = SHORT,
     dtype: str = "bf16",

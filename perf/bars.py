@@ -11,11 +11,22 @@ from torch.nn import functional
 import hopper_gemm as hg
 from hopper_gemm.bench.meter import Contender, Method
 from hopper_gemm.bench.runner import BASELINE, Runner, cublas, plan_of
-from hopper_gemm.bench.shapes import Shape, suite, suite_names
+from hopper_gemm.bench.shapes import Shape, suite
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.runtime.precompile import fill_cache
-from perf import host, peers, steps
-from perf.bar import COMPILED, LONG, OURS, SHORT, Bar, measure, ratio
+from perf import peers, steps
+from perf.bar import (
+    COMPILED,
+    ENERGY_MARGIN,
+    LONG,
+    OURS,
+    SHORT,
+    SPEED_MARGIN,
+    Bar,
+    measure,
+    ratio,
+    speed,
+)
 from perf.fit_planner import HEAVY_FLOPS, random_shapes
 
 PLANNED = {OURS: None}
@@ -30,18 +41,18 @@ def squares(runner: Runner) -> Iterator[Bar]:
         pairs = {"clusters of 2": hg.Config(cluster=2, hybrid=False)} if size == 8192 else {}
         again = {"cuBLAS again": cublas} if pairs else {}
         case = runner.gemm(_cube(size), {**PLANNED, **pairs}, _FOR_JOULES if pairs else LONG, again)
-        yield Bar(f"{size} cubed, over cuBLAS", ratio(case), least)
+        yield speed(f"{size} cubed, over cuBLAS", ratio(case), least)
         if pairs:
             theirs, own = (x.tflop_per_joule or math.nan for x in case.measurements[:2])
-            yield Bar("8192, TFLOP per joule, over cuBLAS's", own / theirs, 1.08)
-            yield Bar("8192, over clusters of 2", ratio(case) / ratio(case, *pairs), 1.015)
-            yield Bar("8192, cuBLAS over itself", ratio(case, *again), 0.99, 1.01)
+            yield speed("8192, TFLOP per joule, over cuBLAS's", own / theirs, 1.08, ENERGY_MARGIN)
+            yield speed("8192, over clusters of 2", ratio(case) / ratio(case, *pairs), 1.015)
+            yield Bar("8192, cuBLAS over itself", ratio(case, *again), 1, 1, SPEED_MARGIN)
     for gemm in [
         *(_cube(8192, layout) for layout in ("nn", "tn", "tt")),
         _cube(8192, "nt", "fp16"),
     ]:
         case = runner.gemm(gemm, PLANNED, SHORT)
-        yield Bar(f"8192 {gemm.shape.layout} {gemm.dtype}, over cuBLAS", ratio(case), 1.02)
+        yield speed(f"8192 {gemm.shape.layout} {gemm.dtype}, over cuBLAS", ratio(case), 1.02)
 
 
 def layers(runner: Runner) -> Iterator[Bar]:
@@ -49,13 +60,13 @@ def layers(runner: Runner) -> Iterator[Bar]:
     step: steps.Step = steps.GatedStep(steps.swiglu, steps.layer(shape), _flops(shape))
     contenders: dict[str, Contender] = {BASELINE: functional.linear, OURS: steps.fused("swiglu")}
     case = measure(runner, "swiglu", shape, step, contenders)
-    yield Bar("SwiGLU, over cuBLAS's bare GEMM", ratio(case), 1.0)
+    yield speed("SwiGLU, over cuBLAS's bare GEMM", ratio(case), 1.0)
 
     shape = Shape(65536, 3072, 768)
     step = steps.Step(steps.bias_gelu, [*steps.layer(shape), ((3072,), 1)], _flops(shape))
     contenders = {COMPILED: torch.compile(steps.bias_gelu), OURS: steps.fused("gelu")}
     case = measure(runner, "bias and gelu", shape, step, contenders)
-    yield Bar("bias and GELU, over torch.compile", ratio(case), 1.1)
+    yield speed("bias and GELU, over torch.compile", ratio(case), 1.1)
 
     yield from mlp_step(runner, "", 1.05)
 
@@ -75,17 +86,17 @@ def mlp_step(runner: Runner, float8: str, least: float) -> Iterator[Bar]:
     }
     theirs, own = (steps.peak_bytes(each, step.new_tensors()) for each in contenders.values())
     case = measure(runner, f"{name} step", shape, step, contenders)
-    yield Bar(f"{name}, forward and backward, over torch.compile", ratio(case), least)
+    yield speed(f"{name}, forward and backward, over torch.compile", ratio(case), least)
     yield Bar(f"{name}, peak memory, over torch.compile's", own / theirs, most=1.0)
 
 
 def others(runner: Runner) -> Iterator[Bar]:
     burst = Method.of("burst")
     case = runner.gemm(Gemm(Shape(1024, 1024, 1024, batch=64)), PLANNED, burst)
-    yield Bar("64 batches of 1024 cubed, over torch.bmm", ratio(case), 1.0)
+    yield speed("64 batches of 1024 cubed, over torch.bmm", ratio(case), 1.0)
     for dtype, least in {"fp32": 2.0, "tf32": 0.95}.items():
         case = runner.gemm(_cube(8192, "nt", dtype), PLANNED, burst)
-        yield Bar(f"8192 {dtype}, over cuBLAS", ratio(case), least)
+        yield speed(f"8192 {dtype}, over cuBLAS", ratio(case), least)
     a, b, _ = _cube(8192, "nt", "fp32").new_tensors()
     exact = a.double() @ b.double()
     own, theirs = (float((result - exact).norm()) for result in (hg.matmul(a, b), a @ b))
@@ -95,26 +106,7 @@ def others(runner: Runner) -> Iterator[Bar]:
     case = measure(
         runner, "transpose", Shape(8192, 8192, 1), step, contenders, Method.of("burst", 0.1)
     )
-    yield Bar("transposing 8192x8192, over a copy", ratio(case), 0.85)
-
-
-def overheads(runner: Runner) -> Iterator[Bar]:
-    for name, size in {"one launch": 512, "a hybrid pair": 4096}.items():
-        a, b, _ = _cube(size).new_tensors()
-        figure = host.call_ratio(hg.matmul, torch.mm, a, b)
-        yield Bar(f"host time of matmul, {name}, over torch.mm's", figure, most=1.25)
-    x = torch.randn(512, 512, device="cuda", dtype=torch.bfloat16)
-    layer = torch.nn.Linear(512, 512, device="cuda", dtype=torch.bfloat16)
-    for name, grad_mode in {"inference": torch.no_grad, "training": torch.enable_grad}.items():
-        with grad_mode():
-            figure = host.call_ratio(hg.linear, functional.linear, x, layer.weight, layer.bias)
-        yield Bar(f"host time of linear, {name}, over F.linear's", figure, most=1.5)
-    shipped = [shape for name in suite_names() for shape in suite(name)]
-    larger = [Shape(10 * s.m, 10 * s.n, 10 * s.k, s.layout) for s in shipped]
-    gemms = list(map(Gemm, shipped + larger))
-    yield Bar("planning, worst, in ms", 1e3 * max(map(host.planning_seconds, gemms)), most=1.0)
-    workspace = max(plan_of(gemm, None).workspace_bytes for gemm in gemms)
-    yield Bar("Stream-K's workspace, largest, in MiB", workspace / 2**20, most=64)
+    yield speed("transposing 8192x8192, over a copy", ratio(case), 0.85)
 
 
 def suites(runner: Runner) -> Iterator[Bar]:
@@ -138,8 +130,8 @@ def _suites(
     for name, group in shapes.items():
         ratios = [ratio(runner.gemm(x, PLANNED, _burst(x), rivals())) for x in map(Gemm, group)]
         overall, (mean, worst) = statistics.geometric_mean(ratios), _FLOORS[name]
-        yield Bar(f"{name} suite, mean over cuBLAS", overall, mean)
-        yield Bar(f"{name} suite, worst", overall if math.isnan(overall) else min(ratios), worst)
+        yield speed(f"{name} suite, mean over cuBLAS", overall, mean)
+        yield speed(f"{name} suite, worst", overall if math.isnan(overall) else min(ratios), worst)
 
 
 def _burst(gemm: Gemm) -> Method:

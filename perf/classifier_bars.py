@@ -16,7 +16,7 @@ from hopper_gemm.bench.runner import Runner
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Tensors
 from perf import heads, peers, steps
-from perf.bar import COMPILED, OURS, Bar, measure, ratio
+from perf.bar import COMPILED, OURS, SPEED_MARGIN, Bar, measure, ratio, speed
 
 SMALL, LARGE = Shape(8192, 50257, 768), Shape(8192, 128256, 4096)
 FLOOR, LEAN, LONG = "three cuBLAS GEMMs", "ours in 128 MiB", "ours on 10x the tokens"
@@ -47,8 +47,8 @@ def rivals(runner: Runner) -> Iterator[Bar]:
         )
         tensors = workload.new_tensors()
         for name, contender in contenders.items():
-            if not math.isnan(speed := ratio(case, name)):
-                yield Bar(f"{_title(shape)}, {name}, over the floor", speed)
+            if not math.isnan(figure := ratio(case, name)):
+                yield Bar(f"{_title(shape)}, {name}, over the floor", figure)
                 yield Bar(
                     f"{_title(shape)}, {name}, MiB", steps.peak_bytes(contender, tensors) / _MIB
                 )
@@ -60,8 +60,8 @@ def gpt2(runner: Runner) -> Iterator[Bar]:
     output = subprocess.check_output([sys.executable, example], text=True)
     print(output, file=sys.stderr)
     rows = re.findall(r"(\d+) tokens/s, (\d+) MiB, loss (\S+)", output)
-    speed, memory, loss = (float(ours) / float(stock) for stock, ours in zip(*rows, strict=True))
-    yield Bar("GPT-2, over the stock model", speed, 1.08)
+    tokens, memory, loss = (float(ours) / float(stock) for stock, ours in zip(*rows, strict=True))
+    yield speed("GPT-2, over the stock model", tokens, 1.08)
     yield Bar("GPT-2, peak memory, over the stock model's", memory, most=1.0)
     yield Bar("GPT-2, loss, over the stock model's", loss, 0.99, 1.01)
 
@@ -82,10 +82,15 @@ def _head(runner: Runner, shape: Shape, limits: dict[str, tuple[float, float]]) 
     exact = workload.expected(tensors)
     peaks = {name: steps.peak_bytes(step, tensors) / _MIB for name, step in contenders.items()}
     for name, (least, most) in limits.items():
-        yield Bar(f"{title}, {name}, over the floor", ratio(case, name), least)
+        yield speed(f"{title}, {name}, over the floor", ratio(case, name), least)
         yield Bar(f"{title}, {name}, MiB", peaks[name], most=most)
         yield from _errors(f"{title}, {name}", contenders[name](*tensors), exact)
-    yield Bar(f"{title}, time a token at 10x", ratio(case) / ratio(case, LONG) / 10, most=1.05)
+    yield Bar(
+        f"{title}, time a token at 10x",
+        ratio(case) / ratio(case, LONG) / 10,
+        most=1.05,
+        margin=SPEED_MARGIN,
+    )
     growth = steps.peak_bytes(heads.repeated(contenders[OURS], 10), tensors) - peaks[OURS] * _MIB
     beyond = (growth - 9 * tensors[0].nbytes) / (9 * shape.m)
     yield Bar(f"{title}, bytes for each further token, beyond its gradient", beyond, most=64)
@@ -116,7 +121,7 @@ def _on_logits(runner: Runner, vocab: int, padded: int, least: float) -> Iterato
     both = ratio(
         measure(runner, "copy and classify", shape, workload, contenders, Method.of("burst", 0.2))
     )
-    yield Bar(f"fused_classifier, vocabulary {vocab}, over a copy", both / (2 - both), least)
+    yield speed(f"fused_classifier, vocabulary {vocab}, over a copy", both / (2 - both), least)
 
 
 def _title(shape: Shape) -> str:

@@ -14,7 +14,7 @@ from hopper_gemm.epilogues.quantize import quantization, reference
 from hopper_gemm.gemm.float8 import DEFAULT_RECIPE, RECIPES
 from hopper_gemm.plan.float8.blocks import WHOLE, Block
 from perf import convergence, steps
-from perf.bar import OURS, Bar, measure, ratio
+from perf.bar import OURS, Bar, measure, ratio, speed
 from perf.bars import mlp_step
 
 CUBE = Shape(8192, 8192, 8192)
@@ -36,12 +36,12 @@ def float8(runner: Runner) -> Iterator[Bar]:
             OURS: functools.partial(ours, **options),  # type: ignore[arg-type]
         }
         case = measure(runner, name, CUBE, product(of_a, of_b), contenders, dtype="fp8")
-        yield Bar(f"FP8 {name}, over cuBLAS", ratio(case), least)
+        yield speed(f"FP8 {name}, over cuBLAS", ratio(case), least)
 
     epilogue = hg.epilogues.Quantize(TILE)
     contenders = {"unscaled": _unscaled, OURS: lambda *x: hg.scaled_mm(*x, epilogue=epilogue)[0]}
     case = measure(runner, "tiles in and out", CUBE, product(TILE, TILE), contenders, dtype="fp8")
-    yield Bar("FP8 256x256 in and out, over our unscaled", ratio(case), 0.95)
+    yield speed("FP8 256x256 in and out, over our unscaled", ratio(case), 0.95)
     yield from mlp_step(runner, DEFAULT_RECIPE, 1.45)
 
 
@@ -52,7 +52,9 @@ def quantizing(runner: Runner) -> Iterator[Bar]:
         for transposed in (False, True)[: 1 if name == "rows" else 2]:
             title = f"quantize {name}" + " with the transpose" * transposed
             case = measure(runner, title, Shape(16384, 8192, 1), *_casts(block, transposed))
-            yield Bar(f"{title}, bandwidth over a copy's", ratio(case) * (3 + transposed) / 4, 0.85)
+            yield speed(
+                f"{title}, bandwidth over a copy's", ratio(case) * (3 + transposed) / 4, 0.85
+            )
 
 
 def accuracy(runner: Runner) -> Iterator[Bar]:
@@ -66,11 +68,11 @@ def accuracy(runner: Runner) -> Iterator[Bar]:
 
 
 def recipes(runner: Runner) -> Iterator[Bar]:
-    """Each one's loss; and the speed of those that are not the default, which is the fastest."""
+    """Each FP8 recipe's loss, and the speed of those that are not the default."""
     contenders: dict[str, Contender] = {"unscaled": _unscaled, OURS: hg.scaled_mm}
     step = product((1, 128), (1, 128))
     case = measure(runner, "1x128 by 1x128", CUBE, step, contenders, dtype="fp8")
-    yield Bar("FP8 1x128 by 1x128, over our unscaled", ratio(case), 0.65)
+    yield speed("FP8 1x128 by 1x128, over our unscaled", ratio(case), 0.65)
 
     stock = convergence.final_loss(None)
     for recipe in RECIPES:

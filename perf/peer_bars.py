@@ -8,7 +8,7 @@ from hopper_gemm.bench.runner import BASELINE, Runner, plan_of
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.runtime.precompile import fill_cache
-from perf.bar import OURS, Bar, ratio
+from perf.bar import OURS, Bar, ratio, speed
 from perf.peers import TUNABLE, heat
 
 _CUBES = [Gemm(Shape(size, size, size)) for size in (4096, 8192, 16384)]
@@ -24,7 +24,7 @@ def peers(runner: Runner) -> Iterator[Bar]:
         # A winner's name holds its configuration: in the case's `configs` it would count as ours.
         finalists = {name: field[peer][name] for peer, name in best.items()}
         case = runner.gemm(gemm, {OURS: None}, _FINAL, finalists)
-        yield Bar(f"{gemm.shape.m} cubed, over {BASELINE}", ratio(case), 1.0)
+        yield speed(f"{gemm.shape.m} cubed, over {BASELINE}", ratio(case), 1.0)
         for peer in field:
             figure = ratio(case) / ratio(case, best[peer]) if peer in best else math.nan
-            yield Bar(f"{gemm.shape.m} cubed, over {peer} at its best", figure, 1.0)
+            yield speed(f"{gemm.shape.m} cubed, over {peer} at its best", figure, 1.0)

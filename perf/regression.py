@@ -12,11 +12,17 @@ from pathlib import Path
 from hopper_gemm.bench import machine, table
 from hopper_gemm.bench.runner import open_runner
 from hopper_gemm.runtime import files
-from perf import bars, classifier_bars, energy, float8_bars, peer_bars
+from perf import bars, classifier_bars, energy, float8_bars, host, peer_bars, sharing
 from perf.bar import Bar
 
-_QUICK = [bars.overheads, float8_bars.accuracy, float8_bars.quantizing, bars.others, bars.squares]
-_QUICK += [bars.layers, float8_bars.float8, classifier_bars.classifier, bars.suites]
+_QUICK = [host.overheads, float8_bars.accuracy, float8_bars.quantizing, bars.others, bars.squares]
+_QUICK += [
+    sharing.sharing,
+    bars.layers,
+    float8_bars.float8,
+    classifier_bars.classifier,
+    bars.suites,
+]
 # These run only when they are named. The last three import the peers.
 _SLOW = [energy.energy, float8_bars.recipes, classifier_bars.gpt2]
 _SLOW += [peer_bars.peers, bars.suites_and_peers, classifier_bars.rivals]
@@ -56,6 +62,8 @@ def main() -> int:
 def _row(bar: Bar) -> list[str]:
     limits = {"at least": bar.least, "at most": bar.most}
     wanted = ", ".join(f"{word} {x:g}" for word, x in limits.items() if math.isfinite(x))
+    if bar.margin:
+        wanted += f", give or take {bar.margin:.0%}"
     return [bar.name, f"{bar.figure:.3f}", wanted, (wanted and "holds") if bar.holds else "MISSED"]
 
 

@@ -31,6 +31,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
 @pytest.mark.parametrize("tile_k", [32, 64, 128])
+@pytest.mark.quick
 def test_layouts_and_depths_under_the_hybrid_launch(layout, tile_k):
     assert_exact(*operands(2600, 2312, 712, layout), FP32, Config(tile_k=tile_k))
 
@@ -116,6 +117,7 @@ def test_random_shapes_under_the_planner(seed):
 
 
 @pytest.mark.parametrize("index", range(11))
+@pytest.mark.quick
 def test_each_of_the_planners_tilings_with_stream_k(index):
     card = streams.current_card(0)
     tiling = planner.tilings(problem_for(*meta(16, 4096, 4096)), card)[index]

@@ -15,6 +15,7 @@ from tests.nn.models import logits_and_gradients, small
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.quick
 def test_a_converted_model_is_as_accurate(device, kind):
     stock = small(kind).to(device, BF16)
     ours, wide = hg.nn.convert(copy.deepcopy(stock)), copy.deepcopy(stock).double()

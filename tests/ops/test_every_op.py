@@ -9,6 +9,7 @@ from tests.helpers import BF16, assert_same
 pytestmark = pytest.mark.parametrize("name", NAMES)
 
 
+@pytest.mark.quick
 def test_each_tensor_may_have_its_negative_bit_set(device, name):
     call = every_op(device)[name]
     want = call.run()

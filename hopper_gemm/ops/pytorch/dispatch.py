@@ -68,7 +68,8 @@ def needs_grad(*tensors: torch.Tensor | None) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return True
     # Under forward-mode AD, a `Function` raises rather than lose a tangent.
-    return getattr(forward_ad, DUAL_LEVEL) >= 0
+    level: int = getattr(forward_ad, DUAL_LEVEL)
+    return level >= 0
 
 
 def wanted(ctx: Any, has_side_effects: bool = False) -> list[bool]:
