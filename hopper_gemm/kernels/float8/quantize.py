@@ -57,9 +57,8 @@ def quantize(
     exchange = Exchange.allocate(smem, 2 * THREADS, spec.is_clustered, keeps_max=True)
     maxima = exchange.received((THREADS, 2))  # a column for each of at most two shapes of block
     maxima[cute.arch.thread_idx()[0], None].fill(0.0)
-    # Blocks that span a cluster have one shape. Each group of lanes that shares one sends once.
-    groups = THREADS >> len(_sharing_lanes(blocks[0], position))
-    exchange.start(groups * len(_corners(blocks[0])) * ctas)
+    # Blocks that span a cluster have one shape, and take in whole warps.
+    exchange.start(THREADS // WARP * len(_corners(blocks[0])) * ctas)
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
     words = _load(spec, source, arguments.source, position)
@@ -85,7 +84,7 @@ def quantize(
 def _position(spec: QuantizeSpec, arguments: QuantizeArguments) -> _Position:
     """This thread's place. In a square tile a warp is 4 x 8, to write whole sectors either way."""
     tile_rows, tile_cols = spec.tile
-    lanes_across = 8 if tile_rows == tile_cols else min(WARP, tile_cols // SIDE)
+    lanes_across = 8 if tile_rows == tile_cols else WARP
     warps_across = tile_cols // SIDE // lanes_across
     thread = Uint32(cute.arch.thread_idx()[0])
     warp, lane = thread // WARP, thread % WARP
@@ -143,12 +142,6 @@ def _slot(spec: QuantizeSpec, block: Block, row: Uint32, col: Uint32) -> Int32:
     return Int32(col % spec.tile[1] if block[1] == 1 else 0)
 
 
-def _sharing_lanes(block: Block, position: _Position) -> list[int]:
-    """The bits in which lanes that hold one block differ. Low bits run across, and high down."""
-    is_tall, is_wide = block[0] > 1, block[1] > 1
-    return [d for d in (1, 2, 4, 8, 16) if (is_wide if d < position.lanes_across else is_tall)]
-
-
 def _measure(
     spec: QuantizeSpec,
     words: Fragment,
@@ -159,7 +152,9 @@ def _measure(
     slots: cute.Tensor,
 ) -> None:
     """Sends this warp's absmax of each block to that block's slot in every CTA of the cluster."""
-    distances = _sharing_lanes(block, position)
+    # The lanes that hold the same block differ in these bits. Low bits run across, and high down.
+    is_tall, is_wide = block[0] > 1, block[1] > 1
+    distances = [d for d in (1, 2, 4, 8, 16) if (is_wide if d < position.lanes_across else is_tall)]
     rank = (Uint32(cute.arch.lane_idx()) & sum(distances)) // distances[0]
     for (row, col), own in zip(_corners(block), _absmax(spec, words, block), strict=True):
         slot = _slot(spec, block, position.row + row, position.col + col)

@@ -16,7 +16,6 @@ THREADS = 256
 SIDE = 8  # of the fragment that a thread holds
 _SQUARE_TILE = (128, 128)
 _ROW_TILES = ((32, 512), (8, 2048))  # a cluster of these holds whole rows
-_COLUMN_TILES = ((512, 32), (1024, 16), (2048, 8))  # and of these, whole columns
 _MAX_CLUSTER = 8
 
 
@@ -91,11 +90,8 @@ def plan_quantize(
     tile, cluster = _SQUARE_TILE, (1, 1)
     passes = [(True, True)]  # whether each launch measures, and whether it converts
     row_tile = next((tile for tile in _ROW_TILES if cols <= tile[1] * _MAX_CLUSTER), None)
-    column_tile = next((tile for tile in _COLUMN_TILES if rows <= tile[0] * _MAX_CLUSTER), None)
     if targets == [Target((1, WHOLE), False)] and row_tile:
         tile, cluster = row_tile, (1, ceil_div(cols, row_tile[1]))
-    elif targets == [Target((WHOLE, 1), True)] and column_tile:
-        tile, cluster = column_tile, (ceil_div(rows, column_tile[0]), 1)
     elif WHOLE in block:
         passes = [(True, False), (False, True)]
     else:

@@ -50,7 +50,7 @@ def test_rows_of_any_length(device, cols):
     assert_quantized(x, (1, None), *hg.quantize(x, block=(1, cols)))
 
 
-@pytest.mark.parametrize("length", [8, 1544, 4096, 8192, 14336, 16392])
+@pytest.mark.parametrize("length", [8, 1544, 16392])
 def test_rows_of_any_length_that_lie_across_memory(device, length):
     """As a backward pass has them."""
     x = varied(length, 40, device).T
