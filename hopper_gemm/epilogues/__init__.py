@@ -6,7 +6,7 @@ Pieces compose with `>>`: `hg.matmul(a, b, epilogue=Bias(bias) >> Gelu())`.
 from hopper_gemm.epilogues.add import Bias, Residual
 from hopper_gemm.epilogues.base import Epilogue, Gated
 from hopper_gemm.epilogues.gelu import GeGLU, GeGLUGrad, Gelu, GeluGrad
-from hopper_gemm.epilogues.gelu_tanh import GeluTanh, GeluTanhGrad
+from hopper_gemm.epilogues.gelu_tanh import GeGLUTanh, GeGLUTanhGrad, GeluTanh, GeluTanhGrad
 from hopper_gemm.epilogues.quantize import Quantize
 from hopper_gemm.epilogues.relu import Relu, Relu2, Relu2Grad, ReluGrad
 from hopper_gemm.epilogues.scale import ColumnScale, RowScale, Scale
@@ -22,6 +22,8 @@ __all__ = [
     "Gated",
     "GeGLU",
     "GeGLUGrad",
+    "GeGLUTanh",
+    "GeGLUTanhGrad",
     "Gelu",
     "GeluGrad",
     "GeluTanh",

@@ -1,4 +1,4 @@
-"""GELU's tanh approximation, as GPT-2 uses it.
+"""GELU's tanh approximation, as GPT-2 uses it, and Gemma's gate.
 
 `(1 + tanh(u)) / 2` is `sigmoid(2u)`, which takes fewer instructions and does not cancel.
 """
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hopper_gemm.epilogues.activation import Derivative
+from hopper_gemm.epilogues.activation import Derivative, GatedActivation, GatedDerivative
 from hopper_gemm.epilogues.base import Epilogue
 
 _LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -40,3 +40,15 @@ class GeluTanhGrad(Derivative):
 
     def reference(self, x: torch.Tensor) -> Any:
         return torch.ops.aten.gelu_backward(x, self.pre, approximate="tanh")
+
+
+class GeGLUTanh(GatedActivation):
+    """`gelu(gate, approximate="tanh") * up`."""
+
+    activation = GeluTanh
+
+
+class GeGLUTanhGrad(GatedDerivative):
+    """The gradients of GeGLUTanh's `gate` and `up`."""
+
+    activation, derivative = GeluTanh, GeluTanhGrad

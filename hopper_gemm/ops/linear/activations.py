@@ -25,5 +25,6 @@ ACTIVATIONS = {
     "silu": Activation(epilogues.Silu, epilogues.SiluGrad),
     "swiglu": Activation(epilogues.SwiGLU, epilogues.SwiGLUGrad),
     "geglu": Activation(epilogues.GeGLU, epilogues.GeGLUGrad),
+    "geglu_tanh": Activation(epilogues.GeGLUTanh, epilogues.GeGLUTanhGrad),
 }
 GATED = tuple(name for name, (piece, _) in ACTIVATIONS.items() if issubclass(piece, Gated))

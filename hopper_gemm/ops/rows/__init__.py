@@ -1,0 +1,1 @@
+"""The ops that pass once over rows: `rms_norm` and `rope`."""
