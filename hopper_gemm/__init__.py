@@ -20,6 +20,8 @@ from hopper_gemm.ops.linear.linear import linear
 from hopper_gemm.ops.matmul.matmul import matmul
 from hopper_gemm.ops.options import options
 from hopper_gemm.ops.pytorch.flops import MATMUL_OPS
+from hopper_gemm.ops.rows.rms_norm import rms_norm
+from hopper_gemm.ops.rows.rope import rope
 from hopper_gemm.ops.transpose import transpose
 from hopper_gemm.plan.config import Config
 
@@ -41,6 +43,8 @@ __all__ = [
     "nn",
     "options",
     "quantize",
+    "rms_norm",
+    "rope",
     "scaled_mm",
     "supports",
     "transpose",

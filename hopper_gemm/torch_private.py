@@ -59,6 +59,8 @@ try:
     any_requires_grad: Callable[..., bool] = _C._any_requires_grad
     will_execute_node: Callable[[Any], bool] = _C._will_engine_execute_node
     backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+    backward_pass_id: Callable[[], int] = _C._current_graph_task_id
+    release_saved_tensors = _C._FunctionBase.maybe_clear_saved_tensors  # unless the graph is kept
     # The innermost pair, or None. Its argument is `ignore_is_tracing`.
     saved_tensor_hooks: Callable[[bool], Any] = _C._autograd._top_saved_tensors_default_hooks
     _checked(_C._FunctionBase, "apply")
@@ -81,6 +83,11 @@ try:
     _checked(nn.Module(), "_backward_hooks")
 
     # Functions.
+    autocast_widens_rms_norm = tuple(  # on these types of device, to fp32
+        device
+        for device in ("cpu", "cuda")
+        if _C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", f"Autocast{device.upper()}")
+    )
     builtin_linear = _C._nn.linear  # `functional.linear`, until something replaces that
     copy_each = torch._foreach_copy_
     legacy_reduction = _reduction.legacy_get_string

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 import cutlass.cute as cute
-from cutlass import Boolean, Uint32
+from cutlass import Boolean, Int64, Uint32
 
 from hopper_gemm.device import tma
 from hopper_gemm.kernels.gemm.epilogue import WarpEpilogue
@@ -24,7 +24,7 @@ def _is_never_needed(epilogue: WarpEpilogue, tile: Tile) -> Boolean:
     return Boolean(tile.row == 1 << 30)  # with a constant, the compiler could drop the product
 
 
-def _load_within_l2(tensor_map: tma.TensorMap, corner: Sequence[int], *rest: Any) -> None:
+def _load_within_l2(tensor_map: Int64, corner: Sequence[int], *rest: Any) -> None:
     along, across, *batch = corner
     _load(tensor_map, (along % 1024, across % 2048, *batch), *rest)
 

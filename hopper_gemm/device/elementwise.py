@@ -14,6 +14,8 @@ from cutlass import Float32
 
 from hopper_gemm.device import ptx
 
+_TAU_IN_FP32 = 6.2831854820251465
+
 
 def either(condition: cutlass.Boolean, chosen: Any, other: Any) -> Any:
     """A select, which `plan.integers.select` cannot be for Inf and NaN. Numbers become fp32."""
@@ -34,6 +36,24 @@ def smaller(first: Float32, second: Float32, *, skip_nan: bool = False) -> Float
 def exp(value: Float32) -> Float32:
     """The fast exponential, which flushes subnormal results to zero."""
     return ptx.compute("ex2.approx.ftz", value * math.log2(math.e))
+
+
+def sin(value: Float32) -> Float32:
+    """The fast sine: within 2e-6, for angles up to 1e7."""
+    return ptx.compute("sin.approx", _within_a_turn(value))
+
+
+def cos(value: Float32) -> Float32:
+    """The fast cosine, as accurate as `sin`."""
+    return ptx.compute("cos.approx", _within_a_turn(value))
+
+
+def _within_a_turn(angle: Float32) -> Float32:
+    """The angle, less its whole turns. A turn is subtracted in two parts, to keep 48 bits."""
+    turns = ptx.compute("cvt.rni.f32", angle * (1 / math.tau))
+    for part in (_TAU_IN_FP32, math.tau - _TAU_IN_FP32):
+        angle = ptx.compute("fma.rn", turns, Float32(-part), angle)
+    return angle
 
 
 def divide(numerator: Float32, denominator: Float32) -> Float32:

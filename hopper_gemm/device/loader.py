@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32, Uint32
+from cutlass import Constexpr, Int32, Int64, Uint32
 
 from hopper_gemm.device import tma
 from hopper_gemm.device.cluster import Multicast, Peers
@@ -54,7 +54,7 @@ class Loader:
 
     def load(
         self,
-        maps: Sequence[tma.TensorMap],
+        maps: Sequence[Int64],
         row: Uint32,
         k: Uint32,
         batch: Batch,
@@ -63,7 +63,7 @@ class Loader:
     ) -> None:
         """One thread: starts loading the tile at element (row, k) into the stage at `address`.
 
-        `maps` has a tensor map for each of the tile's parts.
+        `maps` has the address of a tensor map for each of the tile's parts.
         """
         along, across = (k, row) if self.tile.k_major else (row, k)
         for part, tensor_map in enumerate(maps):
@@ -73,7 +73,7 @@ class Loader:
     @cute.jit
     def _load_panels(
         self,
-        tensor_map: tma.TensorMap,
+        tensor_map: Int64,
         along: Uint32,
         across: Uint32,
         batch: Batch,

@@ -57,12 +57,12 @@ def opaque(word: Uint32) -> Uint32:
 
 
 def load_if(index: int, limit: Int32, address: Int64, size: int) -> list[Uint32]:
-    """The words that hold 2, 4 or 8 bytes of global memory if `index < limit`, or else zeros.
+    """The words that hold 2 to 16 bytes of global memory if `index < limit`, or else zeros.
 
     The comparison is inside, or the compiler would keep each one's result in a register.
     """
     count = max(1, size // 4)
-    kind = {2: "u16 $0", 4: "b32 $0", 8: "v2.b32 {$0, $1}"}[size]
+    kind = {2: "u16 $0", 4: "b32 $0", 8: "v2.b32 {$0, $1}", 16: f"v4.b32 {vector(0, 4)}"}[size]
     zeros = "".join(f"mov.b32 ${word}, 0; " for word in range(count))
     load = f"@p ld.global.{kind}, [${count}];"
     word = Uint32.mlir_type
@@ -82,6 +82,12 @@ def store_if(condition: Boolean, address: Int64, value: Float32) -> None:
     """Stores one float in global memory, if `condition`."""
     code = "{ .reg .pred p; setp.ne.b32 p, $0, 0; @p st.global.f32 [$1], $2; }"
     emit(code, Int32(condition), address, value)
+
+
+def store_half_if(condition: Boolean, address: Int64, word: Uint32) -> None:
+    """Stores a word's low 16 bits in global memory, if `condition`."""
+    code = "{ .reg .pred p; setp.ne.b32 p, $0, 0; @p st.global.u16 [$1], $2; }"
+    emit(code, Int32(condition), address, word)
 
 
 def store_vector_if(condition: Boolean, address: Int64, words: Sequence[Uint32]) -> None:

@@ -34,27 +34,37 @@ def output_map(matrix: Strided, subtile: Subtile) -> tma.TensorMap:
 class TileStore:
     """A warp's buffers in shared memory, and the stores that go through them."""
 
-    subtile: Constexpr[Subtile]
+    subtiles: Constexpr[tuple[Subtile, ...]]  # of each of the matrices that are stored together
     depth: Constexpr[int]  # how many subtiles can be in flight
-    matrices: Constexpr[int]  # results of the same shape, which are stored together
     adds: Constexpr[bool]  # to what the matrices hold
     address: Int32
 
     @staticmethod
     def allocate(
         smem: cutlass.memory.SmemAllocator,
-        subtile: Subtile,
+        subtiles: Sequence[Subtile],
         warps: int,
         depth: int,
-        matrices: int = 1,
         adds: bool = False,
     ) -> "TileStore":
         """The buffers of so many warps. Each then takes its own with `of_warp`."""
-        memory = smem.allocate(warps * depth * matrices * subtile.bytes, SWIZZLE_PERIOD)
-        return TileStore(subtile, depth, matrices, adds, Int32(memory.toint()))
+        buffers = warps * depth * len(subtiles)
+        memory = smem.allocate(buffers * max(x.bytes for x in subtiles), SWIZZLE_PERIOD)
+        return TileStore(tuple(subtiles), depth, adds, Int32(memory.toint()))
+
+    @property
+    def subtile(self) -> Subtile:
+        """The first matrix's."""
+        first: Subtile = self.subtiles[0]
+        return first
+
+    @property
+    def _buffer_bytes(self) -> int:
+        """Every buffer has the largest's size, which keeps each aligned for its swizzle."""
+        return int(max(x.bytes for x in self.subtiles))
 
     def of_warp(self, warp: Int32) -> "TileStore":
-        offset = warp * (self.depth * self.matrices * self.subtile.bytes)
+        offset = warp * (self.depth * len(self.subtiles) * self._buffer_bytes)
         return dataclasses.replace(self, address=self.address + offset)
 
     def stage(self, index: int, fragments: Sequence[list[Float32]]) -> list[Int32]:
@@ -63,10 +73,11 @@ class TileStore:
             self.wait_for_buffers()
         elif index >= self.depth:
             self.wait_for_buffers(in_flight=self.depth - 1)
-        first = index % self.depth * self.matrices
-        buffers = [self.address + (first + n) * self.subtile.bytes for n in range(self.matrices)]
-        for values, buffer in zip(fragments, buffers, strict=True):
-            self._write(values, buffer)
+        count = len(self.subtiles)
+        first = index % self.depth * count
+        buffers = [self.address + (first + n) * self._buffer_bytes for n in range(count)]
+        for subtile, values, buffer in zip(self.subtiles, fragments, buffers, strict=True):
+            _write(subtile, values, buffer)
         return buffers
 
     def wait_for_buffers(self, in_flight: int = 0) -> None:
@@ -77,23 +88,6 @@ class TileStore:
     def drain(self) -> None:
         """Keeps shared memory alive until TMA has read it. A warp calls this last."""
         cute.arch.cp_async_bulk_wait_group(0, read=True)
-
-    def rounded(self, values: list[Float32]) -> cute.Tensor:
-        """A fragment of a 16-bit type, with two values in a word."""
-        wide = cute.make_rmem_tensor(len(values), Float32)
-        for index, value in enumerate(values):
-            wide[index] = value
-        narrow = cute.make_rmem_tensor(len(values), DTYPES[self.subtile.dtype])
-        narrow.store(wide.load().to(narrow.element_type))
-        return cute.recast_tensor(narrow, Int32)
-
-    def write_rounded(self, words: cute.Tensor, buffer: Int32) -> None:
-        """Writes what `rounded` gave to a buffer, 16 x 16 elements at a time."""
-        lane = Uint32(cute.arch.lane_idx())
-        for square in range(cute.size(words) // 4):
-            offset = _swizzled(self.subtile, lane % 16, square * 16 + lane // 16 * 8)
-            code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.vector(1, 4)};"
-            ptx.emit(code, buffer + offset, *(words[4 * square + i] for i in range(4)))
 
     def store_by_tma(
         self, buffers: Sequence[Int32], maps: Sequence[Int64], corner: Sequence[int]
@@ -112,23 +106,43 @@ class TileStore:
         """The same, for matrices that TMA cannot address."""
         left, top, inner, outer = corner
         cute.arch.sync_warp()
-        for matrix, buffer in zip(matrices, buffers, strict=True):
-            _copy_out(self.subtile, self.adds, buffer, matrix, (inner, outer), top, left)
+        for subtile, matrix, buffer in zip(self.subtiles, matrices, buffers, strict=True):
+            _copy_out(subtile, self.adds, buffer, matrix, (inner, outer), top, left)
 
-    def _write(self, values: list[Float32], buffer: Int32) -> None:
-        """Rounds a lane's values, and writes them to a buffer."""
-        subtile, lane = self.subtile, Uint32(cute.arch.lane_idx())
-        if subtile.dtype == "float32":
-            for pair in range(len(values) // 2):
-                address = buffer + _pair_offset(subtile, lane, pair)
-                code = "st.shared.v2.f32 [$0], {$1, $2};"
-                ptx.emit(code, address, values[2 * pair], values[2 * pair + 1])
-        elif subtile.dtype in FLOAT8_MAX:
-            for pair, packed in enumerate(float8_pairs(values, subtile.dtype)):
-                address = buffer + _pair_offset(subtile, lane, pair)
-                ptx.emit("st.shared.b16 [$0], $1;", address, packed)
-        else:
-            self.write_rounded(self.rounded(values), buffer)
+
+def rounded(subtile: Subtile, values: list[Float32]) -> cute.Tensor:
+    """A fragment of a 16-bit type, with two values in a word."""
+    wide = cute.make_rmem_tensor(len(values), Float32)
+    for index, value in enumerate(values):
+        wide[index] = value
+    narrow = cute.make_rmem_tensor(len(values), DTYPES[subtile.dtype])
+    narrow.store(wide.load().to(narrow.element_type))
+    return cute.recast_tensor(narrow, Int32)
+
+
+def write_rounded(subtile: Subtile, words: cute.Tensor, buffer: Int32) -> None:
+    """Writes what `rounded` gave to a buffer, 16 x 16 elements at a time."""
+    lane = Uint32(cute.arch.lane_idx())
+    for square in range(cute.size(words) // 4):
+        offset = _swizzled(subtile, lane % 16, square * 16 + lane // 16 * 8)
+        code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.vector(1, 4)};"
+        ptx.emit(code, buffer + offset, *(words[4 * square + i] for i in range(4)))
+
+
+def _write(subtile: Subtile, values: list[Float32], buffer: Int32) -> None:
+    """Rounds a lane's values, and writes them to a buffer."""
+    lane = Uint32(cute.arch.lane_idx())
+    if subtile.dtype == "float32":
+        for pair in range(len(values) // 2):
+            address = buffer + _pair_offset(subtile, lane, pair)
+            code = "st.shared.v2.f32 [$0], {$1, $2};"
+            ptx.emit(code, address, values[2 * pair], values[2 * pair + 1])
+    elif subtile.dtype in FLOAT8_MAX:
+        for pair, packed in enumerate(float8_pairs(values, subtile.dtype)):
+            address = buffer + _pair_offset(subtile, lane, pair)
+            ptx.emit("st.shared.b16 [$0], $1;", address, packed)
+    else:
+        write_rounded(subtile, rounded(subtile, values), buffer)
 
 
 def _pair_offset(subtile: Subtile, lane: Uint32, pair: int) -> Int32:

@@ -42,7 +42,7 @@ def prefetch_maps(maps: Iterable[TensorMap]) -> None:
 
 
 def load(
-    tensor_map: TensorMap,
+    map_address: Int64,
     corner: Sequence[int],
     smem: Int32,
     barrier: Int32,
@@ -50,7 +50,7 @@ def load(
 ) -> None:
     """Loads a box, here or at the same address in each CTA of the mask `receivers`."""
     code = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    operands = [smem, address_of(tensor_map), *map(Int32, corner), barrier]
+    operands = [smem, map_address, *map(Int32, corner), barrier]
     box = f"[$0], [$1, {ptx.vector(2, 4)}], [$6]"
     if receivers is None:
         ptx.emit(f"{code} {box};", *operands)

@@ -35,6 +35,12 @@ def value_coord(index: int) -> tuple[int, int]:
     return 8 * is_lower, 8 * group + is_right
 
 
+def value_index(row: int, col: int) -> int:
+    """The inverse of `value_coord`."""
+    group, is_right = divmod(col, 8)
+    return 4 * group + 2 * (row // 8) + is_right
+
+
 @dataclass(frozen=True)
 class Mma:
     """The product `A @ B.T` of two tiles of the same depth. The accumulator gives its shape."""

@@ -9,11 +9,15 @@ from hopper_gemm.epilogues.gelu import GeGLU, GeGLUGrad, Gelu, GeluGrad
 from hopper_gemm.epilogues.gelu_tanh import GeGLUTanh, GeGLUTanhGrad, GeluTanh, GeluTanhGrad
 from hopper_gemm.epilogues.quantize import Quantize
 from hopper_gemm.epilogues.relu import Relu, Relu2, Relu2Grad, ReluGrad
+from hopper_gemm.epilogues.rope import Rope
 from hopper_gemm.epilogues.scale import ColumnScale, RowScale, Scale
 from hopper_gemm.epilogues.silu import Silu, SiluGrad, SwiGLU, SwiGLUGrad
 from hopper_gemm.epilogues.taps import ColumnMax, ColumnSum, Keep, RowMax, RowSum
+from hopper_gemm.plan.program import COLUMN, ROW
 
 __all__ = [
+    "COLUMN",
+    "ROW",
     "Bias",
     "ColumnMax",
     "ColumnScale",
@@ -35,6 +39,7 @@ __all__ = [
     "Relu2Grad",
     "ReluGrad",
     "Residual",
+    "Rope",
     "RowMax",
     "RowScale",
     "RowSum",

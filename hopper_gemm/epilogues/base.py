@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import inspect
+import operator
 from typing import Any, ClassVar, dataclass_transform
 
 import torch
@@ -12,7 +13,9 @@ from hopper_gemm.epilogues.interpret import interpret
 from hopper_gemm.plan.program import FULL, REDUCTIONS, Program, Value
 
 PIECES: dict[str, type["Epilogue"]] = {}  # by key: an operator's schema cannot carry a class
-KEY_SEPARATOR = ">>"
+KEY_SEPARATOR, CONSTANT_SEPARATOR = ">>", "="
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+_OUTPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def _new_key(cls: type) -> str:
@@ -31,26 +34,37 @@ def _new_key(cls: type) -> str:
 class Epilogue:
     """What a GEMM does to each fp32 sum before rounding it. `first >> second` composes two.
 
-    A subclass annotates its inputs as fields, each a `float` or a `torch.Tensor` that broadcasts to
-    the product's shape, and defines `apply`. docs/epilogues.md has an example.
+    A subclass annotates its inputs as fields, and defines `apply`. A field is a `float`, a
+    `torch.Tensor` that broadcasts to the product's shape, or an `int`, which is compiled in.
+    docs/epilogues.md has an example.
     """
 
-    outputs: ClassVar[tuple[str, ...]] = ()  # the kind of each further value that `apply` returns
+    # The kind of each further value that `apply` returns. A dtype means "full", in that dtype.
+    outputs: ClassVar[tuple[str | torch.dtype, ...]] = ()
+    repeating: ClassVar[tuple[str, ...]] = ()  # the tensors that repeat along the columns
     differentiable: ClassVar[bool] = False  # whether autograd may differentiate `reference`
 
     _kinds: ClassVar[tuple[str, ...]] = (FULL, *REDUCTIONS)
     _key: ClassVar[str]
     _tensor_fields: ClassVar[tuple[str, ...]]
     _scalar_fields: ClassVar[tuple[str, ...]]
+    _constant_fields: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls) -> None:
         fields = dataclasses.fields(dataclasses.dataclass(cls, eq=False))  # type: ignore[arg-type]
         cls._scalar_fields = tuple(x.name for x in fields if x.type in (float, "float"))
-        cls._tensor_fields = tuple(x.name for x in fields if x.name not in cls._scalar_fields)
-        if isinstance(cls.outputs, str) or set(cls.outputs) - set(cls._kinds):
+        cls._constant_fields = tuple(x.name for x in fields if x.type in (int, "int"))
+        numbers = cls._scalar_fields + cls._constant_fields
+        cls._tensor_fields = tuple(x.name for x in fields if x.name not in numbers)
+        kinds = (*cls._kinds, *_OUTPUT_DTYPES)
+        if isinstance(cls.outputs, str | torch.dtype) or set(cls.outputs) - set(kinds):
             raise ValueError(
                 f"{cls.__name__}.outputs is {cls.outputs!r}. Use a tuple of kinds from: "
-                + ", ".join(cls._kinds)
+                + ", ".join(map(str, kinds))
+            )
+        if set(cls.repeating) - set(cls._tensor_fields):
+            raise ValueError(
+                f"{cls.__name__}.repeating is {cls.repeating!r}. Use a tuple of its tensors' names."
             )
         cls._key = _new_key(cls)
         PIECES[cls._key] = cls
@@ -71,6 +85,7 @@ class Epilogue:
         names = self._tensor_fields + self._scalar_fields
         symbolic = object.__new__(type(self))
         vars(symbolic).update({name: Value("input", index) for index, name in enumerate(names)})
+        vars(symbolic).update({name: getattr(self, name) for name in self._constant_fields})
         traced = symbolic.apply(*(Value("product", index) for index in range(len(products))))
         has_outputs = isinstance(traced, tuple | list)
         values = traced if has_outputs else [traced]
@@ -115,22 +130,28 @@ def pieces_of(epilogue: Epilogue | Chain) -> tuple[Epilogue, ...]:
     return (epilogue,)
 
 
-def key_of(*pieces: Epilogue | type[Epilogue]) -> str:
+def key_of(*pieces: type[Epilogue]) -> str:
+    """The key of a chain of these classes, which have no `int` fields."""
     return KEY_SEPARATOR.join([piece._key for piece in pieces])
 
 
 def flatten(epilogue: Epilogue | Chain) -> tuple[str, list[torch.Tensor], list[float]]:
     """An epilogue as an operator can take it: its key, its tensors and its scalars."""
     pieces = pieces_of(epilogue)
-    tensors, scalars = [], []
+    keys, tensors, scalars = [], [], []
     for piece in pieces:
+        key = piece._key
+        for name in piece._constant_fields:
+            constant = operator.index(_field(piece, name, (int, torch.SymInt), "an integer"))
+            key += f"{CONSTANT_SEPARATOR}{constant}"
+        keys.append(key)
         for name in piece._tensor_fields:
             tensors.append(
                 _field(piece, name, torch.Tensor, "a torch.Tensor, or annotate a number as float")
             )
         for name in piece._scalar_fields:
-            scalars.append(float(_field(piece, name, (int, float), "a Python number")))
-    return key_of(*pieces), tensors, scalars
+            scalars.append(float(_field(piece, name, _NUMBERS, "a Python number")))
+    return KEY_SEPARATOR.join(keys), tensors, scalars
 
 
 def _field(piece: Epilogue, name: str, kind: Any, cure: str) -> Any:

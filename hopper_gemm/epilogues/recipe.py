@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hopper_gemm.epilogues import quantize
-from hopper_gemm.epilogues.base import KEY_SEPARATOR, PIECES, Epilogue, Gated, key_of
+from hopper_gemm.epilogues.base import CONSTANT_SEPARATOR, KEY_SEPARATOR, PIECES, Epilogue, Gated
 from hopper_gemm.epilogues.condition import OnlyIf
 from hopper_gemm.plan.program import FULL, ROW_ARGMAX, SCALES, Program, Value
 
@@ -20,6 +20,8 @@ class Slot(NamedTuple):
 
     name: str  # of an input; or the kind of an output
     is_wide: bool
+    repeats: bool = False  # an input, along the columns
+    dtype: torch.dtype | None = None  # of an output that has its own
 
 
 class Recipe:
@@ -31,8 +33,10 @@ class Recipe:
         if any(quantizes[:-1]):
             raise ValueError("epilogue has a piece after Quantize. Put Quantize last.")
         self.quantization = quantize.parse_key(names.pop()) if any(quantizes) else None
+        self._names, parts = names, [name.split(CONSTANT_SEPARATOR) for name in names]
+        self._constants = [list(map(int, constants)) for _, *constants in parts]
         try:
-            self.pieces = [PIECES[name] for name in names]
+            self.pieces = [PIECES[name] for name, *_ in parts]
         except KeyError as error:
             raise RuntimeError(f"the epilogue {error} is not defined. Import it first.") from None
         gates = [index for index, piece in enumerate(self.pieces) if issubclass(piece, Gated)]
@@ -41,12 +45,12 @@ class Recipe:
         self.is_gated = bool(gates)
         wide = [bool(gates) and index < gates[0] for index in range(len(self.pieces))]
         self.inputs = [
-            Slot(f"{piece.__name__}.{name}", is_wide)
+            Slot(f"{piece.__name__}.{name}", is_wide, repeats=name in piece.repeating)
             for piece, is_wide in zip(self.pieces, wide, strict=True)
             for name in piece._tensor_fields
         ]
         self.outputs = [Slot(FULL, False)] + [
-            Slot(kind, is_wide)
+            Slot(kind, is_wide) if isinstance(kind, str) else Slot(FULL, is_wide, dtype=kind)
             for piece, is_wide in zip(self.pieces, wide, strict=True)
             for kind in piece.outputs
         ]
@@ -56,7 +60,7 @@ class Recipe:
             self.program = self.program.quantized(self.quantization.block)
 
     def unquantized(self) -> "Recipe":
-        return recipe_of(key_of(*self.pieces))
+        return recipe_of(KEY_SEPARATOR.join(self._names))
 
     def reference(
         self, product: torch.Tensor, tensors: Sequence[torch.Tensor], scalars: Sequence[float]
@@ -64,9 +68,9 @@ class Recipe:
         """Every output, in the product's dtype. The recipe must not quantise."""
         products = product.tensor_split(2, -1) if self.is_gated else (product,)
         inputs = (
-            part.to(product.dtype).expand_as(products[0])
+            _spread(part.to(product.dtype), products[0], slot.repeats)
             for slot, tensor in zip(self.inputs, tensors, strict=True)
-            for part in halves(tensor, slot.is_wide)
+            for part in input_parts(slot, tensor)
         )
         groups = self._run(products, inputs, iter(scalars), lambda piece: piece.reference)
         return [
@@ -90,7 +94,14 @@ class Recipe:
             for part in parts
         ]
         name = "_".join(re.sub("[^a-z0-9]", "", piece.__name__.lower()) for piece in self.pieces)
-        return Program.of(name[:_MAX_NAME], results, scalars, self.is_gated)
+        program = Program.of(name[:_MAX_NAME], results, scalars, self.is_gated)
+        dtypes = tuple(
+            str(slot.dtype or "").removeprefix("torch.")
+            for slot, parts in zip(self.outputs, groups, strict=True)
+            for _ in parts
+            if slot.name == FULL
+        )
+        return program._replace(dtypes=dtypes) if any(dtypes) else program
 
     def _run(
         self,
@@ -101,9 +112,11 @@ class Recipe:
     ) -> list[Sequence[Any]]:
         """The parts of each output. A piece before the gate runs on each half."""
         extras: list[Sequence[Any]] = []
-        for piece in self.pieces:
+        for piece, constants in zip(self.pieces, self._constants, strict=True):
             calls = [values] if issubclass(piece, Gated) else [[value] for value in values]
             instances = [object.__new__(piece) for _ in calls]
+            for instance in instances:
+                vars(instance).update(zip(piece._constant_fields, constants, strict=True))
             for name in piece._tensor_fields:
                 for instance in instances:
                     setattr(instance, name, next(inputs))
@@ -127,6 +140,18 @@ def halves(tensor: torch.Tensor, is_wide: bool) -> Sequence[torch.Tensor]:
     if not is_wide:
         return [tensor]
     return tensor.tensor_split(2, -1) if tensor.dim() and tensor.shape[-1] != 1 else [tensor] * 2
+
+
+def input_parts(slot: Slot, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    """An input's `halves`. One that repeats serves both."""
+    return [tensor] * 2 if slot.is_wide and slot.repeats else halves(tensor, slot.is_wide)
+
+
+def _spread(tensor: torch.Tensor, like: torch.Tensor, repeats: bool) -> torch.Tensor:
+    """An input's value for each element of `like`."""
+    if repeats:
+        tensor = tensor.tile(like.shape[-1] // tensor.shape[-1])
+    return tensor.expand_as(like)
 
 
 def join(parts: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 from hopper_gemm.epilogues.quantize import new_scales, reference
 from hopper_gemm.gemm import memo
 from hopper_gemm.gemm.checks import DTYPE_NAMES
-from hopper_gemm.gemm.planning import view_of
+from hopper_gemm.gemm.planning import matrix_of, view_of
 from hopper_gemm.gemm.settings import Settings
 from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.float8.blocks import Quantization, scales_shape
@@ -67,9 +67,7 @@ def add_quantize(
     transposed: bool = False,
 ) -> list[Tensor]:
     """Adds the launches that quantise a stand-in. Returns their results, which `allocate` makes."""
-    view = view_of(x)
-    matrix = Matrix(broadcast_layout(view, ()), view.aligned)
-    dtype = DTYPE_NAMES[x.dtype]
+    matrix, dtype = matrix_of(x), DTYPE_NAMES[x.dtype]
     kernels, arguments = plan_quantize(matrix, dtype, form.dtype, form.block, transposed)
     results = [allocate(like) for like in new_quantized(x, form, transposed)]
     tensors: list[Tensor | None] = [x]

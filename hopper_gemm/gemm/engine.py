@@ -44,7 +44,7 @@ def _by_reference(request: Request) -> list[Tensor]:
     results = check(request)
     if request.options.recipe.quantization:
         return _quantizing_after(request)
-    request = quantize_operands(request.upright(), copies.quantize)
+    request = quantize_operands(request.joined().upright(), copies.quantize)
     a, config = request.a.data, request.options.config
     if (config is not None or a.is_meta) and not request.is_empty():  # refuse what a GPU would
         problem = planning.problem_of(replace(request, out=None, outs=()))
@@ -88,4 +88,5 @@ _WAYS_ROUND = {
     Declined.OUT: _into_temporaries,
     Declined.INPUTS: _with_dense_inputs,
     Declined.QUANTIZE: _quantizing_after,
+    Declined.SECTIONS: lambda request: run(request.joined()),
 }

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 
 from hopper_gemm.epilogues.base import KEY_SEPARATOR, key_of
-from hopper_gemm.epilogues.recipe import Recipe, halves, recipe_of
+from hopper_gemm.epilogues.recipe import Recipe, halves, input_parts, recipe_of
 from hopper_gemm.epilogues.scale import ColumnScale
 from hopper_gemm.gemm.checks import ALL_DTYPE_NAMES, DTYPE_NAMES
-from hopper_gemm.gemm.request import Request
+from hopper_gemm.gemm.request import Request, Sections
 from hopper_gemm.gemm.results import Result, check
 from hopper_gemm.gemm.scales import Scaled, fit_an_epilogue, scaled_operands
 from hopper_gemm.gemm.settings import Limits, Settings
@@ -17,10 +17,10 @@ from hopper_gemm.plan.card import H100, Card
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm import planner
 from hopper_gemm.plan.gemm.plan import Plan, UnsupportedError, make_plan
-from hopper_gemm.plan.gemm.problem import Problem
+from hopper_gemm.plan.gemm.problem import Problem, Term
 from hopper_gemm.plan.gemm.spec import ScaleGrid
 from hopper_gemm.plan.hardware import TMA_ALIGNMENT
-from hopper_gemm.plan.layout import View
+from hopper_gemm.plan.layout import Matrix, View, broadcast_layout
 from hopper_gemm.plan.program import FULL
 from hopper_gemm.runtime import streams, tuning
 from hopper_gemm.runtime.call import address_of
@@ -30,6 +30,11 @@ Tensor = torch.Tensor
 
 def view_of(tensor: Tensor) -> View:
     return View(tuple(tensor.shape), tensor.stride(), address_of(tensor) % TMA_ALIGNMENT == 0)
+
+
+def matrix_of(tensor: Tensor) -> Matrix:
+    view = view_of(tensor)
+    return Matrix(broadcast_layout(view, ()), view.aligned)
 
 
 def card_of(tensor: Tensor) -> Card:
@@ -54,7 +59,18 @@ def problem_of(request: Request, settings: Settings | None = None) -> Problem:
         [(view_of(part), DTYPE_NAMES[part.dtype]) for part in inputs],
         recipe.program.delivered(options.delivery),
     )
+    slots = [slot for slot in recipe.inputs for _ in range(1 + slot.is_wide)]
+    periods = tuple(
+        x.shape[-1] * slot.repeats if x.dim() else 0 for slot, x in zip(slots, inputs, strict=True)
+    )
+    stack, terms = request.sections or Sections()
     return problem._replace(
+        periods=periods if any(periods) else (),
+        stack=tuple(matrix_of(x.T) for x in stack),
+        terms=tuple(
+            Term(matrix_of(left), tuple(matrix_of(x.T) for x in halves(right, recipe.is_gated)))
+            for left, right in terms
+        ),
         b_dtype="" if b.dtype == a.dtype else ALL_DTYPE_NAMES[b.dtype],
         fast_accum=options.fast_accum,
         scales=tuple(grid for _, grid in block_scales(request)),
@@ -111,6 +127,12 @@ def weight_parts(request: Request) -> Sequence[Tensor]:
     return halves(request.b.data, request.options.recipe.is_gated)
 
 
+def further_operands(request: Request) -> list[Tensor]:
+    """The stack, and then each further term's `a` and the parts of its `b`."""
+    (stack, terms), is_gated = request.sections or Sections(), request.options.recipe.is_gated
+    return [*stack, *(x for left, right in terms for x in (left, *halves(right, is_gated)))]
+
+
 def matrix_parts(recipe: Recipe, matrices: Sequence[Tensor]) -> list[Tensor]:
     """The parts of the outputs that are stored whole."""
     slots = [slot for slot in recipe.outputs if slot.name == FULL]
@@ -123,7 +145,7 @@ def epilogue_of(request: Request) -> tuple[Recipe, list[Tensor]]:
     """The kernel's epilogue, and the parts of its inputs. Scales that can wait come first."""
     recipe, scaled = request.options.recipe, scaled_operands(request)
     slots = zip(recipe.inputs, request.inputs, strict=True)
-    inputs = [part for slot, x in slots for part in halves(x, slot.is_wide)]
+    inputs = [part for slot, x in slots for part in input_parts(slot, x)]
     if not fit_an_epilogue(scaled):
         return recipe, inputs
     of_a, *of_b = scaled

@@ -19,6 +19,7 @@ from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.gemm import outputs
 from hopper_gemm.plan.gemm.addresses import Addresses
 from hopper_gemm.plan.gemm.plan import Plan
+from hopper_gemm.plan.gemm.staging import reads_sections
 from hopper_gemm.plan.program import DISCARD, FULL, SCALES
 from hopper_gemm.runtime.call import CallBuilder
 from hopper_gemm.runtime.streams import Stream
@@ -33,6 +34,7 @@ class Declined(enum.Enum):
     OUT = "out must be resized, overlaps an input, or has batch axes that are too scattered"
     INPUTS = "an epilogue's input has batch axes that are too scattered"
     QUANTIZE = "no cluster finishes a whole block of the result, to quantise it"
+    SECTIONS = "its matrices are not 16-bit, do not lie alike, or end inside a tile"
 
 
 # Runs any request like the one that it was prepared for, given the addresses of its tensors.
@@ -46,6 +48,8 @@ def prepare(request: Request, card: Card, settings: Settings) -> Prepared | Decl
         return Declined.EMPTY
     if request.out is not None and request.out.shape != results[0].shape:
         return Declined.OUT
+    if request.sections is not None and request.options.float8:
+        return Declined.SECTIONS
 
     builder = CallBuilder(len(request.scalars))
     stand_in = request.map(builder.given).with_options().upright()
@@ -55,6 +59,8 @@ def prepare(request: Request, card: Card, settings: Settings) -> Prepared | Decl
     problem = planning.problem_of(stand_in, settings)
     if not outputs.can_address(problem):
         return Declined.INPUTS if request.out is None else Declined.OUT
+    if request.sections is not None and not reads_sections(problem):
+        return Declined.SECTIONS
     plan = planning.fused_plan(problem, request.options.config, card, settings)
     if plan is None:
         return Declined.QUANTIZE
@@ -74,6 +80,7 @@ def _add_gemm(builder: CallBuilder, plan: Plan, request: Request, results: list[
     if plan.config.swap_ab:
         operands.reverse()
         scales.reverse()
+    operands += planning.further_operands(request)
     for index, copy in enumerate(plan.operands.copies):
         if copy is not None:
             source, operands[index] = operands[index], builder.scratch(copy.bytes)
@@ -90,7 +97,8 @@ def _add_gemm(builder: CallBuilder, plan: Plan, request: Request, results: list[
     matrices, partials = _outputs(builder, plan, request, results)
     addresses = Addresses(
         a=operands[0],
-        b=operands[1:],
+        b=operands[1 : 1 + plan.spec.b.parts],
+        further=operands[1 + plan.spec.b.parts :],
         out=planning.matrix_parts(request.options.recipe, matrices),
         inputs=planning.epilogue_of(request)[1],
         reductions=partials,

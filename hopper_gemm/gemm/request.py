@@ -29,6 +29,16 @@ class Operand:
         return [self] if self.partner is None else [self, self.partner]
 
 
+class Sections(NamedTuple):
+    """The further matrices of a product of matrices, which the kernel reads where they lie.
+
+    The product is `a @ cat([b, *stack], 1)`, plus that of each of `terms`.
+    """
+
+    stack: Sequence[Tensor] = ()
+    terms: Sequence[tuple[Tensor, Tensor]] = ()
+
+
 class Options(NamedTuple):
     """All that a request's plan depends on, apart from its tensors and the process's settings."""
 
@@ -58,6 +68,7 @@ class Request:
     inputs: Sequence[Tensor] = ()  # the epilogue's
     scalars: Sequence[float] = ()
     outs: Sequence[Tensor] = ()  # an op's own buffers for the further outputs. Nothing checks them.
+    sections: Sections | None = None  # with no scales, and with `b` as K x N
 
     @staticmethod
     def with_epilogue(
@@ -74,17 +85,39 @@ class Request:
     def tensors(self) -> tuple[Tensor | None, ...]:
         """Every tensor, or None in the place of one that it lacks. The order is `map`'s."""
         a, b, up = self.a, self.b, self.b.partner
-        if up is None and b.scales is None and self.out is None and not self.outs:
+        if up is b.scales is self.out is self.sections is None and not self.outs:
             return a.data, b.data, *self.inputs  # the commonest kind spares the memo five Nones
-        of_up = (None, None) if up is None else (up.data, up.scales)
-        return a.data, a.scales, b.data, b.scales, *of_up, self.out, *self.inputs, *self.outs
+        further: tuple[Tensor | None, ...] = (None, None) if up is None else (up.data, up.scales)
+        if self.sections is not None:
+            stack, terms = self.sections
+            further += (*stack, None, *(x for term in terms for x in term), None)
+        return a.data, a.scales, b.data, b.scales, *further, self.out, *self.inputs, *self.outs
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Request":
         """The same request, with `function(tensor)` for each tensor in turn."""
         a, b = _mapped(self.a, function), _mapped(self.b, function)
+        sections = self.sections and Sections(
+            [function(x) for x in self.sections.stack],
+            [(function(left), function(right)) for left, right in self.sections.terms],
+        )
         out = None if self.out is None else function(self.out)
         inputs, outs = [function(x) for x in self.inputs], [function(x) for x in self.outs]
-        return Request(a, b, self.options, out, inputs, self.scalars, outs)
+        return Request(a, b, self.options, out, inputs, self.scalars, outs, sections)
+
+    def joined(self) -> "Request":
+        """The same request without sections, on copies of its matrices that are put together."""
+        if self.sections is None:
+            return self
+        stack, terms = self.sections
+        a, parts = self.a.data, [part.data for part in self.b.parts()]
+        if stack:  # as a layer's weights lie
+            parts = [torch.cat([x.T for x in (*parts, *stack)]).T]
+        for left, right in terms:
+            a = torch.cat([a, left], 1)
+            pairs = zip(parts, right.tensor_split(len(parts), 1), strict=True)
+            parts = [torch.cat(pair) for pair in pairs]
+        b = Operand(parts[0], partner=Operand(parts[1]) if parts[1:] else None)
+        return replace(self, a=Operand(a), b=b, sections=None)
 
     def with_options(self, **changes: Any) -> "Request":
         """The same request under other options, and without the op's check, which it has passed."""

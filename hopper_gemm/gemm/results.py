@@ -12,9 +12,10 @@ from hopper_gemm.gemm.checks import (
     check_product,
     check_values,
 )
-from hopper_gemm.gemm.request import NO_EPILOGUE, Request
+from hopper_gemm.gemm.request import NO_EPILOGUE, Request, Sections
 from hopper_gemm.gemm.scales import scaled_operands
 from hopper_gemm.plan.float8.blocks import Quantization, scales_shape
+from hopper_gemm.plan.gemm.planner import runs_in_a_tile
 from hopper_gemm.plan.program import FULL, SCALES
 
 
@@ -39,6 +40,8 @@ def check(request: Request) -> list[Result]:
     request = request.upright()
     a, options = request.a.data, request.options
     shape, dtype = check_product(a, request.b.data, options.out_dtype, options.config)
+    if request.sections is not None:
+        shape = _with_sections(request, request.sections)
     results = [Result(FULL, shape, dtype)]
     if options.recipe is not NO_EPILOGUE or request.b.partner is not None:
         results = _through_epilogue(request, results[0])
@@ -48,6 +51,21 @@ def check(request: Request) -> list[Result]:
     return results
 
 
+def _with_sections(request: Request, sections: Sections) -> tuple[int, int]:
+    """The shape of the product with all of its stack."""
+    a, b = request.a.data, request.b.data
+    cols = sum(check_product(a, x, None)[0][1] for x in (b, *sections.stack))
+    for left, right in sections.terms:
+        check_like("a further term", left, "a", a)
+        shape, wanted = (
+            check_product(left, right, None)[0],
+            (a.shape[0], cols * len(request.b.parts())),
+        )
+        if shape != wanted:
+            raise RuntimeError(f"a further term gives {shape}. Make it give {wanted}.")
+    return a.shape[0], cols
+
+
 def _through_epilogue(request: Request, product: Result) -> list[Result]:
     a, recipe = request.a.data, request.options.recipe
     if a.dim() < 2 or request.b.data.dim() < 2:
@@ -55,17 +73,34 @@ def _through_epilogue(request: Request, product: Result) -> list[Result]:
     rows, cols = product.shape[:-1], _gated_cols(request, product.shape[-1])
     for slot, tensor in zip(recipe.inputs, request.inputs, strict=True):
         check_values(slot.name, tensor, a.device)
-        check_broadcast(slot.name, tensor, (*rows, 2 * cols if slot.is_wide else cols))
+        width = 2 * cols if slot.is_wide else cols
+        if slot.repeats:
+            width = tensor.shape[-1] if tensor.dim() else 1
+            _check_run(f"{slot.name} repeats in", width, cols, recipe.is_gated)
+        check_broadcast(slot.name, tensor, (*rows, width))
+    for distance in recipe.program.distances:
+        _check_run("the epilogue has partners in", 2 * distance, cols, recipe.is_gated, pairs=True)
+    for width in recipe.program.widths:
+        _check_run("the epilogue takes means over", width, cols, recipe.is_gated)
     results = []
-    for kind, is_wide in recipe.outputs:
+    for kind, is_wide, _, dtype in recipe.outputs:
         width = 2 * cols if is_wide else cols
         if kind == FULL:
-            results.append(Result(kind, (*rows, width), product.dtype))
+            results.append(Result(kind, (*rows, width), dtype or product.dtype))
         elif kind != SCALES:
             results.append(
                 Result(kind, rows if kind.startswith("row") else (width,), torch.float32)
             )
     return _quantized(results, recipe.quantization) if recipe.quantization else results
+
+
+def _check_run(what: str, run: int, cols: int, is_gated: bool, pairs: bool = False) -> None:
+    runs = runs_in_a_tile(is_gated, pairs)
+    if run not in runs or cols % run:
+        raise RuntimeError(
+            f"{what} runs of {run} columns, and the result has {cols}. Use runs that divide it, of "
+            f"{', '.join(map(str, runs))} columns."
+        )
 
 
 def _gated_cols(request: Request, cols: int) -> int:

@@ -4,6 +4,7 @@ The kernel is compiled from this record, never from the code. So the compile cac
 that changes the arithmetic, wherever it was made, and an epilogue needs no DSL to be defined.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,7 +12,9 @@ FULL = "full"
 SCALES = "scales"  # of the blocks of a quantised result
 REDUCTIONS = ("row_sum", "row_max", "column_sum", "column_max")
 ROW_ARGMAX = "row_argmax"  # its partial results mean something only beside those of "row_max"
-LEAVES = ("product", "input", "scalar", "constant", "column")
+LEAVES = ("product", "input", "scalar", "constant", "row", "column", "leads")
+WHOLE_ROW = 0  # as a group's width. Only the row kernel holds a whole row.
+_MAX_MULTIPLIED_POWER = 8
 
 # How the result reaches `out`.
 STORE = "store"
@@ -19,7 +22,9 @@ PAD = "pad"  # stored; the rest of each row's last 16 bytes is scratch, so TMA c
 ADD = "add"  # to what an fp32 `out` holds. L2 adds, so the SM need not wait for a load
 DISCARD = "discard"  # only the reductions are wanted
 
-Node = tuple[Any, ...]  # an operation, then a leaf's own argument or the indices of earlier nodes
+# An operation, then the indices of earlier nodes. Then a leaf has its own argument, "partner" a
+# distance, and "group_mean" a width.
+Node = tuple[Any, ...]
 
 
 class Program(NamedTuple):
@@ -33,6 +38,7 @@ class Program(NamedTuple):
     block: tuple[int, int] | None = None  # of the result's elements that share a scale
     delivery: str = STORE
     is_conditional: bool = False  # the kernel does nothing if its last input, one number, is zero
+    dtypes: tuple[str, ...] = ()  # of each matrix, if any has its own; "" is the result's
 
     @staticmethod
     def of(
@@ -44,11 +50,8 @@ class Program(NamedTuple):
 
         def index(value: Value) -> int:
             if id(value) not in seen:
-                is_leaf = value.operation in LEAVES
-                node = (
-                    value.operation,
-                    *(value.arguments if is_leaf else map(index, value.arguments)),
-                )
+                arguments = (index(x) if isinstance(x, Value) else x for x in value.arguments)
+                node = (value.operation, *arguments)
                 seen[id(value)] = nodes.setdefault(node, len(nodes))
             return seen[id(value)]
 
@@ -68,8 +71,31 @@ class Program(NamedTuple):
         return self._replace(name=f"{self.name}_{delivery}".lstrip("_"), delivery=delivery)
 
     @property
+    def reads_rows(self) -> bool:
+        return ("row", 0) in self.nodes
+
+    @property
     def reads_columns(self) -> bool:
         return ("column", 0) in self.nodes
+
+    @property
+    def distances(self) -> set[int]:
+        """How far from an element its partners lie."""
+        return {node[-1] for node in self.nodes if node[0] in ("partner", "leads")}
+
+    @property
+    def widths(self) -> set[int]:
+        """The widths of the groups that it takes means over."""
+        return {node[-1] for node in self.nodes if node[0] == "group_mean"}
+
+    @property
+    def run(self) -> int:
+        """The columns that must lie in one tile, since their elements read one another."""
+        return math.lcm(*(2 * distance for distance in self.distances), *self.widths)
+
+    def matrix_dtypes(self, out_dtype: str) -> list[str]:
+        """The dtype of each matrix, where the result's is `out_dtype`."""
+        return [own or out_dtype for own in self.dtypes] or [out_dtype] * len(self.matrices)
 
     @property
     def matrices(self) -> list[int]:
@@ -127,6 +153,23 @@ class Value:
     __abs__ = abs = _unary("abs")
     exp, log, sqrt, rsqrt = map(_unary, ("exp", "log", "sqrt", "rsqrt"))
     erf, tanh, sigmoid = map(_unary, ("erf", "tanh", "sigmoid"))
+    sin, cos = map(_unary, ("sin", "cos"))
+    __rpow__ = _binary("pow", True)
+
+    def __pow__(self, exponent: Any) -> "Value":
+        if isinstance(exponent, Value) or exponent not in range(1, _MAX_MULTIPLIED_POWER + 1):
+            return Value("pow", self, Value.of(exponent))
+        return math.prod([self] * (int(exponent) - 1), start=self)
+
+    pow = __pow__
+
+    def partner(self, distance: int) -> "Value":
+        """This value in another column. The two halves of each run of `2 * distance` trade."""
+        return Value("partner", self, _count("partner's distance", distance, least=1))
+
+    def group_mean(self, width: int) -> "Value":
+        """The mean of this value over the run of `width` columns that the element lies in."""
+        return Value("group_mean", self, _count("group_mean's width", width, least=WHOLE_ROW))
 
     def __invert__(self) -> "Value":
         return Value("eq", self, Value.of(0))
@@ -145,5 +188,17 @@ class Value:
         raise TypeError("an epilogue's apply cannot branch on a value. Use x.where(condition, y).")
 
 
-COLUMN = Value("column", 0)  # the element's index in its row, which is exact up to 2^24
+def _count(name: str, count: Any, least: int) -> int:
+    if type(count) is not int or count < least:
+        raise TypeError(f"{name} is {count!r}. Pass a positive integer, or a field annotated int.")
+    return count
+
+
+def leads(distance: int) -> Value:
+    """1 in a column whose partner at this distance lies to its right, and 0 in the others."""
+    return Value("leads", distance)
+
+
+# The element's indices in its matrix, which are exact up to 2^24.
+ROW, COLUMN = Value("row", 0), Value("column", 0)
 PLAIN = Program.of("", [(Value("product", 0), FULL)], scalars=0, is_gated=False)

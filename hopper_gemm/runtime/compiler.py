@@ -22,6 +22,7 @@ from hopper_gemm.plan.float8.quantize import QuantizeSpec
 from hopper_gemm.plan.gemm.scales import PackSpec
 from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.repack import RepackSpec
+from hopper_gemm.plan.rows.plan import RowsSpec
 
 _SYMBOL = "launch"
 _lock = threading.RLock()  # the DSL keeps global state while it traces
@@ -34,6 +35,7 @@ _MODULES: dict[type, str] = {
     RepackSpec: "repack.kernel",
     RescaleSpec: "classifier.rescale",
     RowTotalsSpec: "classifier.row_totals",
+    RowsSpec: "rows.kernel",
     ScaleTokensSpec: "classifier.scale_tokens",
     SoftmaxSpec: "classifier.softmax",
     TargetLogitsSpec: "classifier.target_logits",

@@ -48,7 +48,7 @@ def lookup(problem: Problem, card: Card) -> Config | None:
     configs = _read_once(file_path()).get(card_key(card))
     config = configs and configs.get(problem_key(problem))
     # Plain products are what is tuned. A bias or an activation hardly changes the winner.
-    if not config or problem.program.is_gated or not outputs.epilogue_spec(problem).is_light:
+    if not config or not problem.can_swap or not outputs.epilogue_spec(problem).is_light:
         return None
     if problem.scales or problem.fast_accum:  # another mainloop, which may have another winner
         return None

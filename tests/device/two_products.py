@@ -32,7 +32,7 @@ def two_products(maps: GridConstant[tuple], steps: Uint32, height: Uint32):
     warp, top = roles.warp_index(), Uint32(cute.arch.block_idx()[1]) * Q.extent
     smem = cutlass.memory.SmemAllocator()
     alone, column = cluster.row_and_column(height, Uint32(1))
-    stores = TileStore.allocate(smem, SUBTILE, CONSUMERS * WARPGROUP_WARPS, depth=2)
+    stores = TileStore.allocate(smem, [SUBTILE], CONSUMERS * WARPGROUP_WARPS, depth=2)
     q = Loader.allocate(smem, Q, 1, alone, Uint32(Q.lines))
     k = Loader.allocate(smem, K, STAGES, column, K.lines // height)
     v = Loader.allocate(smem, V, STAGES, column, V.lines // height)
@@ -72,7 +72,8 @@ def fill(ring, loader, tensor_map, state, row, k):
     full = ring.full_barrier(state)
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive_and_expect_tx(full, loader.stage_bytes())
-        loader.load([tensor_map], row, k, BATCH, loader.address(ring.stage(state)), full)
+        stage = loader.address(ring.stage(state))
+        loader.load([tma.address_of(tensor_map)], row, k, BATCH, stage, full)
 
 
 def multiply(ring, a, b, acc, first_row, state):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from hopper_gemm.device.tile_store import TileStore
+from hopper_gemm.device.tile_store import TileStore, rounded, write_rounded
 from hopper_gemm.kernels.gemm.fragment import Fragment
 from hopper_gemm.plan.hardware import WARP
 
@@ -41,7 +41,7 @@ class DeferredStore:
 
     def put(self, index: int, fragment: Fragment, values: list[Float32]) -> None:
         """Takes a tile's subtiles in order, once the last tile's have all been sent."""
-        self.words[None, index].store(self.store.rounded(values).load())
+        self.words[None, index].store(rounded(self.store.subtile, values).load())
         self.count[0] = index + 1
         if index == 0:
             for axis, place in enumerate(fragment.corner):
@@ -63,7 +63,7 @@ class DeferredStore:
         """Stores the first subtile, and moves the others up."""
         store, buffer = self.store, self.store.address
         store.wait_for_buffers()
-        store.write_rounded(self.words[None, 0], buffer)
+        write_rounded(store.subtile, self.words[None, 0], buffer)
         store.store_by_tma([buffer], [self.tensor_map], [self.corner[i] for i in range(4)])
         for index in range(1, self.words.shape[1]):
             self.words[None, index - 1].store(self.words[None, index].load())

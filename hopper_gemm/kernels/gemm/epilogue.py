@@ -15,17 +15,15 @@ from hopper_gemm.device.elementwise import larger
 from hopper_gemm.device.memory import Strided
 from hopper_gemm.device.tile_store import TileStore
 from hopper_gemm.kernels.float8 import scaling
-from hopper_gemm.kernels.gemm import operations
 from hopper_gemm.kernels.gemm.absmax import BlockAbsmax
 from hopper_gemm.kernels.gemm.deferred_store import DeferredStore
-from hopper_gemm.kernels.gemm.fragment import Fragment, Words, unpack
+from hopper_gemm.kernels.gemm.fragment import Fragment
 from hopper_gemm.kernels.gemm.reductions import Reduction
+from hopper_gemm.kernels.gemm.tile_values import TileValues
 from hopper_gemm.plan.gemm.schedule import Tile
 from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.hardware import WGMMA_ROWS
 from hopper_gemm.plan.program import DISCARD
-
-_FEW_SUMS = 144  # a thread that holds no more has registers for a second subtile's inputs
 
 
 class EpilogueArguments(NamedTuple):
@@ -83,7 +81,7 @@ class WarpEpilogue:
         """
         spec = self.spec
         for form, source in zip(spec.epilogue.inputs, self.arguments.inputs, strict=True):
-            if form.is_matrix == matrices:
+            if form.is_matrix == matrices and not form.period:
                 for slab in range(spec.slabs):
                     first = self._fragment(tile, slab * spec.row_subtiles)
                     first.prefetch(form, source, spec.out_cols, "L2" if matrices else "L1")
@@ -93,11 +91,12 @@ class WarpEpilogue:
         spec, program = self.spec, self.spec.epilogue.program
         self.prefetch(tile, matrices=True)
         fragments = [self._fragment(tile, index) for index in range(spec.subtiles)]
-        evaluated = self._evaluate_each(fragments, acc)
+        values = TileValues(spec, self.arguments.inputs, self.arguments.scalars, fragments, acc)
+        evaluated = map(values.of_subtile, range(spec.subtiles))
         if program.block is not None:
             results = [nodes[program.matrices[0]] for nodes in evaluated]
-            for index, values in enumerate(self._scaled(fragments, results, work_index)):
-                self._send(index, fragments[index], [values])
+            for index, scaled in enumerate(self._scaled(fragments, results, work_index)):
+                self._send(index, fragments[index], [scaled])
             return
         targets = zip(program.reductions, self.arguments.partials, strict=True)
         reductions = [
@@ -129,50 +128,6 @@ class WarpEpilogue:
         top = tile.row * spec.tile_m + self.first_row + slab * WGMMA_ROWS
         left = tile.col * spec.out_cols + across * spec.subtile.cols
         return Fragment(tile, top, left, spec.subtile.cols, self.arguments.matrices[0].layout)
-
-    def _evaluate_each(
-        self, fragments: list[Fragment], acc: cute.Tensor
-    ) -> Iterator[list[list[Float32]]]:
-        """Yields `_evaluate` of each subtile. Where registers allow, loads run a subtile ahead."""
-        requested: list[list[Words]] = []
-        for index, fragment in enumerate(fragments):
-            live_sums = self.spec.slabs * self.spec.tile_n // 2 - index * len(fragment.places)
-            last = index + 1 if live_sums <= _FEW_SUMS else index
-            for ahead in fragments[len(requested) : last + 1]:
-                starts_rows = len(requested) % self.spec.row_subtiles == 0
-                requested.append(self._request(ahead, None if starts_rows else requested[-1]))
-            yield self._evaluate(acc, index, fragment, requested[index])
-
-    def _request(self, fragment: Fragment, to_the_left: list[Words] | None) -> list[Words]:
-        """Starts a subtile's loads of each input. What is the same along a row is loaded once."""
-        words = []
-        for index, form in enumerate(self.spec.epilogue.inputs):
-            if form.by_col or to_the_left is None:
-                words.append(fragment.request(form, self.arguments.inputs[index]))
-            else:
-                words.append(to_the_left[index])
-        return words
-
-    def _evaluate(
-        self, acc: cute.Tensor, index: int, fragment: Fragment, words: list[Words]
-    ) -> list[list[Float32]]:
-        """For each of the program's nodes, its values in one fragment."""
-        spec, forms = self.spec, self.spec.epilogue.inputs
-        slab, across = divmod(index, spec.row_subtiles)
-        elements = []
-        for value, place in enumerate(fragment.places, start=across * len(fragment.places)):
-            leaves = {
-                # A gated tile has its gates in its left half, so a lane holds both of each pair.
-                "product": [
-                    acc[value + part * spec.out_cols // 2, slab] for part in range(spec.b.parts)
-                ],
-                "input": [unpack(*pair, place) for pair in zip(forms, words, strict=True)],
-                "scalar": self.arguments.scalars,
-            }
-            if spec.epilogue.program.reads_columns:
-                leaves["column"] = [fragment.index(place, 0 if spec.epilogue.is_transposed else 1)]
-            elements.append(operations.evaluate(spec.epilogue.program.nodes, leaves))
-        return [list(values) for values in zip(*elements, strict=True)]
 
     def _scaled(
         self, fragments: list[Fragment], results: list[list[Float32]], work_index: Uint32

@@ -51,14 +51,19 @@ class Fragment:
             address = source.at(self.tile.batch, row, col, item_bytes)
             ptx.emit(f"prefetch.global.{cache} [$0];", address)
 
-    def request(self, form: Input, source: Strided) -> Words:
-        """Starts this lane's loads of an input. `unpack` is what waits for them."""
+    def request(self, form: Input, source: Strided, offset: int) -> Words:
+        """Starts this lane's loads of an input. `unpack` is what waits for them.
+
+        The subtile starts `offset` columns into its tile, where a repeating input starts afresh.
+        """
         item_bytes = ITEM_BYTES[form.dtype]
-        first = source.at(self.tile.batch, self._row, self._col, item_bytes)
+        own_col = self._lane % 4 * 2 if form.period else self._col
+        first = source.at(self.tile.batch, self._row, own_col, item_bytes)
         col_stride = 1 if form.is_paired else source.layout.col_stride
         words = {}
         for row, col in dict.fromkeys(_loaded_from(form, place) for place in self.places):
-            address = first + (row * source.layout.row_stride + col * col_stride) * item_bytes
+            across = (offset + col) % form.period if form.period else col
+            address = first + (row * source.layout.row_stride + across * col_stride) * item_bytes
             size = item_bytes * (2 if form.is_paired else 1)
             cols_left = Int32(self._bounds.cols - self._col) if form.by_col else Int32(1)
             if form.by_row:

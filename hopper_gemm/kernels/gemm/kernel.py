@@ -15,6 +15,7 @@ from hopper_gemm.kernels.gemm import fixup, mainloop, overlap
 from hopper_gemm.kernels.gemm.absmax import BlockAbsmax
 from hopper_gemm.kernels.gemm.epilogue import EpilogueArguments, WarpEpilogue
 from hopper_gemm.kernels.gemm.pipeline import Maps, Pipeline
+from hopper_gemm.kernels.gemm.prefetch import prefetch_matrices
 from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.plan.gemm.schedule import CtaCoord, Launch, Schedule, WorkRange
 from hopper_gemm.plan.gemm.spec import GemmSpec
@@ -37,7 +38,7 @@ def gemm(
     """Sets shared memory up, waits for the inputs, and sends each warp to its role."""
     warp = roles.warp_index()
     if warp == 0:
-        tma.prefetch_maps([maps.a, *maps.b, *maps.matrices])
+        tma.prefetch_maps([maps.a, *maps.b, *maps.sections.maps, *maps.matrices])
     stores, pipeline, absmax = _allocate(spec, launch)
     worker, row, col = map(Uint32, cute.arch.block_idx())
     cta = CtaCoord(launch.first_worker + worker, row, col)
@@ -52,7 +53,7 @@ def gemm(
     if roles.is_producer(warp):
         roles.become_producer(spec.register_split)
         if warp == 0:
-            _produce(pipeline, maps, scales, schedule, cta, work_range)
+            _produce(pipeline, maps, scales, outputs, schedule, cta, work_range)
             overlap.outlast_partner()
     else:
         consumer_warp = roles.become_consumer(spec.register_split, warp)
@@ -67,6 +68,7 @@ def _produce(
     pipeline: Pipeline,
     maps: Maps,
     scales: Scales,
+    outputs: EpilogueArguments,
     schedule: Schedule,
     cta: CtaCoord,
     work_range: WorkRange,
@@ -78,6 +80,7 @@ def _produce(
         tile = schedule.tile(work.block, cta)
         for step in cutlass.range(work.steps, unroll=1):
             pipeline.fill(state + step, maps, scales, tile, work.k_step(step))
+            prefetch_matrices(pipeline.spec, outputs.inputs, tile, work.steps - 1 - step)
         state += work.steps
     pipeline.ring.drain(state)
 
@@ -128,10 +131,9 @@ def _allocate(spec: GemmSpec, launch: Launch) -> tuple[TileStore, Pipeline, Bloc
     smem, program = cutlass.memory.SmemAllocator(), spec.epilogue.program
     stores = TileStore.allocate(
         smem,
-        spec.subtile,
+        spec.matrix_subtiles,
         warps=spec.consumers * WARPGROUP_WARPS,
         depth=spec.subtile_buffers,
-        matrices=len(program.matrices),
         adds=program.delivery == ADD,
     )
     pipeline = Pipeline.allocate(smem, spec, launch)

@@ -16,6 +16,7 @@ from hopper_gemm.kernels.gemm.fixup import Workspace
 from hopper_gemm.kernels.gemm.kernel import gemm
 from hopper_gemm.kernels.gemm.pipeline import Maps
 from hopper_gemm.kernels.gemm.scales import Scales
+from hopper_gemm.kernels.gemm.sections import Sections
 from hopper_gemm.plan.gemm.addresses import Addresses, address_count
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
 from hopper_gemm.plan.gemm.spec import GemmArguments, GemmSpec, PackedScales
@@ -28,13 +29,16 @@ def launch(spec: Constexpr[GemmSpec], arguments: GemmArguments, *of_call: Any) -
     """Runs one GEMM. `of_call` is its flattened `Addresses`, the epilogue's scalars, the stream."""
     gemm.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
     schedule, stream = arguments.schedule, of_call[-1]
-    a, b_parts, scales, epilogue, workspace = bind(spec, arguments, of_call[:-1])
-    out_maps = [output_map(x, spec.subtile) for x in epilogue.matrices] if spec.tma_store else []
+    a, b_parts, further, scales, epilogue, workspace = bind(spec, arguments, of_call[:-1])
+    out_maps = []
+    if cutlass.const_expr(spec.tma_store):
+        out_maps = list(map(output_map, epilogue.matrices, spec.matrix_subtiles))
     for index in cutlass.range(arguments.launches):
         own = _either(index == 0, arguments.first, arguments.second)
         maps = Maps(
             operand_map(a, spec.a, own.a_lines),
             [operand_map(part, spec.b, own.b_lines) for part in b_parts],
+            Sections.of(spec, own, arguments, further),
             out_maps,
         )
         gemm(spec, maps, scales, epilogue, workspace, schedule, own).launch(
@@ -54,6 +58,7 @@ def signature(spec: GemmSpec) -> tuple[Any, ...]:
     arguments = GemmArguments(
         a=layout,
         b=(layout,) * spec.b.parts,
+        further=(layout,) * spec.further_operands,
         scales=(typed(PackedScales),) * len(spec.scale_runs),
         inputs=(layout,) * len(spec.epilogue.inputs),
         matrices=(layout,) * len(program.matrices),
@@ -69,7 +74,7 @@ def signature(spec: GemmSpec) -> tuple[Any, ...]:
 
 def bind(
     spec: GemmSpec, arguments: GemmArguments, numbers: Sequence[Any]
-) -> tuple[Strided, list[Strided], Scales, EpilogueArguments, Workspace]:
+) -> tuple[Strided, list[Strided], list[Strided], Scales, EpilogueArguments, Workspace]:
     """Pairs each address with its layout. `numbers` has the addresses, and then the scalars."""
 
     def tensors(addresses: Sequence[Int64], layouts: Sequence[Layout]) -> list[Strided]:
@@ -86,6 +91,7 @@ def bind(
     return (
         Strided(addresses.a, arguments.a),
         tensors(addresses.b, arguments.b),
+        tensors(addresses.further, arguments.further),
         Scales(addresses.scales, arguments.scales),
         epilogue,
         Workspace(addresses.workspace, addresses.counters),

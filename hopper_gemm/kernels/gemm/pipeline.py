@@ -16,6 +16,7 @@ from hopper_gemm.device.loader import Loader
 from hopper_gemm.device.ring import Ring
 from hopper_gemm.kernels.gemm import scales
 from hopper_gemm.kernels.gemm.scales import Scales
+from hopper_gemm.kernels.gemm.sections import Sections
 from hopper_gemm.plan.gemm.schedule import Launch, Tile
 from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.hardware import TMA_ALIGNMENT
@@ -26,6 +27,7 @@ class Maps(NamedTuple):
 
     a: tma.TensorMap
     b: Sequence[tma.TensorMap]  # one for each part
+    sections: Sections
     matrices: Sequence[tma.TensorMap]  # none where threads store them
 
 
@@ -68,8 +70,9 @@ class Pipeline:
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(full, arriving + spec.scale_bytes)
             k = k_step * spec.tile_k
-            self.a.load([maps.a], tile.row * spec.tile_m, k, tile.batch, a, full)
-            self.b.load(maps.b, tile.col * spec.out_cols, k, tile.batch, b, full)
+            source = maps.sections.source(spec, [maps.a, *maps.b], tile.col * spec.out_cols, k)
+            self.a.load(source.maps[:1], tile.row * spec.tile_m, source.k, tile.batch, a, full)
+            self.b.load(source.maps[1:], source.col, source.k, tile.batch, b, full)
             scales.load(spec, packed, tile, k, self.scales(state), Int32(full.toint()))
 
     def operands(self, state: Uint32) -> tuple[Int32, Int32]:

@@ -1,13 +1,29 @@
-"""The two sides of attention."""
+"""The two sides of attention, each one GEMM forward."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from hopper_gemm.ops.block import plain
+from hopper_gemm.epilogues.base import Epilogue
+from hopper_gemm.epilogues.norm import Dot
+from hopper_gemm.epilogues.taps import Keep
+from hopper_gemm.gemm.settings import limits
+from hopper_gemm.ops.block import sublayer
+from hopper_gemm.ops.block.closing import Begun, Closing
+from hopper_gemm.ops.block.heads import HeadSteps
+from hopper_gemm.ops.block.opening import Opening, can_fold
 from hopper_gemm.ops.block.parts import Ending, Folded, Heads, Layer, Norm
+from hopper_gemm.ops.block.product import product
+from hopper_gemm.ops.block.sublayer import Backward, Grads, Kept
+from hopper_gemm.ops.pytorch.autocast import autocast
+from hopper_gemm.ops.pytorch.dispatch import is_plain
+from hopper_gemm.ops.rows.map_rows import map_rows
+from hopper_gemm.torch_private import is_any_autocast_enabled
 
 
+@torch.compiler.allow_in_graph
 def attention_input(
     x: Tensor, norm: Norm | None, layers: Sequence[Layer], heads: Heads, float8: str = ""
 ) -> tuple[Tensor, ...]:
@@ -16,9 +32,14 @@ def attention_input(
     `layers` are Q's, K's and V's, or one that has all their rows. The `x` that is returned has its
     gradient added in an epilogue.
     """
-    return plain.attention_input(x, norm, layers, heads, float8)
+    opening, tokens = Opening.of(x, norm, layers, float8), x.shape[:-1]
+    projecting = _AttentionInput(opening, HeadSteps.of(heads, tokens))
+    *results, again = sublayer.run(projecting, None, differentiable=4)
+    is_same = again.requires_grad and again.dtype == x.dtype
+    return *(y.view(*tokens, y.shape[1]) for y in results), again.view(x.shape) if is_same else x
 
 
+@torch.compiler.allow_in_graph
 def attention_output(
     attended: Tensor,
     ending: Ending,
@@ -27,4 +48,125 @@ def attention_output(
     float8: str = "",
 ) -> tuple[Tensor, Folded | None]:
     """The ending of `attended`; and, where that can be folded, `next_norm` for `feed_forward`."""
-    return plain.ended(attended, ending, residual, float8), None
+    x = autocast(attended) if is_any_autocast_enabled() else attended
+    x = x.reshape(-1, x.shape[-1])
+    closing = Closing.of(ending, x.shape[0], float8)
+    if residual is not None:
+        residual = residual.reshape(-1, residual.shape[-1])
+    stream = x.dtype if residual is None else residual.dtype
+    # Here a row's squares are added tile by tile, so their bits depend on the plan. A compiled
+    # graph cannot know whether that will be allowed when it runs.
+    may_fold = is_plain(x) and not limits().batch_invariant
+    if next_norm is not None and may_fold and can_fold(stream, closing.projection.dtype, float8):
+        next_norm = next_norm._replace(weight=next_norm.weight.detach())
+    else:
+        next_norm = None
+    result, *folded = sublayer.run(_AttentionOutput(x, closing, next_norm), residual)
+    return result.view(*attended.shape[:-1], result.shape[1]), Folded(*folded) if folded else None
+
+
+class _AttentionInput(NamedTuple):
+    opening: Opening
+    steps: HeadSteps
+
+    def begin(self, kept: Kept | None) -> list[Tensor]:
+        opening, steps = self.opening, self.steps
+        keeps, kept = kept is not None and steps.norms is not None, {} if kept is None else kept
+        if steps.fit_a_tile:
+            packed, *pre = opening.forward([*[Keep()] * keeps, *steps.in_the_gemm()], kept)
+            parts = steps.split(packed)
+        else:
+            pre = [packed] = opening.forward([], kept)
+            parts = [
+                map_rows(part, pieces, part.dtype)[0] if (pieces := steps.forward(which)) else part
+                for which, part in enumerate(steps.split(packed))
+            ]
+        if pre and (keeps or opening.is_folded):
+            kept["pre"] = pre[0]
+        elif opening.is_folded:
+            kept["rotated"] = packed  # attention keeps it too
+        return [part.flatten(1) for part in parts]
+
+    def finish(self, begun: list[Tensor], residual: None) -> list[Tensor]:
+        return [*begun, self.opening.x.detach()]
+
+    def backward(self, grads: Grads, backward: Backward) -> None:
+        *of_heads, of_residual = grads
+        grad, dots, of_norms = backward.once(
+            "heads", lambda: self._through(backward.kept, of_heads)
+        )
+        for weight, gradient in zip(self._trained_norm_weights(), of_norms, strict=True):
+            backward.add(weight, gradient)
+        bias = self.opening.projection.bias
+        if bias is not None and backward.wants(bias):
+            backward.add(bias, self._bias_gradient(backward.kept, grad))
+        self.opening.backward(backward, grad, dots, of_residual)
+
+    def plain(self) -> list[Tensor]:
+        parts = enumerate(self.steps.split(self.opening.plain()))
+        return [*(self.steps.plain(*each).flatten(1) for each in parts), self.opening.x]
+
+    def _trained_norm_weights(self) -> list[Tensor]:
+        return [norm.weight for norm in self.steps.norms or () if norm.weight.requires_grad]
+
+    def _through(self, kept: Kept, grads: Grads) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+        """The gradient of the packed projection, its dots, and the gradients of the heads' norms.
+
+        Attention's backward pass is not ours, so this takes the row kernel, which packs them too.
+        """
+        opening, steps, bias = self.opening, self.steps, self.opening.projection.bias
+        x, dtype, heads = opening.x, opening.projection.dtype, sum(steps.counts)
+        packed = x.new_empty(x.shape[0], heads * steps.size, dtype=dtype)
+        saved = kept.get("pre", kept.get("rotated"))
+        saved_parts = [None] * 3 if saved is None else steps.split(saved)
+        biases = [] if bias is None or not opening.is_folded else steps.split(bias.view(1, -1))
+        dot_count = opening.is_folded + bool(biases)
+        dots = x.new_empty(dot_count, x.shape[0], heads, dtype=torch.float32)
+        unfolding = opening.unfolding(kept["squares"][:, None]) if opening.is_folded else []
+        of_norms = []
+        for which, (grad, out, own) in enumerate(
+            zip(grads, steps.split(packed), saved_parts, strict=True)
+        ):
+            grad = torch.zeros_like(out) if grad is None else grad.reshape(out.shape)
+            pieces: list[Epilogue] = steps.backward(which, own)
+            if own is not None and "rotated" in kept:  # a rotation changes no dot product
+                pieces = [*unfolding, Dot(own), *pieces]
+            elif own is not None and unfolding:
+                pieces += [*unfolding, Dot(own)]
+            pieces += [Dot(biases[which])] if biases else []
+            norm = steps.norm(which)
+            has_sums = norm is not None and norm.weight.requires_grad
+            own_dots = dots.split_with_sizes(steps.counts, 2)[which].unbind()
+            results = map_rows(grad, pieces, dtype, [out, *[None] * has_sums, *own_dots])
+            of_norms += results[1 : 1 + has_sums]
+        if not opening.is_folded:
+            return packed, None, of_norms
+        return packed, (dots[0] - dots[1] if biases else dots[0]).sum(1), of_norms
+
+    def _bias_gradient(self, kept: Kept, grad: Tensor) -> Tensor:
+        """The columns' sums, once the factors of a folded norm have been taken out again."""
+        x, norm = self.opening.x, self.opening.norm
+        if norm is None or not self.opening.is_folded:
+            return grad.sum(0)
+        roots = (kept["squares"] / x.shape[1] + norm.eps).sqrt().to(grad.dtype)
+        return product([roots.view(1, -1)], [grad])[0].view(-1)
+
+
+class _AttentionOutput(NamedTuple):
+    x: Tensor
+    closing: Closing
+    next_norm: Norm | None
+
+    def begin(self, kept: Kept | None) -> Begun:
+        return self.closing.begin(self.x, {} if kept is None else kept)
+
+    def finish(self, begun: Begun, residual: Tensor | None) -> list[Tensor]:
+        return self.closing.finish(begun, residual, self.next_norm)
+
+    def backward(self, grads: Grads, backward: Backward) -> None:
+        grad, low_grad = self.closing.backward(backward, self.x, grads[0])
+        if backward.wants(self.x):
+            backward.add(self.x, self.closing.projection.input_gradient(grad, low_grad, [])[0])
+
+    def plain(self) -> list[Tensor]:
+        return [self.closing.plain(self.x)]

@@ -12,6 +12,7 @@ import torch
 from torch.compiler import is_compiling
 
 from hopper_gemm.ops.pytorch.dispatch import needs_grad
+from hopper_gemm.ops.pytorch.pipelining import kept_alive
 from hopper_gemm.torch_private import saved_tensor_hooks
 
 Tensor = torch.Tensor
@@ -44,7 +45,8 @@ def saving_first(
         # A compiler drops the unused GEMM itself.
         if is_compiling() or not saved_tensor_hooks(True) or not needs_grad(*arguments[:tensors]):
             return call(*arguments)
-        result: Tensor = _Compute.apply(saver.apply(*arguments), lambda: call(*arguments))
+        placeholder = kept_alive(saver.apply(*arguments))
+        result: Tensor = _Compute.apply(placeholder, lambda: call(*arguments))
         return result
 
     return ordered_call

@@ -1,6 +1,6 @@
 """Operators, and the way round PyTorch's dispatcher, which costs more host time than a launch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -8,6 +8,7 @@ from torch import is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from hopper_gemm.ops.pytorch.pipelining import kept_alive
 from hopper_gemm.torch_private import (
     DUAL_LEVEL,
     KEYS_AFTER_AUTOGRAD,
@@ -146,9 +147,39 @@ def operator(
         way = way_for(*arguments[:tensors])
         if way == DIRECT:
             return forward(*arguments)
-        return apply(*arguments) if way == RECORDED else registered(*arguments)
+        return kept_alive(apply(*arguments) if way == RECORDED else registered(*arguments))
 
     return call
+
+
+def needs_pytorchs_backward(*grads: torch.Tensor | None) -> bool:
+    """Whether this backward pass will itself be differentiated, or is batched by `vmap`."""
+    if is_grad_enabled() or torch.compiler.is_dynamo_compiling():
+        return is_grad_enabled()
+    return any(grad is not None and is_batched(grad) for grad in grads)
+
+
+def gradients_of(
+    function: Callable[..., Sequence[torch.Tensor]],
+    tensors: Sequence[torch.Tensor],
+    needed: Sequence[bool],
+    grads: Sequence[torch.Tensor | None],
+) -> list[torch.Tensor | None]:
+    """A backward pass by autograd, through `function(*tensors)` computed again."""
+    creates_graph = is_grad_enabled()
+    with torch.enable_grad():
+        # Autograd must stop at these, though one tensor may have been computed from another.
+        aliases = [x.view_as(x) for x in tensors]
+        pairs = zip(function(*aliases), grads, strict=True)
+        used = [(x, grad) for x, grad in pairs if grad is not None and x.requires_grad]
+    leaves = [x for x, is_needed in zip(aliases, needed, strict=True) if is_needed]
+    outputs, of_outputs = zip(*used, strict=True)
+    found = iter(
+        torch.autograd.grad(
+            outputs, leaves, of_outputs, create_graph=creates_graph, allow_unused=True
+        )
+    )
+    return [next(found) if is_needed else None for is_needed in needed]
 
 
 def refuse_second_derivatives(what: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
+from hopper_gemm.ops.block import product  # noqa: F401
 from hopper_gemm.ops.classifier import ahead, statistics  # noqa: F401
 from hopper_gemm.ops.linear import mlp  # noqa: F401 (these imports register every product)
 from hopper_gemm.ops.matmul import fused  # noqa: F401
@@ -28,6 +29,7 @@ MATMUL_OPS = frozenset(
         "matmul",
         "mlp_first_layer",
         "mlp_second_layer",
+        "projection",
     )
 )
 
@@ -60,6 +62,11 @@ def _activated_linear(x: Shape, weight: Shape, up: Shape | None, *_: Any, **__: 
 @register_flop_formula(_operators.mlp_second_layer)
 def _second_layer(hidden: Shape, pre: Shape, weight: Shape, *_: Any, **__: Any) -> int:
     return 2 * math.prod(hidden) * weight[0]
+
+
+@register_flop_formula(_operators.projection)
+def _projection(lefts: Sequence[Shape], rights: Sequence[Shape], *_: Any, **__: Any) -> int:
+    return 2 * lefts[0][0] * sum(map(math.prod, rights))
 
 
 @register_flop_formula(_operators.head_gradients)

@@ -19,6 +19,7 @@ class Addresses(NamedTuple, Generic[Address]):
 
     a: Address
     b: Sequence[Address]  # of each part
+    further: Sequence[Address]  # the stack, and then each further term's A and B
     out: Sequence[Address]  # the result, then the further output matrices
     inputs: Sequence[Address]  # the epilogue's
     reductions: Sequence[Address]  # their partial results
@@ -28,16 +29,16 @@ class Addresses(NamedTuple, Generic[Address]):
 
     def flatten(self) -> tuple[Address, ...]:
         """Every address, in the order of the fields."""
-        a, b, out, inputs, reductions, scales, workspace, counters = self
-        return a, *b, *out, *inputs, *reductions, scales, workspace, counters
+        a, b, further, out, inputs, reductions, scales, workspace, counters = self
+        return a, *b, *further, *out, *inputs, *reductions, scales, workspace, counters
 
     @staticmethod
     def unflatten(spec: GemmSpec, flat: Sequence[Address]) -> "Addresses[Address]":
         """The inverse of `flatten`, for a call of this kernel."""
         a, *middle, scales, workspace, counters = flat
         rest = iter(middle)
-        b, out, inputs, reductions = (tuple(islice(rest, length)) for length in _lengths(spec))
-        return Addresses(a, b, out, inputs, reductions, scales, workspace, counters)
+        b, further, out, inputs, reductions = (tuple(islice(rest, n)) for n in _lengths(spec))
+        return Addresses(a, b, further, out, inputs, reductions, scales, workspace, counters)
 
 
 def address_count(spec: GemmSpec) -> int:
@@ -47,7 +48,8 @@ def address_count(spec: GemmSpec) -> int:
     return single_addresses + sum(lengths)
 
 
-def _lengths(spec: GemmSpec) -> tuple[int, int, int, int]:
-    """The lengths of `b`, `out`, `inputs` and `reductions`."""
+def _lengths(spec: GemmSpec) -> tuple[int, ...]:
+    """The lengths of `b`, `further`, `out`, `inputs` and `reductions`."""
     program = spec.epilogue.program
-    return spec.b.parts, len(program.matrices), len(spec.epilogue.inputs), len(program.reductions)
+    of_epilogue = program.matrices, spec.epilogue.inputs, program.reductions
+    return spec.b.parts, spec.further_operands, *map(len, of_epilogue)

@@ -17,27 +17,27 @@ def can_address(problem: Problem) -> bool:
 
 def stores_by_tma(problem: Problem) -> bool:
     """Whether TMA can store every output. Rows must end on 16 bytes too, unless they are padded."""
-    item_bytes, delivery = ITEM_BYTES[problem.out_dtype], problem.program.delivery
-    if delivery == DISCARD or (problem.n * item_bytes % TMA_ALIGNMENT and delivery != PAD):
+    sizes, delivery = [ITEM_BYTES[x] for x in problem.out_dtypes], problem.program.delivery
+    if delivery == DISCARD or (problem.n * min(sizes) % TMA_ALIGNMENT and delivery != PAD):
         return False
-    return all(tma_layout(matrix, item_bytes) for matrix in problem.outs)
+    return all(map(tma_layout, problem.outs, sizes))
 
 
 def epilogue_spec(problem: Problem) -> EpilogueSpec:
     """The problem's epilogue, as the kernel is compiled for it."""
-    inputs = tuple(map(_input, problem.inputs, problem.input_dtypes))
+    periods = problem.periods or [0] * len(problem.inputs)
+    inputs = tuple(map(_input, problem.inputs, problem.input_dtypes, periods))
     program = problem.program
-    is_transposed = problem.is_swapped and bool(program.reductions or program.reads_columns)
-    return EpilogueSpec(program, inputs, is_transposed)
+    has_axes = bool(program.reductions) or program.reads_rows or program.reads_columns
+    return EpilogueSpec(program, inputs, is_transposed=problem.is_swapped and has_axes)
 
 
 def layouts(problem: Problem, spec: GemmSpec) -> list[list[Layout]]:
     """The layouts of the inputs, of the output matrices, and of the reductions' partial results."""
-    item_bytes = ITEM_BYTES[problem.out_dtype]
     inputs = [kernel_layout(matrix.layout) for matrix in problem.inputs]
     matrices = [
-        tma_layout(matrix, item_bytes) if spec.tma_store else kernel_layout(matrix.layout)
-        for matrix in problem.outs
+        tma_layout(matrix, ITEM_BYTES[dtype]) if spec.tma_store else kernel_layout(matrix.layout)
+        for matrix, dtype in zip(problem.outs, problem.out_dtypes, strict=True)
     ]
     partials = [partial(problem, spec, kind)[1] for _, kind in problem.program.reductions]
     return [[layout for layout in group if layout] for group in (inputs, matrices, partials)]
@@ -66,9 +66,9 @@ def partial(problem: Problem, spec: GemmSpec, kind: str) -> tuple[tuple[int, int
     return shape, layout.transposed() if keeps_rows else layout
 
 
-def _input(matrix: Matrix, dtype: str) -> Input:
+def _input(matrix: Matrix, dtype: str, period: int) -> Input:
     """How the kernel reads this input."""
     layout = matrix.layout
     are_even = all(n % 2 == 0 for n in (layout.cols, layout.row_stride, *layout.batch_strides))
     is_paired = matrix.aligned and layout.col_stride == 1 and are_even
-    return Input(dtype, layout.row_stride != 0, layout.col_stride != 0, is_paired)
+    return Input(dtype, layout.row_stride != 0, layout.col_stride != 0, is_paired, period)

@@ -48,6 +48,7 @@ class Plan(NamedTuple):
         return GemmArguments(
             self.operands.a.layout,
             [part.layout for part in self.operands.b],
+            [operand.layout for operand in self.operands.further],
             [source.target for source in self.packing.sources[:2]] if self.packing else [],
             inputs,
             matrices,
@@ -63,10 +64,11 @@ def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
     """Plans a problem that is not empty, and that `outputs.can_address`."""
     if problem.program.is_gated:
         config = _for_gates(config)
+    _check_columns(problem, config)
     problem = problem.swapped() if config.swap_ab else problem
     operands = stage(problem)
     check_sizes(problem)
-    schedule = _schedule(problem, operands.k, config, card)
+    schedule = _schedule(problem, operands, config, card)
     spec = spec_maker(problem, operands)(config)
     _check_kernel(spec, config)
     if problem.program.block:
@@ -91,6 +93,8 @@ def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmS
         promotes=problem.promotes,
         scale_runs=scales.runs(problem),
         epilogue=outputs.epilogue_spec(problem),
+        stacked=len(problem.stack),
+        terms=len(problem.terms),
     )
 
 
@@ -125,6 +129,17 @@ def _for_gates(config: Config) -> Config:
     return config
 
 
+def _check_columns(problem: Problem, config: Config) -> None:
+    """Refuses a config whose tiles part columns that belong together."""
+    if config.swap_ab and not problem.can_swap:
+        raise UnsupportedError("config: this epilogue reads along rows. Drop swap_ab.")
+    if not problem.fits_tiles(config.tile_n // len(problem.b)):
+        raise UnsupportedError(
+            f"config: this epilogue needs runs of {problem.run} columns in one tile. Make tile_n a "
+            f"multiple of {problem.run * len(problem.b)}."
+        )
+
+
 def check_sizes(problem: Problem) -> None:
     """Refuses a problem with a size that TMA cannot count."""
     # Split fp32 multiplies several products, end to end along K.
@@ -155,8 +170,8 @@ def split_remainder(blocks: int, workers: int, max_splits: int, k_steps: int) ->
     return (remainder, split_workers) if split_workers > remainder else (0, 0)
 
 
-def _schedule(problem: Problem, k: int, config: Config, card: Card) -> Schedule:
-    """The tile scheduler's parameters. `k` is the depth as the kernel reads it."""
+def _schedule(problem: Problem, operands: Operands, config: Config, card: Card) -> Schedule:
+    """The tile scheduler's parameters."""
     block_m, block_n = cluster_of(config)
     size = block_m * block_n
     _, workers = resident_workers(card, config.sms, size, config.hybrid)
@@ -174,7 +189,7 @@ def _schedule(problem: Problem, k: int, config: Config, card: Card) -> Schedule:
     blocks_m = ceil_div(problem.m, config.tile_m * block_m)
     blocks_n = ceil_div(problem.n * len(problem.b), config.tile_n * block_n)
     blocks = blocks_m * blocks_n * problem.batch
-    k_steps = ceil_div(k, config.tile_k)
+    k, k_steps = operands.k, operands.k_steps(config.tile_k)
     max_splits = min(config.max_splits or k_steps, k_steps) if config.stream_k else 1
     split_blocks, split_workers = split_remainder(blocks, workers, max_splits, k_steps)
     whole_blocks = blocks - split_blocks

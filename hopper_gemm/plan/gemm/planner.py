@@ -9,7 +9,7 @@ from hopper_gemm.plan.card import CLUSTER_SIZES, Card
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.dtypes import FLOAT8_MAX, ITEM_BYTES
 from hopper_gemm.plan.gemm import cost
-from hopper_gemm.plan.gemm.plan import check_sizes, resident_workers, spec_maker
+from hopper_gemm.plan.gemm.plan import UnsupportedError, check_sizes, resident_workers, spec_maker
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.staging import Operands, stage
 from hopper_gemm.plan.integers import ceil_div
@@ -62,7 +62,11 @@ def choose(
         for guess, grid in _grids(model, card, max_sms, whole_k)[:_SHORTLIST]:
             if guess < 1.05 * best_time and (time := _time(model, grid, margin)) < best_time:
                 best_time, best = time, (tiling, grid)
-    assert best is not None
+    if best is None:
+        raise UnsupportedError(
+            f"epilogue: its pieces together need runs of {problem.run} columns, which no tile "
+            "holds. Use runs that divide one another."
+        )
     return _config(*best)
 
 
@@ -81,6 +85,16 @@ def ranked(problem: Problem, card: Card, count: int) -> list[Config]:
 def tilings(problem: Problem, card: Card) -> list[Config]:
     """One config for each kernel that `choose` considers."""
     return [dataclasses.replace(tiling, cluster=None) for _, tiling in _models(problem, card)]
+
+
+def runs_in_a_tile(is_gated: bool, of_partners: bool) -> list[int]:
+    """The runs of columns that an epilogue may tie together: every dtype has a tiling for them.
+
+    A lane holds a pair of columns out of every 8, and must hold both of two partners.
+    """
+    tiles, step = (128, 48) if is_gated else (256, 96), 16 if of_partners else 8
+    runs = [run for run in range(step, 257, step) if any(tile % run == 0 for tile in tiles)]
+    return [2, *runs] if of_partners else runs
 
 
 def _for_blocks(problem: Problem, card: Card, max_sms: int | None) -> Config:
@@ -119,7 +133,7 @@ def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]
     layout, shortest = problem.out.layout, min(problem.m, problem.n)
     is_transposed = layout.row_stride < layout.col_stride and shortest > 1
     groups = [(is_transposed, [*_TILINGS, _LARGEST_TILING])]
-    if problem.program.is_gated:
+    if not problem.can_swap:
         groups = [(False, _TILINGS)]
     elif shortest <= _NARROW_TILING.tile_n:
         groups.append((problem.m < problem.n, [_NARROW_TILING]))
@@ -133,6 +147,8 @@ def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]
         job, spec_for = cost.Job.of(oriented, staged), spec_maker(oriented, staged)
         for tiling in group:
             if tiling is _LARGEST_TILING and not _suits_largest_tiling(problem, staged):
+                continue
+            if not problem.fits_tiles(tiling.tile_n // len(problem.b)):
                 continue
             tiling = _adapted(tiling, swaps, problem.dtype, problem.promotes)
             spec = spec_for(tiling)

@@ -10,6 +10,13 @@ from hopper_gemm.plan.layout import MAX_SIZE, Matrix, View, broadcast_layout, co
 from hopper_gemm.plan.program import PLAIN, Program
 
 
+class Term(NamedTuple):
+    """A further product, which is added to the first: more K, from other matrices."""
+
+    a: Matrix
+    b: tuple[Matrix, ...]
+
+
 class Problem(NamedTuple):
     """`outs = program(a @ b.T, inputs)`, with the same batch sizes on every matrix."""
 
@@ -26,6 +33,9 @@ class Problem(NamedTuple):
     fast_accum: bool = False  # FP8 stays in the tensor cores' short accumulator
     scales: tuple[ScaleGrid, ...] = ()  # of the blocks of `a` and of each part of `b`
     saves_memory: bool = False  # its caller has a budget, so a workspace must gain more
+    periods: tuple[int, ...] = ()  # of each input, if any repeats along N; 0 for the others
+    stack: tuple[Matrix, ...] = ()  # further matrices whose rows follow those of `b`
+    terms: tuple[Term, ...] = ()
 
     @staticmethod
     def of(
@@ -38,13 +48,12 @@ class Problem(NamedTuple):
         program: Program = PLAIN,
     ) -> "Problem":
         """The problem of `a @ b`. Only the plain program takes vectors. `outs` default to dense."""
-        shape = product_shape(a.shape, b[0].shape)
-        outs = outs or [View.contiguous(shape)] * len(program.matrices)
+        outs = outs or [View.contiguous(product_shape(a.shape, b[0].shape))] * len(program.matrices)
         if len(b[0].shape) == 1:
             b, outs = [_with_axis(b[0], 1)], [_with_axis(outs[0], len(outs[0].shape))]
         if len(a.shape) == 1:
             a, outs = _with_axis(a, 0), [_with_axis(outs[0], len(outs[0].shape) - 1)]
-        views = [a, *b, *outs, *(_expanded(view, shape) for view, _ in inputs)]
+        views = [a, *b, *outs, *(_expanded(view, outs[0].shape) for view, _ in inputs)]
         layouts = coalesce([broadcast_layout(view, outs[0].shape[:-2]) for view in views])
         matrices = (Matrix(x, view.aligned) for x, view in zip(layouts, views, strict=True))
         problem = Problem(
@@ -80,6 +89,25 @@ class Problem(NamedTuple):
         return math.prod(self.out.layout.batches)
 
     @property
+    def out_dtypes(self) -> list[str]:
+        return self.program.matrix_dtypes(self.out_dtype)
+
+    @property
+    def run(self) -> int:
+        """The columns that the epilogue needs in one tile."""
+        return math.lcm(self.program.run, *filter(None, self.periods))
+
+    @property
+    def can_swap(self) -> bool:
+        """Whether nothing in it holds only along N."""
+        return not (self.program.is_gated or self.stack or self.terms) and self.run == 1
+
+    def fits_tiles(self, cols: int) -> bool:
+        """Whether tiles of so many columns each hold whole runs, and lie within one matrix of B."""
+        widths = [x.layout.rows for x in (*self.b, *self.stack)][:-1] if self.stack else []
+        return cols % self.run == 0 and all(width % cols == 0 for width in widths)
+
+    @property
     def promotes(self) -> bool:
         """Whether K steps are added up in full fp32, outside the tensor cores."""
         if self.dtype in FLOAT8_MAX:
@@ -87,7 +115,7 @@ class Problem(NamedTuple):
         return self.dtype == "float32"
 
     def swapped(self) -> "Problem":
-        """The same product, as `out.T = b @ a.T`. A gated one cannot be swapped."""
+        """The same product, as `out.T = b @ a.T`. See `can_swap`."""
         [b] = self.b
         return self._replace(
             a=b,
@@ -103,7 +131,7 @@ class Problem(NamedTuple):
     def _folded(self) -> "Problem":
         """The problem with a batch folded into M, where it has one `b` and its matrices adjoin."""
         rows, batches = self.m, self.out.layout.batches
-        if not batches or any(x.layout.batch_strides[0] for x in self.b):
+        if not batches or self.program.reads_rows or any(x.layout.batch_strides[0] for x in self.b):
             return self
         tall = [x.layout for x in (self.a, *self.outs, *self.inputs)]
         has_gaps = rows > 1 and any(x.batch_strides[0] != rows * x.row_stride for x in tall)

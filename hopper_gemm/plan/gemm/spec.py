@@ -16,6 +16,7 @@ from hopper_gemm.plan.gemm.schedule import Launch, Schedule
 from hopper_gemm.plan.hardware import (
     BARRIER_BYTES,
     CORE_LINES,
+    LINE_BYTES,
     SMEM_BYTES,
     WARPGROUP,
     WARPGROUP_WARPS,
@@ -40,6 +41,7 @@ class Input(NamedTuple):
     by_row: bool  # whether it differs from row to row
     by_col: bool
     is_paired: bool  # two columns come in one load
+    period: int = 0  # it has so many columns, and repeats
 
     @property
     def is_matrix(self) -> bool:
@@ -92,6 +94,8 @@ class GemmSpec:
     scale_runs: tuple[int, ...]  # with block scales: how many rows of A, and of B, share one
     atomic: bool  # Stream-K adds its splits as they come, rather than in order
     epilogue: EpilogueSpec
+    stacked: int = 0  # further matrices of B, whose rows follow the first's
+    terms: int = 0  # further products, which follow the first along K
 
     @cached_property
     def name(self) -> str:
@@ -104,6 +108,8 @@ class GemmSpec:
             "scaled" + "x".join(map(str, self.scale_lines)): self.scale_runs,
             "threadstore": not self.tma_store and self.epilogue.program.delivery != DISCARD,
             "atomic": self.atomic,
+            f"stack{1 + self.stacked}": self.stacked,
+            f"terms{1 + self.terms}": self.terms,
             self.epilogue.program.name: self.epilogue.program != PLAIN,
         }
         return "_".join(
@@ -120,6 +126,11 @@ class GemmSpec:
     def b(self) -> OperandTile:
         parts = 2 if self.epilogue.program.is_gated else 1
         return OperandTile(self.tile_n, self.tile_k, self.b_dtype, self.b_k_major, parts)
+
+    @cached_property
+    def further_operands(self) -> int:
+        """How many matrices the stack and the further terms have."""
+        return self.stacked + self.terms * (1 + self.b.parts)
 
     @cached_property
     def out_cols(self) -> int:
@@ -219,7 +230,18 @@ class GemmSpec:
         item_bytes = ITEM_BYTES[self.out_dtype]
         # Further matrices take registers and buffers for each subtile.
         widest = (64 if self.epilogue.is_light else 32) * min(item_bytes, 2)
-        return Subtile(self.out_dtype, min(swizzle_span(self.out_cols * item_bytes), widest))
+        cols = min(swizzle_span(self.out_cols * item_bytes), widest) // item_bytes
+        most = (LINE_BYTES // ITEM_BYTES[dtype] for dtype in self._out_dtypes)
+        return Subtile(self.out_dtype, min(cols, *most) * item_bytes)
+
+    @cached_property
+    def matrix_subtiles(self) -> tuple[Subtile, ...]:
+        """The same columns, in the dtype of each output matrix."""
+        return tuple(Subtile(x, self.subtile.cols * ITEM_BYTES[x]) for x in self._out_dtypes)
+
+    @cached_property
+    def _out_dtypes(self) -> list[str]:
+        return self.epilogue.program.matrix_dtypes(self.out_dtype)
 
     @cached_property
     def subtile_buffers(self) -> int:
@@ -259,7 +281,7 @@ class GemmSpec:
     def _buffer_bytes(self) -> int:
         """The bytes of one subtile's buffers, for every warp and matrix."""
         warps = self.consumers * WARPGROUP_WARPS
-        return warps * len(self.epilogue.program.matrices) * self.subtile.bytes
+        return warps * len(self.matrix_subtiles) * max(x.bytes for x in self.matrix_subtiles)
 
 
 class ScaleGrid(NamedTuple):
@@ -284,6 +306,7 @@ class GemmArguments(NamedTuple):
 
     a: Layout  # M x K
     b: Sequence[Layout]  # N x K, for each part
+    further: Sequence[Layout]  # the stack, and then each further term's A and B
     scales: Sequence[PackedScales]  # of A and of B, or none
     inputs: Sequence[Layout]  # the epilogue's
     matrices: Sequence[Layout]  # its outputs of M x N

@@ -5,9 +5,11 @@ from typing import NamedTuple
 from hopper_gemm.plan.dtypes import ITEM_BYTES, SPLIT_PRODUCTS
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.hardware import LINE_BYTES, TMA_ALIGNMENT
-from hopper_gemm.plan.integers import round_up
+from hopper_gemm.plan.integers import ceil_div, round_up
 from hopper_gemm.plan.layout import Layout, Matrix, dense, kernel_layout, tma_layout
 from hopper_gemm.plan.repack import Copy, plan_copy
+
+_WIDE_TILES = (128, 192, 256)
 
 
 class Operand(NamedTuple):
@@ -24,14 +26,32 @@ class Operands(NamedTuple):
     dtype: str  # as the GEMM reads it
     a: Operand
     b: tuple[Operand, ...]
+    stack: tuple[Operand, ...] = ()
+    terms: tuple["Operands", ...] = ()
 
     @property
     def k(self) -> int:
-        return self.a.layout.cols
+        return sum(term.a.layout.cols for term in (self, *self.terms))
+
+    @property
+    def further(self) -> list[Operand]:
+        """The stack, and then each further term's A and B."""
+        return [*self.stack, *(x for term in self.terms for x in (term.a, *term.b))]
 
     @property
     def copies(self) -> list[Copy | None]:
-        return [operand.copy for operand in (self.a, *self.b)]
+        return [operand.copy for operand in (self.a, *self.b, *self.further)]
+
+    @property
+    def lie_alike(self) -> bool:
+        """Whether one WGMMA can read every A, and every B."""
+        terms = (self, *self.terms)
+        of_b = {x.k_major for x in (*self.stack, *(term.b[0] for term in terms))}
+        return len({term.a.k_major for term in terms}) == len(of_b) == 1
+
+    def k_steps(self, tile_k: int) -> int:
+        """Each term takes whole steps."""
+        return sum(ceil_div(term.a.layout.cols, tile_k) for term in (self, *self.terms))
 
 
 def stage(problem: Problem) -> Operands:
@@ -40,10 +60,23 @@ def stage(problem: Problem) -> Operands:
     if dtype == "float32":
         b = tuple(_packed(part, 4, "b") for part in problem.b)
         return Operands("bfloat16", _packed(problem.a, 4, "a"), b)
-    b = tuple(_staged(part, dtype) for part in problem.b)
-    if b[0].k_major != b[-1].k_major:  # one WGMMA reads both parts
-        b = tuple(_packed(part, ITEM_BYTES[dtype], None) for part in problem.b)
-    return Operands(dtype, _staged(problem.a, dtype), b)
+    stack = tuple(_staged(matrix, dtype) for matrix in problem.stack)
+    terms = tuple(_staged_term(*term, dtype) for term in problem.terms)
+    return _staged_term(problem.a, problem.b, dtype)._replace(stack=stack, terms=terms)
+
+
+def reads_sections(problem: Problem) -> bool:
+    """Whether the kernel can take the stack and the terms as they are, in tiles that are fast."""
+    is_16_bit = ITEM_BYTES[problem.dtype] == 2
+    fits = not problem.stack or any(map(problem.fits_tiles, _WIDE_TILES))
+    return is_16_bit and fits and stage(problem).lie_alike
+
+
+def _staged_term(a: Matrix, b: tuple[Matrix, ...], dtype: str) -> Operands:
+    parts = tuple(_staged(part, dtype) for part in b)
+    if parts[0].k_major != parts[-1].k_major:  # one WGMMA reads both parts
+        parts = tuple(_packed(part, ITEM_BYTES[dtype], None) for part in b)
+    return Operands(dtype, _staged(a, dtype), parts)
 
 
 def _staged(matrix: Matrix, dtype: str) -> Operand:

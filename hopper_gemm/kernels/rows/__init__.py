@@ -1,0 +1,1 @@
+"""The row kernel, which runs an epilogue without a GEMM."""

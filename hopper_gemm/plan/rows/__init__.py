@@ -1,0 +1,1 @@
+"""What the row kernel is compiled for."""
