@@ -1,4 +1,4 @@
-"""The docs' examples run, and their links lead somewhere."""
+"""The docs' examples run, and their links, paths and names lead somewhere."""
 
 import re
 
@@ -13,6 +13,7 @@ EXAMPLES = {
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     if code.startswith("import ")  # the others are fragments
 }
+PATH = r"`([\w./]+(?:\.py|/))`"  # from the repository's root, or the package's
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -43,6 +44,33 @@ def test_links(page):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_paths(page):
+    assert [path for path in re.findall(PATH, page.read_text()) if not find(path)] == []
+
+
+def test_the_tests_that_are_named_exist():
+    named = {name for page in PAGES for name in re.findall(r"`(test_\w+)`", page.read_text())}
+    sources = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    assert named and not named - set(re.findall(r"^def (\w+)", sources, re.MULTILINE))
+
+
+def test_a_name_beside_a_file_is_in_that_file():
+    """In each table row and numbered step of the contributors' page."""
+    page = (ROOT / "docs/contributing.md").read_text()
+    items = re.findall(r"^\|.*|^\d+\. .*(?:\n +.*)*", page, re.MULTILINE)
+    files = {item: re.findall(r"`([\w/]+\.py)`", item) for item in items if ".py`" in item}
+    assert files
+    for item, paths in files.items():
+        words = set(re.findall(r"\w+", " ".join(find(path).read_text() for path in paths)))
+        names = re.findall(r"`([\w.]+)`", re.sub(PATH, "", item))
+        assert not {word for name in names for word in name.split(".")} - words, item
+
+
+def find(path):
+    return next((x for x in (ROOT / path, ROOT / "hopper_gemm" / path) if x.exists()), None)
 
 
 def anchors(page):
