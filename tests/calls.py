@@ -88,6 +88,8 @@ def every_op(device):
         "linear": Call(hg.linear, [x, w, bias], 3),
         "linear, gated": Call(lambda x, *w: hg.linear(x, w, activation="swiglu"), [x, w, -w], 3),
         "linear, with weight_grad": Call(_accumulating, [x, w, positive(n, k)]),
+        "rms_norm": Call(lambda x, weight: hg.rms_norm(x, (k,), weight), [x, new(k)], 2),
+        "rope": Call(hg.rope, [x, new(m, k), new(m, k)], 1),
         "transpose": Call(hg.transpose, [x], 1),
         "quantize": Call(lambda x: hg.quantize(x, block=None, transposed=True), [x]),
         "scaled_mm, by row": Call(

@@ -41,6 +41,7 @@ FORMULAS = {
     "silu": functional.silu,
     "swiglu": gated(functional.silu),
     "geglu": gated(functional.gelu),
+    "geglu_tanh": gated(lambda x: functional.gelu(x, approximate="tanh")),
 }
 
 

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import re
 import runpy
+import weakref
 
 import pytest
 import torch
@@ -151,6 +152,42 @@ def _():
     total.backward(retain_graph=True)
     total.backward()
     assert seen == [True, False]
+
+
+@checks("backward_pass_id")
+def _():
+    total, seen = leaf().sum(), []
+    total.register_hook(lambda _: seen.append(private.backward_pass_id()))
+    total.backward(retain_graph=True)
+    total.backward()
+    assert 0 <= seen[0] < seen[1]
+
+
+@checks("release_saved_tensors")
+def _():
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(saved := x + 1)
+            ctx.saved = weakref.ref(saved)
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            assert ctx.saved() is not None
+            private.release_saved_tensors(ctx)
+            assert ctx.saved() is None
+            return grad
+
+    Saving.apply(leaf()).sum().backward()
+
+
+@checks("autocast_widens_rms_norm")
+def _():
+    for device in {"cpu", "cuda" if torch.cuda.is_available() else "cpu"}:
+        with torch.autocast(device, BF16):
+            result = nn.functional.rms_norm(torch.ones(2, dtype=BF16, device=device), (2,))
+        assert (result.dtype != BF16) == (device in private.autocast_widens_rms_norm)
 
 
 @checks("saved_tensor_hooks")
@@ -310,12 +347,13 @@ def is_private(name):
 
 
 def own_attributes(sources):
-    """The attributes that these modules define in a class, or set on `self`."""
+    """These modules' classes, and the attributes that they define in one, or set on `self`."""
     for node in (node for text in sources for node in ast.walk(ast.parse(text))):
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             if ast.unparse(node.value) in ("self", "cls"):
                 yield node.attr
         elif isinstance(node, ast.ClassDef):
+            yield node.name
             for member in node.body:
                 if isinstance(member, ast.FunctionDef):
                     yield member.name

@@ -10,15 +10,19 @@ import torch
 from hopper_gemm.gemm.request import Operand, Request
 from hopper_gemm.plan.float8.blocks import WHOLE, Quantization
 
-RECIPES = ("tile", "block", "row")
-DEFAULT_RECIPE = "row"  # a token shares no scale with another, so a causal model stays causal
+RECIPES = ("tile", "block", "row", "token")
+DEFAULT_RECIPE = "token"  # a token shares no scale with another, so a causal model stays causal
 # The blocks of `a`, and of `b.T`. A weight gradient has no weight among its operands.
 _BLOCKS = {
     "tile": ((256, 256), (256, 256)),
     "block": ((1, 128), (128, 128)),
     "block, no weight": ((1, 128), (1, 128)),
     "row": ((1, WHOLE), (1, WHOLE)),
+    "token": ((1, WHOLE), (1, WHOLE)),
 }
+# A weight's gradient sums over the tokens, so there a row is a feature. To measure one takes a pass
+# over the whole matrix, which tiles do without.
+_FOR_WEIGHT_GRADIENT = {"block": "block, no weight", "token": "tile"}
 
 
 def check_recipe(name: str, recipe: object) -> None:
@@ -28,7 +32,7 @@ def check_recipe(name: str, recipe: object) -> None:
 
 def for_weight_gradient(recipe: str) -> str:
     """The recipe by which a layer with this one computes its weight's gradient."""
-    return "block, no weight" if recipe == "block" else recipe
+    return _FOR_WEIGHT_GRADIENT.get(recipe, recipe)
 
 
 def quantize_operands(

@@ -11,7 +11,7 @@ import hopper_gemm as hg
 from hopper_gemm import Config
 from hopper_gemm import epilogues as ep
 from hopper_gemm.epilogues.recipe import recipe_of
-from hopper_gemm.ops.linear.activations import ACTIVATIONS
+from hopper_gemm.ops.linear.activations import ACTIVATIONS, GATED
 from tests.helpers import (
     BF16,
     FORMULAS,
@@ -52,7 +52,7 @@ def case(name, new, m, n):
         return ep.Bias(col) >> ACTIVATIONS[name].piece(), lambda x: FORMULAS[name](x + col)
     if (base := name.removesuffix("'")) in ACTIVATIONS:
         piece = ACTIVATIONS[base].derivative
-        if base.endswith("glu"):
+        if base in GATED:
             return piece(full, other), lambda x: gated_derivative(base, x, full, other)
         return piece(full), lambda x: derivative(base, x, full)
     return {
@@ -136,7 +136,7 @@ def test_gated_weights_are_not_copied():
         assert "copies         none" in str(hg.explain(x, weights, epilogue=ep.SwiGLU()))
 
 
-@pytest.mark.parametrize("name", [name for name in ACTIVATIONS if not name.endswith("glu")])
+@pytest.mark.parametrize("name", [name for name in ACTIVATIONS if name not in GATED])
 def test_an_activation_over_all_of_its_range(device, name):
     sizes = torch.cat([torch.logspace(-6, 4, 500), torch.tensor([0, 1e9, 3e18, math.nan])])
     x = torch.cat([sizes, -sizes]).to(device, BF16)[:, None].expand(-1, 8).contiguous()
@@ -156,6 +156,7 @@ class EveryOperation(ep.Epilogue):
         y, size = self.y, x.abs() + self.shift
         smooth = size.log() + size.sqrt() - size.rsqrt() + (-x).erf() + y.tanh() / size - 2 / size
         picks = x.where((x < y) | (x >= 2), y) + y.where((x == y) & ~(x > 1), 7.0)
+        smooth += x.sin() - (9 * y).cos() + x**2 / 9 + size**0.3 + y.pow(3) + 0.9**x
         return smooth + picks + (1 - y).exp().clamp(0.5, 3) + x.sigmoid().where(x != y, -y)
 
 
@@ -244,6 +245,9 @@ def test_every_shipped_piece_is_among_the_cases():
     chains = (case(name, torch.ones, 2, 2)[0] for name in CASES)
     tested = {piece for x in chains for piece in recipe_of(ep.base.flatten(x)[0]).pieces}
     assert {piece.__name__ for piece in tested} == set(ep.__all__) - {
+        "COLUMN",
+        "ROW",
+        "Rope",  # in test_columns.py
         "Epilogue",
         "Gated",
         "Quantize",

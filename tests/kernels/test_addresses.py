@@ -8,21 +8,23 @@ from hopper_gemm import Config
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.gemm.addresses import Addresses, address_count
 from hopper_gemm.plan.gemm.plan import make_plan
-from hopper_gemm.plan.gemm.problem import Problem
+from hopper_gemm.plan.gemm.problem import Problem, Term
 from hopper_gemm.plan.layout import View
 from hopper_gemm.plan.program import FULL, Program, Value
 from hopper_gemm.runtime import compiler
 
 
 def plan_and_addresses(parts, matrices, inputs, reductions):
-    """A plan with so many of each, and addresses that all differ."""
+    """A plan with so many of each, a further term for each input, and addresses that all differ."""
     value = Value("product", parts - 1) * Value("scalar", 0) + Value("scalar", 1)
     results = [(value, FULL)] * matrices + [(value, "row_sum")] * reductions
     program, view = Program.of("test", results, 2, parts == 2), View.contiguous((256, 256))
     given = [(view, "bfloat16")] * inputs
     problem = Problem.of("bfloat16", "bfloat16", view, [view] * parts, (), given, program)
+    problem = problem._replace(terms=(Term(problem.a, problem.b),) * inputs)
     fresh = itertools.count(1 << 40, 1024)
-    groups = [tuple(itertools.islice(fresh, n)) for n in (parts, matrices, inputs, reductions)]
+    counts = parts, inputs * (1 + parts), matrices, inputs, reductions
+    groups = [tuple(itertools.islice(fresh, n)) for n in counts]
     addresses = Addresses(next(fresh), *groups, next(fresh), next(fresh), next(fresh))
     return make_plan(problem, Config(tile_n=64, cluster=None), H100), addresses
 
@@ -50,8 +52,16 @@ def test_compiled_host_code_binds_each_address_to_its_argument(tmp_path):
     seen = (ctypes.c_int64 * len(wanted))()
 
     def record(spec, arguments, numbers):
-        a, b, scales, epilogue, workspace = launch.bind(spec, arguments, numbers)
-        tensors = [a, *b, *epilogue.matrices, *epilogue.inputs, *epilogue.partials, scales]
+        a, b, further, scales, epilogue, workspace = launch.bind(spec, arguments, numbers)
+        tensors = [
+            a,
+            *b,
+            *further,
+            *epilogue.matrices,
+            *epilogue.inputs,
+            *epilogue.partials,
+            scales,
+        ]
         values = [x.address for x in tensors] + [workspace.partials, workspace.counters]
         pointer = cute.make_ptr(cutlass.Int64, cutlass.Int64(ctypes.addressof(seen)))
         target = cute.make_tensor(pointer, len(wanted))

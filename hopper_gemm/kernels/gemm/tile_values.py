@@ -18,6 +18,7 @@ from hopper_gemm.plan.gemm.spec import GemmSpec
 Element = tuple[int, int, int]
 
 _FEW_SUMS = 144  # a thread that holds no more has registers for a second subtile's inputs
+_MANY_INPUTS = 3  # past so many, it takes half as few
 
 
 class TileValues(Evaluator[Element]):
@@ -42,8 +43,9 @@ class TileValues(Evaluator[Element]):
     def of_subtile(self, index: int) -> dict[int, list[Float32]]:
         """The values of each node that is written out. With room, loads run a subtile ahead."""
         spec, places = self._spec, self._fragments[index].places
-        live_sums = spec.slabs * spec.tile_n // 2 - index * len(places)
-        last = index + 1 if live_sums <= _FEW_SUMS else index
+        live_sums = spec.sums - index * len(places)
+        has_many = sum(form.by_col for form in spec.epilogue.inputs) > _MANY_INPUTS
+        last = index + 1 if live_sums <= (_FEW_SUMS // 2 if has_many else _FEW_SUMS) else index
         for subtile in range(index, min(last + 1, spec.subtiles)):
             for which in range(len(self._inputs)):
                 self._words(which, subtile)

@@ -74,15 +74,19 @@ def layer_request(
     return Request(Operand(x), weights, options, None, () if bias is None else (bias,))
 
 
-def _check_layer(request: Request) -> None:
-    """What `linear` asks beyond the engine, in the names of its own arguments."""
-    x, weight, weights = request.a.data, request.b.data, request.b.parts()
-    check_like("weight", weight, "x", x)
+def check_layer_shapes(x: Tensor, weight: Tensor) -> None:
     if x.dim() < 2 or weight.dim() != 2 or x.shape[-1] != weight.shape[-1]:
         raise RuntimeError(
             f"x is {tuple(x.shape)} and weight is {tuple(weight.shape)}. Pass x as (..., in) and "
             "weight as (out, in)."
         )
+
+
+def _check_layer(request: Request) -> None:
+    """What `linear` asks beyond the engine, in the names of its own arguments."""
+    x, weight, weights = request.a.data, request.b.data, request.b.parts()
+    check_like("weight", weight, "x", x)
+    check_layer_shapes(x, weight)
     for bias in request.inputs:
         shape = (*x.shape[:-1], weight.shape[0] * len(weights))
         check_addend("bias", bias, x, shape, request.options.out_dtype or x.dtype)

@@ -1,10 +1,15 @@
 """`linear`, with or without an activation."""
 
+from typing import Any
+
 import torch
 
+from hopper_gemm.epilogues.add import Bias
+from hopper_gemm.epilogues.base import Chain, Epilogue, pieces_of
 from hopper_gemm.gemm.checks import check_type, check_types, split_pair
 from hopper_gemm.ops.linear.activations import ACTIVATIONS
-from hopper_gemm.ops.linear.layer import activated_linear, plain_linear, rows
+from hopper_gemm.ops.linear.layer import activated_linear, check_layer_shapes, plain_linear, rows
+from hopper_gemm.ops.matmul.matmul import matmul
 from hopper_gemm.ops.pytorch.autocast import autocast
 from hopper_gemm.ops.pytorch.dispatch import needs_grad
 from hopper_gemm.torch_private import is_any_autocast_enabled
@@ -20,19 +25,25 @@ def linear(
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
     weight_grad: Tensor | None = None,
-) -> Tensor:
+    epilogue: Epilogue | Chain | None = None,
+) -> Any:
     """`F.linear`, and then an activation, in one kernel.
 
     Args:
         x: (..., in_features).
-        weight: (out_features, in_features). For "swiglu" and "geglu" it has the gate's rows and
+        weight: (out_features, in_features). For a gated activation it has the gate's rows and
             then the up projection's, or is such a pair; the result has half as many features.
         bias: added before the activation; for a gated one, the gate's and then the up projection's.
-        activation: "relu", "relu2", "gelu", "gelu_tanh", "silu", "swiglu" or "geglu".
+        activation: "relu", "relu2", "gelu", "gelu_tanh", "silu", "swiglu", "geglu" or
+            "geglu_tanh".
         out_dtype: the result's dtype, by default that of `x`.
         weight_grad: an fp32 tensor of the weight's shape. Backward adds the weight's gradient to
             it, unrounded, and leaves `weight.grad` alone.
+        epilogue: what follows the bias and the activation. Its further outputs are returned too,
+            and its backward pass is `matmul`'s.
     """
+    if epilogue is not None:
+        return _with_epilogue(x, weight, bias, activation, out_dtype, weight_grad, epilogue)
     return linear_in("", x, weight, bias, activation, out_dtype, weight_grad)
 
 
@@ -48,8 +59,7 @@ def linear_in(
     """`linear`, by an FP8 recipe; or, where that is "", in the tensors' own dtype."""
     up = None
     if activation is not None:
-        if activation not in ACTIVATIONS:
-            raise ValueError(f"activation is {activation!r}. Use one of {', '.join(ACTIVATIONS)}.")
+        _check_activation(activation)
         weight, up = split_pair("weight", weight)
     weight = check_types(x, weight, None, out_dtype, None, ("x", "weight"))
     if bias is not None:
@@ -70,6 +80,36 @@ def linear_in(
     return activated_linear(x, weight, up, bias, weight_grad, out_dtype, activation, keeps, float8)[
         0
     ]
+
+
+def _with_epilogue(
+    x: Tensor,
+    weight: Tensor | tuple[Tensor, Tensor],
+    bias: Tensor | None,
+    activation: str | None,
+    out_dtype: torch.dtype | None,
+    weight_grad: Tensor | None,
+    epilogue: Epilogue | Chain,
+) -> Any:
+    if weight_grad is not None:
+        raise ValueError("weight_grad cannot be filled through an epilogue. Drop one of the two.")
+    weight, up = split_pair("weight", weight)
+    weight = check_types(x, weight, None, out_dtype, None, ("x", "weight"))
+    check_layer_shapes(x, weight)
+    pieces = pieces_of(epilogue)
+    if activation is not None:
+        _check_activation(activation)
+        pieces = ACTIVATIONS[activation].piece(), *pieces
+    if bias is not None:
+        check_type("bias", bias)
+        pieces = Bias(bias), *pieces
+    b = weight.T if up is None else (weight.T, up.mT)
+    return matmul(x, b, out_dtype=out_dtype, epilogue=Chain(pieces))
+
+
+def _check_activation(activation: str) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation is {activation!r}. Use one of {', '.join(ACTIVATIONS)}.")
 
 
 def _of_vectors(

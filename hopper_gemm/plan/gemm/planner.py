@@ -30,6 +30,7 @@ _TILINGS = [
 _LARGEST_TILING = Config(tile_m=256, tile_n=208)  # it loads the least, and fits powers of two
 # For decode. Its stages take under half of an SM, so the next call can start beside them.
 _NARROW_TILING = Config(tile_m=64, tile_n=16, tile_k=128, stages=5)
+_HEAVY_EPILOGUES_SUMS = 128  # the most that a thread can hold beside one
 _STREAM_K_WAVES = 6  # past that, idle SMs in the last wave save as much energy as they cost time
 _LONG_WAVES = 16  # past that, a partial last wave hardly counts
 _LONG_CALL = 60  # microseconds of multiplying. In less, clusters of 16 cost more than they save.
@@ -152,6 +153,8 @@ def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]
                 continue
             tiling = _adapted(tiling, swaps, problem.dtype, problem.promotes)
             spec = spec_for(tiling)
+            if spec.epilogue.is_heavy and spec.sums > _HEAVY_EPILOGUES_SUMS:
+                continue
             if spec.accumulator_registers <= spec.max_accumulator_registers and spec.stages > 1:
                 yield cost.Model(job, spec, card), tiling
 

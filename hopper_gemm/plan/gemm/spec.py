@@ -65,6 +65,11 @@ class EpilogueSpec(NamedTuple):
         kinds = [kind for _, kind in self.program.results[1:] if kind != SCALES]
         return self.matrix_inputs == 0 and all(map(self.keeps_rows, kinds))
 
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it would spill beside the sums of the largest tiles."""
+        return self.matrix_inputs > 0 and len(self.inputs) + len(self.program.reductions) > 2
+
     def keeps_rows(self, kind: str) -> bool:
         """Whether this output has one value for each of the kernel's rows."""
         return kind.startswith("column" if self.is_transposed else "row")
@@ -156,10 +161,15 @@ class GemmSpec:
         return self.tile_m // (self.consumers_per_tile * WGMMA_ROWS)
 
     @cached_property
+    def sums(self) -> int:
+        """How many of a tile's sums a consumer thread holds."""
+        return self.slabs * self.tile_n // 2
+
+    @cached_property
     def accumulator_registers(self) -> int:
         """The registers that a consumer thread needs for its sums."""
         product_cols = self.promoted_cols if self.promotes else 0
-        return (self.slabs * self.tile_n + product_cols) // 2
+        return self.sums + product_cols // 2
 
     @cached_property
     def promoted_cols(self) -> int:
