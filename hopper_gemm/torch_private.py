@@ -70,6 +70,12 @@ try:
     SetKeyExcluded = _C._SetExcludeDispatchKeyGuard
     DisableTorchDispatch = _C._DisableTorchDispatch
     DisableTorchFunction = _C.DisableTorchFunction
+    DispatchKeySet = _C.DispatchKeySet
+    destroy_library = torch.library.Library._destroy  # gives back the kernels that it replaced
+    _frames = _C._dynamo.eval_frame
+    _SKIP_ALL = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+    _checked(_frames, "set_code_exec_strategy")
+    SCALED_MM = _checked(torch.ops.aten, "_scaled_mm")
 
     # Modules.
     has_global_module_hooks = nn.modules.module._has_any_global_hook
@@ -102,6 +108,11 @@ except (AttributeError, ImportError) as error:
 def bare_apply(function: Any) -> Any:
     """An autograd `Function`'s `apply`, without the 4 us that it spends on `torch.func`."""
     return super(torch.autograd.Function, function).apply
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """`torch.compiler.disable` in place, without the microsecond that its wrapper costs a call."""
+    _frames.set_code_exec_strategy(function.__code__, _SKIP_ALL)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -185,6 +185,36 @@ def _():
     assert (keys & private.KEYS_AFTER_AUTOGRAD).highestPriorityTypeId() == private.DispatchKey.CPU
 
 
+@checks("DispatchKeySet", "destroy_library")
+@pytest.mark.filterwarnings("ignore:Warning only once")
+def _():
+    keys = private.DispatchKeySet(private.DispatchKey.CPU)
+    original = torch.library.get_kernel("aten::dot", "CPU")
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("dot", lambda x, y: -original.call_boxed(keys, x, y), "CPU")
+    replaced = leaf().dot(leaf())
+    private.destroy_library(library)
+    assert (replaced, leaf().dot(leaf())) == (-2, 2)
+
+
+@checks("hide_from_dynamo")
+def _():
+    def inner(x):
+        return x + torch.compiler.is_compiling()
+
+    def hidden(x):
+        return inner(x) + torch.compiler.is_compiling()
+
+    private.hide_from_dynamo(hidden)
+    untraced = torch.compiler.disable(lambda x: hidden(x), recursive=False)
+    assert torch.compile(lambda x: untraced(x), backend="eager")(torch.zeros(())) == 0
+
+
+@checks("SCALED_MM")
+def _():
+    assert getattr(torch.ops.aten, private.SCALED_MM).overloads() == ["default", "out"]
+
+
 @checks("SetKeyExcluded")
 def _():
     with torch._C._AutoDispatchBelowAutograd():  # as inside an operator
