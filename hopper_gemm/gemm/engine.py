@@ -1,5 +1,6 @@
 """`run`: computes a request on plain tensors, below autograd and the dispatcher."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -17,9 +18,16 @@ from hopper_gemm.runtime.streams import Stream
 
 Tensor = torch.Tensor
 
+# While `hopper_gemm.record` lists products, this gets each request, and the function to run it by.
+observer: Callable[[Callable[[Request], list[Tensor]], Request], list[Tensor]] | None = None
+
 
 def run(request: Request) -> list[Tensor]:
     """The result, then the epilogue's further outputs. Bad input raises before any launch."""
+    return _run(request) if observer is None else observer(_run, request)
+
+
+def _run(request: Request) -> list[Tensor]:
     a = request.a.data
     if not a.is_cuda:
         return _by_reference(request)
