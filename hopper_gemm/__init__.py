@@ -11,6 +11,8 @@ import torch as _torch
 
 from hopper_gemm import epilogues, nn
 from hopper_gemm.ops.addmm import addmm
+from hopper_gemm.ops.aten.accelerate import accelerate
+from hopper_gemm.ops.aten.record import record
 from hopper_gemm.ops.classifier.cross_entropy import cross_entropy, fused_classifier
 from hopper_gemm.ops.classifier.linear_cross_entropy import linear_cross_entropy
 from hopper_gemm.ops.explain import explain, supports
@@ -30,6 +32,7 @@ __version__ = "0.1.0"
 __all__ = [
     "MATMUL_OPS",
     "Config",
+    "accelerate",
     "addmm",
     "cross_entropy",
     "epilogues",
@@ -41,6 +44,7 @@ __all__ = [
     "nn",
     "options",
     "quantize",
+    "record",
     "scaled_mm",
     "supports",
     "transpose",

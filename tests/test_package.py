@@ -24,6 +24,7 @@ def test_the_public_names():
     assert hg.__all__ == [
         "MATMUL_OPS",
         "Config",
+        "accelerate",
         "addmm",
         "cross_entropy",
         "epilogues",
@@ -35,6 +36,7 @@ def test_the_public_names():
         "nn",
         "options",
         "quantize",
+        "record",
         "scaled_mm",
         "supports",
         "transpose",
