@@ -12,8 +12,9 @@ from typing import NoReturn
 
 import hopper_gemm
 from hopper_gemm import _interrupts
-from hopper_gemm.bench import columns, commands, report, shapes
+from hopper_gemm.bench import columns, commands, report, run, shapes
 from hopper_gemm.bench.meter import Method
+from hopper_gemm.bench.model import arguments as model_arguments
 from hopper_gemm.bench.text import print_message, printable
 from hopper_gemm.bench.workloads import DTYPES, Gemm
 from hopper_gemm.plan.config import Config
@@ -74,11 +75,24 @@ def _listed_gemms(arguments: argparse.Namespace) -> list[Gemm]:
     return [Gemm(shape, dtype) for shape, dtype in products]
 
 
+def _python_arguments(arguments: argparse.Namespace) -> list[str]:
+    """What `run` passes on to Python."""
+    if arguments.module:
+        return ["-m", *arguments.module, *arguments.program]
+    if arguments.module is not None or arguments.program in ([], ["--"]):
+        raise ValueError("name a script to run, or a module after -m.")
+    return list(arguments.program)
+
+
 def _run(arguments: argparse.Namespace) -> int:
     if arguments.command == "report":
         return report.run(arguments.files, arguments.html, arguments.figure, arguments.compare)
+    if arguments.command == "run":
+        run.become_python(_python_arguments(arguments), arguments.record)
     if "json" in arguments:
         files.check_distinct([arguments.json], arguments.csv)
+    if model_arguments.is_for_a_model(arguments):
+        return model_arguments.run(arguments)
 
     def gemms_of(texts: Sequence[str]) -> list[Gemm]:
         return [Gemm(shapes.parse_shape(text, arguments.layout), arguments.dtype) for text in texts]
@@ -116,11 +130,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=hopper_gemm.__version__)
     subparsers = parser.add_subparsers(dest="command", required=True)
     summaries = {
-        "bench": "time our kernels against cuBLAS (by default, three squares in two minutes)",
+        "bench": "time products against cuBLAS (by default, three squares), or a whole --model",
         "soak": "run one shape for long, showing throttling and checking every result's bits",
         "explain": "show how shapes would run; needs no GPU",
         "tune": "time the candidates for shapes, and keep the winners for later calls",
-        "compile": "fill the kernel cache, for some shapes or by default for any; needs no GPU",
+        "compile": "fill the kernel cache, for shapes (by default, any) or a --model; needs no GPU",
     }
     for name, summary in summaries.items():
         command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -140,6 +154,7 @@ def _parser() -> argparse.ArgumentParser:
             add("--seconds", type=_positive, help="of timing, for each contender on each shape")
     add = subparsers.choices["bench"].add_argument
     add("--json", type=Path, default="hopper-gemm-results.json", help="default: %(default)s")
+    model_arguments.add_to(subparsers.choices["bench"], subparsers.choices["compile"])
     add = subparsers.choices["soak"].add_argument
     add("--seconds", type=_positive, default=180, help="default: %(default)s")
     add("--json", type=Path, default="hopper-gemm-soak.json", help="default: %(default)s")
@@ -158,6 +173,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--html", type=Path, metavar="PATH", default=page, help="default: %(default)s")
     add("--figure", type=Path, metavar="PATH.svg", help="draw the sustained square bf16 products")
     add("--compare", action="store_true", help="set two files, old and then new, side by side")
+    summary = "run a Python program with PyTorch's large products on our kernels, and count them"
+    add = subparsers.add_parser(
+        "run",
+        help=summary,
+        description=summary,
+        usage="%(prog)s [--record FILE] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+        allow_abbrev=False,
+    ).add_argument
+    add("--record", type=Path, metavar="FILE", help="list its products there, for bench and tune")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
+    add("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script, and its arguments")
     return parser
 
 

@@ -1,6 +1,7 @@
 """What the subcommands of `hopper-gemm` do. Each returns the exit status."""
 
 import itertools
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from hopper_gemm.plan.gemm import explanation, planner
 from hopper_gemm.plan.gemm.plan import Plan, UnsupportedError, make_plan
 from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.runtime import cache, files, precompile, tuning
+from hopper_gemm.runtime.compiler import Kernel
 
 Configs = dict[str, Config | None]
 
@@ -68,7 +70,12 @@ def compile_ahead(
     if every_tiling:
         for problem in (problem_of(gemm, out_dtype) for gemm in gemms):
             plans += [make_plan(problem, config, card) for config in planner.tilings(problem, card)]
-    kernels = {kernel for plan in plans for kernel in plan.kernels()}
+    return fill_cache(kernel for plan in plans for kernel in plan.kernels())
+
+
+def fill_cache(wanted: Iterable[Kernel]) -> int:
+    """Compiles what the cache lacks, and says so."""
+    kernels = list(dict.fromkeys(wanted))
     compiled = precompile.fill_cache(kernels)
     if not all(cache.is_whole(cache.entry_path(kernel)) for kernel in kernels):
         raise ValueError(f"cannot write to {cache.folder()}. Set HOPPER_GEMM_CACHE_DIR.")

@@ -15,6 +15,7 @@ from hopper_gemm.runtime import files
 FORMAT = "hopper-gemm results"
 VERSION = 1
 _MAX_FILE_BYTES = 1 << 28  # far above any run's, so that a checkpoint named by mistake is not read
+_MODEL_KEYS = ("model", "peak_bytes", "loss_error", "gradient_error")
 _MEASURE_AGAIN = "Copy it again, or measure again."
 
 
@@ -38,6 +39,48 @@ class Measurement:
     round_watts: list[float | None] = field(default_factory=list)
     round_clock_mhz: list[float | None] = field(default_factory=list)
     round_throttles: list[list[str]] = field(default_factory=list)
+    # Of a model's step.
+    peak_bytes: int | None = None  # as if it ran alone, with its weights
+    loss_error: float | None = None  # relative to the fp32 model's
+    gradient_error: float | None = None  # the same, in the norm of all gradients
+
+
+@dataclass(frozen=True)
+class ModelStep:
+    """Forward and backward of a causal language model, or of a slice of one."""
+
+    name: str
+    layers: int
+    whole_layers: int
+    vocabulary: int
+    batch: int
+    length: int
+    checkpointing: bool = False
+    lora_rank: int = 0
+    float8: str = ""  # the recipe of our contenders
+
+    @property
+    def tokens(self) -> int:
+        return self.batch * self.length
+
+    def tokens_per_second(self, result: Measurement) -> float | None:
+        return self.tokens / result.seconds if result.seconds else None
+
+    def tokens_per_joule(self, result: Measurement) -> float | None:
+        speed = self.tokens_per_second(result)
+        return speed / result.watts if speed and result.watts else None
+
+    def __str__(self) -> str:
+        parts = [
+            self.name,
+            f"{self.layers} of {self.whole_layers} layers",
+            f"vocabulary {self.vocabulary}",
+            f"{self.batch} x {self.length} tokens",
+            "checkpointed" if self.checkpointing else "",
+            f"LoRA of rank {self.lora_rank}" if self.lora_rank else "",
+            f"ours in FP8 ({self.float8})" if self.float8 else "",
+        ]
+        return ", ".join(filter(None, parts))
 
 
 @dataclass(frozen=True)
@@ -49,6 +92,12 @@ class Case:
     configs: dict[str, str] = field(default_factory=dict)  # of our contenders
     skipped: str | None = None
     op: str = "matmul"
+    model: ModelStep | None = None  # then the shape is that of its head's product
+
+    @property
+    def subject(self) -> str:
+        """What was run, in words."""
+        return str(self.model or self.shape)
 
 
 @dataclass(frozen=True)
@@ -57,7 +106,8 @@ class Results:
     cases: list[Case] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
-        document = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        fields = dataclasses.asdict(self, dict_factory=_without_unused_keys)
+        document = {"format": FORMAT, "version": VERSION, **fields}
         files.write(path, f"{json.dumps(document, indent=1)}\n".encode())
 
     @contextlib.contextmanager
@@ -89,6 +139,11 @@ class Results:
         except ValueError as error:
             raise ValueError(f"{path} is damaged: {error}. {_MEASURE_AGAIN}") from None
         return results
+
+
+def _without_unused_keys(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    """So that a release that knows no models can read a file that has none."""
+    return {key: value for key, value in items if value is not None or key not in _MODEL_KEYS}
 
 
 def _read_document(path: Path) -> dict[str, Any]:

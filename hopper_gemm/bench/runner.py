@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import Progress
 from rich.text import Text
 
@@ -15,6 +16,7 @@ from hopper_gemm.bench import machine
 from hopper_gemm.bench.meter import Contender, Meter, Method
 from hopper_gemm.bench.results import Case, Results
 from hopper_gemm.bench.telemetry import Telemetry
+from hopper_gemm.bench.text import printable
 from hopper_gemm.bench.workloads import Gemm, Workload
 from hopper_gemm.gemm import planning
 from hopper_gemm.gemm.request import Operand, Options, Request
@@ -72,7 +74,7 @@ class Runner:
         needed, free = gemm.bytes + gemm.check_bytes, torch.cuda.mem_get_info()[0]
         if needed > free:
             reason = f"it needs {needed / 2**30:,.0f} GiB, and the card has {free / 2**30:.0f} free"
-            return self._keep(Case(gemm.shape, gemm.dtype, method.mode, [], skipped=reason))
+            return self.keep(Case(gemm.shape, gemm.dtype, method.mode, [], skipped=reason))
         contenders = {BASELINE: cublas, **{name: ours(c) for name, c in configs.items()}}
         used = {}
         for name, config in configs.items():
@@ -86,7 +88,7 @@ class Runner:
         self, case: Case, workload: Workload, contenders: Mapping[str, Contender], method: Method
     ) -> Case:
         """Fills `case` in with measurements of any workload."""
-        task = self._progress.add_task(f"{case.op} {case.shape} {case.dtype}", total=1)
+        task = self._progress.add_task(escape(_title(case)), total=1)
         try:
             case.measurements.extend(
                 self._meter.measure(
@@ -97,13 +99,22 @@ class Runner:
             case = dataclasses.replace(case, skipped="the card ran out of memory")
         finally:
             self._progress.remove_task(task)
-        return self._keep(case)
+        return self.keep(case)
 
-    def _keep(self, case: Case) -> Case:
+    def say(self, text: str) -> None:
+        """A line of progress, on stderr."""
+        self._progress.console.print(Text(printable(text)))
+
+    def keep(self, case: Case) -> Case:
+        """Adds a case to the results."""
         self.results.cases.append(case)
         outcome = f"skipped: {case.skipped}" if case.skipped else "measured"
-        self._progress.console.print(Text(f"{case.op} {case.shape} {case.dtype}: {outcome}"))
+        self.say(f"{_title(case)}: {outcome}")
         return case
+
+
+def _title(case: Case) -> str:
+    return printable(f"{case.op} {case.subject} {case.dtype}")
 
 
 @contextlib.contextmanager

@@ -9,10 +9,18 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hopper_gemm.bench.results import Measurement, Results
+from hopper_gemm.bench.results import Case, Measurement, ModelStep, Results
 from hopper_gemm.bench.text import print_line, printable
 
 _FIGURES = ("us", "TFLOP/s", "ratio", "W", "TFLOP/J", "MHz", "capped")
+MODEL_FIGURES = (
+    *("ms", "ratio", "tokens/s", "tokens/J", "peak GiB", "W"),
+    *("loss error", "gradient error"),
+)
+MODEL_LEGEND = (
+    "ms: forward and backward. ratio: speed over the first contender's, ± its deviation. "
+    "Errors are against fp32."
+)
 
 
 def print_table(
@@ -36,10 +44,18 @@ def print_results(results: Results) -> None:
     limit = machine["power_limit_watts"]
     watts = f"{limit:.0f} W" if limit else "unknown"
     print_line(f"{machine['card']}, power limit {watts}, driver {machine['driver'] or 'unknown'}")
+    if products := [case for case in results.cases if case.model is None]:
+        _print_products(products)
+    for case in results.cases:
+        if case.model is not None:
+            _print_model(case, case.model)
+
+
+def _print_products(cases: list[Case]) -> None:
     print()
     rows, notes = [], []
     ratios = defaultdict(list)
-    for case in results.cases:
+    for case in cases:
         op = "" if case.op == "matmul" else case.op
         title = " ".join(filter(None, [op, str(case.shape), case.dtype, case.mode]))
         if case.shape.name not in title:
@@ -63,13 +79,48 @@ def print_results(results: Results) -> None:
         print_line(note)
 
 
+def _print_model(case: Case, step: ModelStep) -> None:
+    print()
+    print_line(f"{step}, {case.dtype}, {case.mode}")
+    if case.skipped:
+        print_line(f"skipped, since {case.skipped}")
+        return
+    print()
+    rows = ([result.contender, *model_figures(step, result)] for result in case.measurements)
+    print_table(("contender",), MODEL_FIGURES, rows)
+    print(f"\n{MODEL_LEGEND}")
+    for result in case.measurements:
+        if result.error:
+            print_line(f"{result.contender} failed: {result.error}")
+
+
+def model_figures(step: ModelStep, result: Measurement) -> list[str]:
+    """The cells under MODEL_FIGURES."""
+    if result.seconds is None:
+        return ["failed"]
+    return [
+        f"{result.seconds * 1e3:.1f}",
+        _ratio(result),
+        number(step.tokens_per_second(result), ",.0f"),
+        number(step.tokens_per_joule(result), ".1f"),
+        number(result.peak_bytes and result.peak_bytes / 2**30, ".2f"),
+        number(result.watts, ".0f"),
+        number(result.loss_error, ".1e"),
+        number(result.gradient_error, ".1e"),
+    ]
+
+
+def _ratio(result: Measurement) -> str:
+    return f"{number(result.ratio, '.3f')} ±{number(result.ratio_spread, '.3f')}"
+
+
 def _figures(result: Measurement) -> list[str]:
     if result.seconds is None:
         return ["failed"]
     return [
         f"{result.seconds * 1e6:.1f}",
         number(result.tflops, ".1f"),
-        f"{number(result.ratio, '.3f')} ±{number(result.ratio_spread, '.3f')}",
+        _ratio(result),
         number(result.watts, ".0f"),
         number(result.tflop_per_joule, ".3f"),
         number(result.clock_mhz, ".0f"),

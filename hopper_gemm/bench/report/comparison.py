@@ -75,7 +75,7 @@ def _entries(results: Results) -> dict[Hashable, _Entry]:
     for case in results.cases:
         shape = dataclasses.replace(case.shape, name="", suite="")
         for result in case.measurements:
-            key = (case.op, shape, case.dtype, case.mode, result.contender)
+            key = (case.op, case.model, shape, case.dtype, case.mode, result.contender)
             entries[key, seen[key]] = _Entry(case, result)
             seen[key] += 1
     return entries

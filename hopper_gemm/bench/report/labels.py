@@ -11,7 +11,7 @@ def shortened(text: str, width: int) -> str:
 
 def shape_title(case: Case) -> str:
     name = case.shape.name
-    return f"{case.shape} ({name})" if name not in str(case.shape) else str(case.shape)
+    return f"{case.subject} ({name})" if name not in case.subject else case.subject
 
 
 def case_title(case: Case) -> str:

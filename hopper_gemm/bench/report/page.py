@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from hopper_gemm.bench import table
 from hopper_gemm.bench.report import comparison, labels, plots, rounds, suites
 from hopper_gemm.bench.results import Results
 from hopper_gemm.bench.table import number
@@ -31,7 +32,12 @@ def render(files: Sequence[tuple[Path, Results]], changes: comparison.Comparison
     )
     environment.filters.update(number=number, ratio_bar=_ratio_bar, timeline=rounds.timeline)
     environment.globals.update(
-        comparison=comparison, labels=labels, plots=plots, suites=suites, bar_reach=_BAR_REACH
+        comparison=comparison,
+        labels=labels,
+        plots=plots,
+        suites=suites,
+        table=table,
+        bar_reach=_BAR_REACH,
     )
     # A page is passed around, so it shows folders only where it must tell files apart.
     has_namesakes = len({path.name for path, _ in files}) < len(files)

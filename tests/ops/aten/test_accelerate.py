@@ -196,17 +196,18 @@ def scaled(scales=((), ()), dtypes=(E4M3, E4M3), layout="t", bias=None, out=Fals
     return call
 
 
-@pytest.mark.parametrize(
-    "call",
-    [scaled(), scaled(out=True, use_fast_accum=True), scaled([(128, 1), (1, 256)], bias=BF16)],
-    ids=["tensor", "out", "rows and bias"],
-)
+@pytest.mark.parametrize("call", [scaled(), scaled(out=True, use_fast_accum=True)])
 def test_scaled_mm(new, call):
-    want, traits = outcome(call, new)
+    assert compare(call, new).taken == 1
+
+
+def test_scaled_mm_with_rows_and_a_bias(new):
+    a, b, bias = new(128, 512).to(E4M3), new(512, 256, layout="t").to(E4M3), new(256)
+    of_a, of_b = (2 ** new(*shape, dtype=FP32).sign() for shape in ((128, 1), (1, 256)))
     with hg.accelerate() as counts:
-        got, our_traits = outcome(call, new)
-    torch.testing.assert_close(got, want, rtol=2**-7, atol=2)  # PyTorch may round before the bias
-    assert (counts.taken, our_traits[:2]) == (1, traits[:2])
+        got = torch._scaled_mm(a, b, of_a, of_b, bias, out_dtype=BF16)
+    assert_same(got, (exact(a, b, FP32) * of_a * of_b + bias).to(BF16))
+    assert counts.taken == 1
 
 
 def test_scaled_mm_with_blocks(new):

@@ -1,0 +1,1 @@
+"""A folder for `PYTHONPATH`, whose `sitecustomize` Python imports as it starts."""
