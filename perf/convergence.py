@@ -5,19 +5,25 @@ from pydoc_data.topics import topics
 import torch
 
 import hopper_gemm as hg
+from hopper_gemm.bench.model import contenders
 
 _STEPS, _BATCH, _LENGTH = 300, 32, 256
 _AVERAGED_STEPS = 30
 
 
-def final_loss(recipe: str | None) -> float:
-    """By an FP8 recipe, or else stock PyTorch in bf16. The weights and batches are the same."""
+def final_loss(recipe: str | None, is_fused: bool = False) -> float:
+    """By an FP8 recipe, or else in bf16. The weights and batches are always the same.
+
+    With `is_fused` the model is converted with its loss. With neither, it is stock PyTorch's.
+    """
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=4, **sizes)).cuda()
-    if recipe:
+    if is_fused:
+        contenders.convert(model, recipe or "")
+    elif recipe:
         hg.nn.convert(model, float8=recipe)
     text = torch.tensor(list("".join(topics.values()).encode()), device="cuda")
     starts = torch.randint(len(text) - _LENGTH, (_STEPS, _BATCH, 1)).cuda()
