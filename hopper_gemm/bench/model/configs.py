@@ -65,7 +65,7 @@ def sliced(config: Any, layers: int) -> Any:
         config.vocab_size = min(config.vocab_size, steps * _VOCABULARY_STEP)
         config.num_hidden_layers = layers
     for key, value in list(vars(config).items()):
-        if key.endswith("_token_id") and layers < whole:  # it may lie past the vocabulary's end
+        if key.endswith("token_id") and layers < whole:  # it may lie past the vocabulary's end
             setattr(config, key, None)
         elif "layer" in key and isinstance(value, list) and len(value) == whole:
             setattr(config, key, value[:layers])

@@ -78,6 +78,7 @@ def measure(
             failures[name] = str(error) or repr(error)
     batch = _Batch(tokens, reference.loss)
     del reference
+    torch.cuda.empty_cache()  # the meter has a stream of its own, and so its own blocks
 
     def runner_of(name: str) -> Unusual:
         def fail(tokens: Tensor) -> None:
