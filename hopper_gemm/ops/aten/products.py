@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
-from hopper_gemm.gemm.request import Request
+from hopper_gemm.gemm.request import Request, Sections
 from hopper_gemm.gemm.settings import Settings
 
 _NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -40,10 +40,14 @@ class Product(NamedTuple):
 
     @staticmethod
     def of_request(request: Request) -> "Product":
-        """The bare product in a request: weights that share a launch stand side by side."""
+        """The bare product in a request: weights that share a launch add to N, and terms to K."""
         request = request.upright()
-        parts = [Product.of(request.a.data, part.data) for part in request.b.parts()]
-        product = parts[0]._replace(n=sum(part.n for part in parts))
+        stack, terms = request.sections or Sections()
+        product = Product.of(request.a.data, request.b.data)
+        product = product._replace(
+            n=product.n * len(request.b.parts()) + sum(weight.shape[1] for weight in stack),
+            k=product.k + sum(left.shape[1] for left, _ in terms),
+        )
         # A recipe's quantised operands are K-major, whatever they were made from.
         return product._replace(layout="nt", dtype="fp8") if request.options.float8 else product
 

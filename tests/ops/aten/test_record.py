@@ -8,6 +8,7 @@ import hopper_gemm as hg
 from hopper_gemm.bench.cli import main
 from hopper_gemm.bench.shapes import Shape, read_listing
 from hopper_gemm.gemm import engine
+from hopper_gemm.gemm.request import Operand, Request, Sections
 from tests.helpers import assert_same, integers, operands, with_gradients
 
 cardless = pytest.mark.cardless
@@ -53,6 +54,14 @@ def test_each_kind_of_product(allow_tf32):
         "32x16x64 nt fp8",
         "1x48x64 nt bf16",
     ]
+
+
+@cardless
+def test_a_launch_over_several_matrices_is_one_product():
+    (a, b), term = operands(8, 16, 32, device="cpu"), operands(8, 48, 4, device="cpu")
+    with hg.record() as recording:
+        engine.run(Request(Operand(a), Operand(b), sections=Sections([b, b], [term])))
+    assert listed(recording) == {"8x48x36 nt bf16": 1}
 
 
 @cardless
