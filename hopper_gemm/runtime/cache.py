@@ -8,7 +8,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import platform
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -28,7 +27,7 @@ def folder() -> Path:
 
 
 def entry_path(kernel: Kernel) -> Path:
-    key = "\n".join([repr(kernel), compiler.toolchain(), _host_cpu(), _sources()])
+    key = "\n".join([repr(kernel), compiler.toolchain(), _sources()])
     return folder() / f"{kernel.name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.o"
 
 
@@ -87,13 +86,3 @@ def _sources() -> str:
         digest.update(bytes(path.relative_to(_PACKAGE)))
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()
-
-
-@functools.cache
-def _host_cpu() -> str:
-    """The host code in an object may use every feature of the CPU that compiled it."""
-    lines = []
-    with contextlib.suppress(OSError):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return f"{platform.machine()} {features}"

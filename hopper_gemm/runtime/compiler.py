@@ -1,8 +1,12 @@
 """The one place that imports the CuTe DSL, to compile a kernel or to load one."""
 
+import contextlib
+import ctypes
 import functools
 import importlib
+import importlib.metadata
 import os
+import platform
 import sys
 import threading
 from collections.abc import Callable
@@ -25,6 +29,12 @@ from hopper_gemm.plan.repack import RepackSpec
 
 _SYMBOL = "launch"
 _lock = threading.RLock()  # the DSL keeps global state while it traces
+
+_LIBRARIES = ("nvidia-cutlass-dsl", "nvidia-cutlass-dsl-libs-cu13", "apache-tvm-ffi")
+# These differ from machine to machine, and change no object: `_options` names the GPU.
+_LOCAL_SETTINGS = ("CUTE_DSL_ARCH", "CUTE_DSL_CACHE_DIR", "CUTE_DSL_DUMP_DIR", "CUTE_DSL_LIBS")
+# LLVM's names for the CPU and the features that every machine of an architecture has.
+_BASELINE_CPUS = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")}
 
 # The module of each kernel's host side, which has a `launch` and its `signature`.
 _MODULES: dict[type, str] = {
@@ -65,11 +75,13 @@ def dsl() -> Any:
 
 
 def toolchain() -> str:
-    """What decides the compiler's output, apart from the source."""
-    cutlass = dsl()
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
-    ffi = sys.modules["tvm_ffi"].__version__
-    return f"{cutlass.__version__} {cutlass.CUDA_VERSION} {ffi} {_options()} {settings}"
+    """What decides the compiler's output, apart from the source. It does not import the DSL."""
+    settings = sorted(
+        (name, value)
+        for name, value in os.environ.copy().items()
+        if name.startswith("CUTE_DSL_") and name not in _LOCAL_SETTINGS
+    )
+    return f"{platform.machine()} {_versions()} {_has_old_driver()} {settings}"
 
 
 def build(kernel: Kernel, keep_cubin_in: Path | None = None) -> Any:
@@ -88,7 +100,18 @@ def build(kernel: Kernel, keep_cubin_in: Path | None = None) -> Any:
 
 
 def export(compiled: Any, path: Path) -> None:
+    """Writes an object file, whose host code runs on any CPU of this architecture."""
+    # LLVM compiles a function for this very CPU unless the function names another. DSL 4.8 has no
+    # option for that: it refuses `--host-target` together with TVM FFI.
+    cpu, features = _BASELINE_CPUS[platform.machine()]
+    ir, module = importlib.import_module("cutlass._mlir.ir"), compiled.ir_module
     with _lock:
+        with module.context:
+            target_features = ir.Attribute.parse(f'#llvm.target_features<["{features}"]>')
+            for view in module.body.operations:
+                if view.operation.name == "llvm.func":
+                    view.attributes["target_cpu"] = ir.StringAttr.get(cpu)
+                    view.attributes["target_features"] = target_features
         compiled.export_to_c(str(path), _SYMBOL)
 
 
@@ -109,6 +132,24 @@ def _options() -> str:
     # DSL 4.9 warns of each signed // and % until it is told which way they round. Take 4.8's way.
     rounding = " --divmod-semantics=legacy" if _release(dsl()) >= (4, 9) else ""
     return "--enable-tvm-ffi --gpu-arch sm_90a" + rounding
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # `dsl` names the cure
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+@functools.cache
+def _has_old_driver() -> bool:
+    """Whether the DSL will fall back on its CUDA 12 compiler. With no driver it does not."""
+    version = ctypes.c_int(0)
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return 0 < version.value < 13000
 
 
 def _release(library: Any) -> tuple[int, ...]:

@@ -1,5 +1,8 @@
 import errno
+import platform
+import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -126,9 +129,44 @@ def test_another_dsl_version_is_compiled_again(builds, monkeypatch):
     cache.launcher(KERNEL)
     cache.launcher(KERNEL)
     assert len(builds) == 1
-    monkeypatch.setattr(compiler.dsl(), "__version__", compiler.dsl().__version__ + ".post1")
+    monkeypatch.setitem(compiler._versions(), "nvidia-cutlass-dsl", "4.8.1.post1")
     cache.launcher(KERNEL)
     assert len(builds) == 2
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 instructions")
+@pytest.mark.skipif(not shutil.which("objdump"), reason="needs objdump")
+def test_an_entry_runs_on_any_cpu(builds):
+    kernel = planning.plan_for(problem_for(*meta(64, 64, 64)), hg.Config(tile_n=64), H100).spec
+    cache.launcher(kernel)
+    command = ["objdump", "-d", "--no-show-raw-insn", cache.entry_path(kernel)]
+    used = set(re.findall(r":\t(\w+)", subprocess.check_output(command, text=True)))
+    after_sse2 = "v.*|k.*|.*(shlx|shrx|sarx|rorx|mulx|andn|bzhi|cnt|movbe|blend|insr[bdq]|cmpgtq).?"
+    assert "movaps" in used and not [x for x in used if re.fullmatch(after_sse2, x)]
+
+
+@pytest.mark.cardless
+def test_every_process_has_the_same_keys():
+    code = """
+        import sys
+        from hopper_gemm.runtime import cache
+        from tests.kernels.shipped import shipped_kernels
+        print([cache.entry_path(kernel).name for kernel in shipped_kernels()])
+        assert "cutlass" not in sys.modules
+    """
+    elsewhere = {"CUTE_DSL_CACHE_DIR": "elsewhere", "CUTE_DSL_ARCH": "sm_90a"}
+    keys = run_python(code, PYTHONHASHSEED=1, **elsewhere)
+    assert keys == str([cache.entry_path(kernel).name for kernel in shipped_kernels()])
+
+
+def test_a_filled_folder_works_when_it_is_moved_and_read_only(builds, tmp_path, monkeypatch):
+    cache.launcher(KERNEL)
+    image = cache.folder().rename(tmp_path / "image")
+    monkeypatch.setenv("HOPPER_GEMM_CACHE_DIR", str(image))
+    image.chmod(0o555)
+    before = image.stat().st_mtime_ns, sorted(image.rglob("*"))  # root may write all the same
+    assert callable(cache.launcher(KERNEL)) and len(builds) == 1
+    assert (image.stat().st_mtime_ns, sorted(image.rglob("*"))) == before
 
 
 @pytest.mark.parametrize(
