@@ -15,7 +15,7 @@ import torch
 from hopper_gemm import torch_private
 from hopper_gemm.plan.hardware import TMA_ALIGNMENT
 from hopper_gemm.plan.integers import round_up
-from hopper_gemm.runtime import cache, compiler, streams
+from hopper_gemm.runtime import cache, compiler, rehearsal, streams
 from hopper_gemm.runtime.streams import Stream
 
 Tensor = torch.Tensor
@@ -61,10 +61,13 @@ class CallBuilder:
         self._results: list[_Allocation] = []
         self._scratch_bytes = {"scratch": 0, "zeros": 0}
         self._launches: list[_Launch] = []
+        self._rehearsed: list[compiler.Kernel] | None = None  # in the place of `_launches`
         self._places: dict[torch.UntypedStorage, _Place] = {}
 
     def given(self, tensor: Tensor) -> Tensor:
         """A stand-in for the caller's next tensor. Each call brings their addresses, in order."""
+        if self._rehearsed is None and rehearsal.covers(tensor):
+            self._rehearsed = []
         first = address_of(tensor) % TMA_ALIGNMENT // tensor.element_size()  # keeps its alignment
         place = _Place(("given", self._given), -first * tensor.element_size())
         self._given += 1
@@ -100,10 +103,15 @@ class CallBuilder:
         places = [_NULL if x is None else self._place_of(x) for x in tensors]
         if takes_scalars:
             places += [_Place(("scalar", index)) for index in range(self._scalars)]
+        if self._rehearsed is not None:
+            self._rehearsed.append(kernel)
+            return
         function = functools.partial(cache.launcher(kernel), *map(compiler.freeze, fixed))
         self._launches.append(_Launch(function, [*places, _STREAM]))
 
     def build(self) -> "Call":
+        if self._rehearsed is not None:
+            return _RehearsedCall(self._results, self._rehearsed)
         used = dict.fromkeys(place for launch in self._launches for place in launch.places)
         has_counters = _Place("counters") in used
         # In the order in which `Call` lists their values.
@@ -179,8 +187,25 @@ class Call:
         return results
 
 
+class _RehearsedCall(Call):
+    """A call that only lists its kernels, and returns meta tensors."""
+
+    def __init__(self, results: list[_Allocation], kernels: list[compiler.Kernel]) -> None:
+        self._results, self._kernels = results, kernels
+
+    def run(self, stream: Stream, addresses: list[int], request: HasScalars) -> list[Tensor]:
+        rehearsal.current().kernels.extend(self._kernels)
+        return [
+            torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            for shape, strides, dtype in self._results
+        ]
+
+
 def launch_on(device: int, kernel: compiler.Kernel, *arguments: Any) -> None:
     """Launches a kernel that needs no plan and allocates nothing."""
+    if device < 0:  # that of a meta tensor
+        rehearsal.current().kernels.append(kernel)
+        return
 
     def launch(stream: Stream, arguments: tuple[Any, ...]) -> None:
         function = cache.launcher(kernel)

@@ -6,13 +6,13 @@ docs/design.md, "Calls that overlap", says who owns that state and what orders i
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
 from hopper_gemm import torch_private
 from hopper_gemm.plan.card import Card
-from hopper_gemm.runtime import contexts, driver
+from hopper_gemm.runtime import contexts, driver, rehearsal
 from hopper_gemm.runtime.contexts import Context
 from hopper_gemm.runtime.graphs import GraphLifetime
 
@@ -111,6 +111,8 @@ def run_on(device: int, action: Callable[[Stream, Argument], Result], argument: 
 
     A GPU that cannot run our kernels gets an error that says what is needed.
     """
+    if device < 0:  # that of a meta tensor
+        return action(cast(Stream, rehearsal.current()), argument)
     previous = torch_private.exchange_device(device)
     try:
         handle = torch_private.current_raw_stream(device)
