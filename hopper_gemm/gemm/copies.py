@@ -15,7 +15,7 @@ from hopper_gemm.plan.float8.blocks import Quantization, scales_shape
 from hopper_gemm.plan.float8.quantize import plan_quantize
 from hopper_gemm.plan.layout import Matrix, broadcast_layout, coalesce, dense
 from hopper_gemm.plan.repack import Copy, plan_copy
-from hopper_gemm.runtime import streams
+from hopper_gemm.runtime import rehearsal, streams
 from hopper_gemm.runtime.call import Call, CallBuilder
 from hopper_gemm.runtime.streams import Stream
 
@@ -33,14 +33,14 @@ class _Copying(NamedTuple):
 
 def quantize(x: Tensor, form: Quantization, transposed: bool = False) -> list[Tensor]:
     """A matrix's FP8 data and scales; and then, on request, those of its transpose."""
-    if x.is_cuda and x.numel():
+    if (x.is_cuda or rehearsal.covers(x)) and x.numel():
         return streams.run_on(x.get_device(), _run, _Copying(x, form, transposed))
     return [*reference(x, form), *(reference(x.T, form) if transposed else ())]
 
 
 def transpose(x: Tensor) -> Tensor:
     """A contiguous copy of `x.mT`."""
-    if x.is_cuda and x.numel():
+    if (x.is_cuda or rehearsal.covers(x)) and x.numel():
         return streams.run_on(x.get_device(), _run, _Copying(x, None, transposed=True))[0]
     return new_transposed(x).copy_(x.mT)
 

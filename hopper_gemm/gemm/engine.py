@@ -12,7 +12,7 @@ from hopper_gemm.gemm.reference import reference
 from hopper_gemm.gemm.request import Request
 from hopper_gemm.gemm.results import check
 from hopper_gemm.plan.program import ADD, STORE
-from hopper_gemm.runtime import streams
+from hopper_gemm.runtime import rehearsal, streams
 from hopper_gemm.runtime.streams import Stream
 
 Tensor = torch.Tensor
@@ -21,7 +21,7 @@ Tensor = torch.Tensor
 def run(request: Request) -> list[Tensor]:
     """The result, then the epilogue's further outputs. Bad input raises before any launch."""
     a = request.a.data
-    if not a.is_cuda:
+    if not (a.is_cuda or rehearsal.covers(a)):
         return _by_reference(request)
     return streams.run_on(a.get_device(), _run_on_gpu, request)
 

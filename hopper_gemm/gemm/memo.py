@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from hopper_gemm.gemm.settings import Settings, snapshot
 from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.hardware import TMA_ALIGNMENT
+from hopper_gemm.runtime import rehearsal
 from hopper_gemm.runtime.streams import Stream
 
 Subject = TypeVar("Subject")
@@ -47,6 +48,8 @@ def recall(
     else:
         if prepared is None:
             prepared = prepare(subject, stream.context.card, Settings(*settings))
+            if rehearsal.covers(tensors[0]):
+                return prepared, rehearsal.made_up_addresses(tensors)
             if len(_prepared) >= _MAX_REMEMBERED:
                 forget()
             _prepared[key] = prepared

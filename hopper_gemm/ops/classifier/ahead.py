@@ -14,6 +14,7 @@ from hopper_gemm.ops.classifier.objective import Classes, Objective, Settings, S
 from hopper_gemm.ops.classifier.tokens import scratch_matrix
 from hopper_gemm.ops.pytorch.dispatch import is_plain, operator, refuse_second_derivatives, wanted
 from hopper_gemm.plan.classifier.softmax import RescaleSpec
+from hopper_gemm.runtime import rehearsal
 from hopper_gemm.runtime.call import addresses, launch_on
 from hopper_gemm.torch_private import backward_keeps_graph
 
@@ -88,7 +89,7 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None
 
 def _scaled(grad: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
     """In fp32, and with no more memory than it must take."""
-    if not (grad.is_cuda and is_plain(grad, upstream)):
+    if not ((grad.is_cuda or rehearsal.covers(grad)) and is_plain(grad, upstream)):
         return (grad.float() * upstream).to(dtype)
     is_spare = grad.dtype == dtype and not backward_keeps_graph()
     result = grad if is_spare else torch.empty_like(grad, dtype=dtype)

@@ -20,6 +20,7 @@ from hopper_gemm.ops.pytorch.dispatch import (
     is_plain,
     operator,
     refuse_second_derivatives,
+    rehearsable,
 )
 from hopper_gemm.torch_private import legacy_reduction
 
@@ -160,6 +161,7 @@ def _classify(
 _classify_operator = torch.library.custom_op(
     "hopper_gemm::fused_classifier", _classify, mutates_args=("logits", "probs")
 )
+rehearsable(_classify_operator, _classify)
 
 
 @_classify_operator.register_fake

@@ -15,6 +15,7 @@ from hopper_gemm.plan.classifier.softmax import (
     RowPartition,
     SoftmaxSpec,
 )
+from hopper_gemm.runtime import rehearsal
 from hopper_gemm.runtime.call import addresses, launch_on
 from hopper_gemm.torch_private import copy_each
 
@@ -22,7 +23,7 @@ Tensor = torch.Tensor
 
 
 def summarize(logits: Tensor, target: Tensor, weights: Tensor | None, has_total: bool) -> Tensor:
-    if not logits.is_cuda:
+    if not (logits.is_cuda or rehearsal.covers(logits)):
         return _summary(logits, target, weights, has_total)
     summary = logits.new_empty((len(logits), 4), dtype=torch.float32)
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
@@ -41,7 +42,7 @@ def differentiate(
 ) -> Tensor:
     """The logits' gradient, from their summary's. It is contiguous, unless it took their place."""
     grad = logits if in_place and has_own_rows(logits) else logits.new_empty(logits.shape)
-    if not logits.is_cuda:
+    if not (logits.is_cuda or rehearsal.covers(logits)):
         return grad.copy_(_gradient(logits, target, weights, has_total, summary, of_summary))
     if not _are_alike(logits, grad):
         logits = grad.copy_(logits)
@@ -59,7 +60,7 @@ def classify(
 ) -> Tensor:
     """Returns the losses, and writes their gradient over `logits`."""
     outputs = [logits] if probabilities is None else [logits, probabilities]
-    if not logits.is_cuda:
+    if not (logits.is_cuda or rehearsal.covers(logits)):
         losses, *results = _classified(logits[:, :vocab], target, upstream, ignore_index)
         for output, result in zip(outputs, results, strict=False):
             output.copy_(functional.pad(result, (0, logits.shape[1] - vocab)))

@@ -7,6 +7,7 @@ import torch
 from hopper_gemm.gemm.checks import DTYPE_NAMES
 from hopper_gemm.plan.classifier import softmax
 from hopper_gemm.plan.classifier.route import pitch_of
+from hopper_gemm.runtime import rehearsal
 from hopper_gemm.runtime.call import addresses, launch_on
 
 Tensor = torch.Tensor
@@ -28,7 +29,7 @@ def scratch_matrix(like: Tensor, rows: int, cols: int) -> Tensor:
 def find_targets(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, cap: float, scale: float
 ) -> Targets:
-    if not x.is_cuda:
+    if not (x.is_cuda or rehearsal.covers(x)):
         has_target = (target >= 0) & (target < len(weight))
         rows = target.where(has_target, 0)
         logits = (x.float() * weight[rows]).sum(1)
@@ -50,7 +51,7 @@ def total_rows(maxima: Tensor, sums: Tensor, targets: Targets, turn: int, others
     A row that was out of range gets a new shift, and raises the second pass's flag.
     """
     _, shifts, _, flags = targets
-    if others.is_cuda:
+    if others.is_cuda or rehearsal.covers(others):
         first_flag = flags.data_ptr()
         vectors = *addresses(maxima, sums, shifts, others), first_flag + 4 * turn, first_flag + 4
         launch_on(others.get_device(), softmax.RowTotalsSpec(), *sums.shape[::-1], *vectors)
@@ -76,7 +77,7 @@ def scale_tokens(
     Returns the factors, and `x` times them. What the entries held before is never read.
     """
     scaled = scratch_matrix(x, *x.shape)
-    if not x.is_cuda:
+    if not (x.is_cuda or rehearsal.covers(x)):
         of_target = of_target.where(columns >= 0, 0)
         factors = of_others * (shifts - others).exp()
         reach = (shifts - others).clamp(max=softmax.HEADROOM).exp()

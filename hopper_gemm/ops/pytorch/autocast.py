@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from hopper_gemm.runtime import rehearsal
 from hopper_gemm.torch_private import (
     DisableTorchDispatch,
     DisableTorchFunction,
@@ -27,11 +28,15 @@ _thread = threading.local()
 
 def autocast(tensor: Any) -> Any:
     """What autocast would make of an argument of `torch.matmul`."""
-    if not isinstance(tensor, torch.Tensor) or tensor.device.type not in ("cpu", "cuda"):
+    if not isinstance(tensor, torch.Tensor):
         return tensor
+    if (device := tensor.device.type) not in ("cpu", "cuda"):
+        if not rehearsal.covers(tensor):
+            return tensor
+        device = "cpu"  # meta tensors have no autocast of their own
     eligible = tensor.is_floating_point() and tensor.element_size() in (2, 4)
-    if eligible and torch.is_autocast_enabled(tensor.device.type):
-        return _cached_cast(tensor, torch.get_autocast_dtype(tensor.device.type))
+    if eligible and torch.is_autocast_enabled(device):
+        return _cached_cast(tensor, torch.get_autocast_dtype(device))
     return tensor
 
 

@@ -8,6 +8,7 @@ from torch import is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from hopper_gemm.runtime import rehearsal
 from hopper_gemm.torch_private import (
     DUAL_LEVEL,
     KEYS_AFTER_AUTOGRAD,
@@ -100,9 +101,24 @@ def custom_op(name: str) -> Callable[[Callable[..., Any]], CustomOpDef]:
             usual = torch.library.get_kernel(f"hopper_gemm::{name}", f"Autograd{backend}")
             kernel = _shortcut(forward, getattr(DispatchKey, backend), usual)
             _library.impl(name, kernel, f"Autograd{backend}", with_keyset=True)
-        return registered
+        return rehearsable(registered, forward)
 
     return register
+
+
+def rehearsable(registered: CustomOpDef, forward: Callable[..., Any]) -> CustomOpDef:
+    """Has an operator run `forward` in a rehearsal. Otherwise meta tensors get only its fake."""
+    register_fake = registered.register_fake
+
+    def register(fake: Callable[..., Any]) -> Callable[..., Any]:
+        def on_meta(*arguments: Any, **keywords: Any) -> Any:
+            return (forward if rehearsal.is_active() else fake)(*arguments, **keywords)
+
+        register_fake(on_meta)
+        return fake
+
+    vars(registered)["register_fake"] = register
+    return registered
 
 
 def _shortcut(forward: Callable[..., Any], backend: Any, usual: Any) -> Callable[..., Any]:
