@@ -1,6 +1,6 @@
 """Compiled kernels, kept on disk.
 
-An entry is an object file followed by its own SHA-256. It appears by an atomic rename, so processes
+An entry is an object file followed by its own SHA-256. It appears by an atomic rename, so readers
 need no locks, and one that fails its checksum is compiled again.
 """
 
@@ -8,16 +8,20 @@ import contextlib
 import functools
 import hashlib
 import os
-import tempfile
+import pickle
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-from hopper_gemm.runtime import compiler, files
+from hopper_gemm.runtime import compiler, files, locks
 from hopper_gemm.runtime.compiler import Kernel
 
 _PACKAGE = Path(__file__).parent.parent
 _CALLERS = ("bench", "gemm", "nn", "ops")  # the layers above this one, which no kernel may import
 _DIGEST_BYTES = hashlib.sha256().digest_size
+
+# How long to wait for a kernel that another process is compiling. It may have been stopped.
+_patience_seconds = 20.0
 
 
 def folder() -> Path:
@@ -27,8 +31,7 @@ def folder() -> Path:
 
 
 def entry_path(kernel: Kernel) -> Path:
-    key = "\n".join([repr(kernel), compiler.toolchain(), _sources()])
-    return folder() / f"{kernel.name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.o"
+    return folder() / f"{kernel.name}-{_key(kernel)}.o"
 
 
 @functools.cache
@@ -37,16 +40,37 @@ def launcher(kernel: Kernel) -> Callable[..., None]:
     path = entry_path(kernel)
     if function := _load(path):
         return function
-    compiled: Callable[..., None] = compiler.build(kernel)
-    # A read-only or full folder costs the next process a compilation, and nothing more.
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            exported = Path(scratch) / path.name
-            compiler.export(compiled, exported)
-            code = exported.read_bytes()
-        files.write(path, code + hashlib.sha256(code).digest())
-    return _load(path) or compiled
+    compiler.dsl()  # now, rather than after any wait
+    compiled = fill(kernel)
+    return _load(path) or compiled or compiler.build(kernel)
+
+
+def fill(kernel: Kernel, waits: bool = True) -> Callable[..., None] | None:
+    """Compiles and stores a kernel, and returns it; or None, if another process has done that.
+
+    Without `waits`, it is enough that another has begun.
+    """
+    global _patience_seconds
+    path = entry_path(kernel)
+    if is_whole(path):
+        return None
+    lock = locks.acquire(path.with_suffix(".lock"), _patience_seconds if waits else 0)
+    if lock is None:
+        if not waits:
+            return None
+        _patience_seconds = 0  # the compilers beside that one will have been stopped too
+    with lock or contextlib.nullcontext():
+        if is_whole(path):
+            return None
+        compiled: Callable[..., None] = compiler.build(kernel)
+        _store(compiled, path)
+        return compiled
+
+
+def is_writable() -> bool:
+    """Whether the folder takes entries, or could be made."""
+    nearest = next(x for x in (folder(), *folder().absolute().parents) if os.path.exists(x))
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
 def is_whole(path: Path) -> bool:
@@ -55,6 +79,18 @@ def is_whole(path: Path) -> bool:
     except OSError:
         return False
     return hashlib.sha256(entry[:-_DIGEST_BYTES]).digest() == entry[-_DIGEST_BYTES:]
+
+
+def write_list(subject: object, kernels: list[Kernel]) -> None:
+    """Keeps a list of kernels that was slow to find, under the `repr` of what needs them."""
+    with contextlib.suppress(OSError):
+        folder().mkdir(parents=True, exist_ok=True)
+        _write_entry(_list_path(subject), pickle.dumps(kernels))
+
+
+def read_list(subject: object) -> list[Kernel] | None:
+    path = _list_path(subject)
+    return pickle.loads(path.read_bytes()[:-_DIGEST_BYTES]) if is_whole(path) else None
 
 
 def traceable_sources() -> list[Path]:
@@ -68,6 +104,33 @@ def traceable_sources() -> list[Path]:
         and path.is_file()  # an editor's lock is a link to nowhere
         and path.relative_to(_PACKAGE).parts[0] not in _CALLERS
     )
+
+
+def _store(compiled: Callable[..., None], path: Path) -> None:
+    """A read-only or full folder costs the next process a compilation, and nothing more."""
+    exported = path.parent / f".hopper-gemm-{uuid.uuid4().hex}.o"
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.check_writable(path)
+        try:
+            compiler.export(compiled, exported)
+            code = exported.read_bytes()
+        finally:
+            exported.unlink()
+        _write_entry(path, code)
+
+
+def _write_entry(path: Path, data: bytes) -> None:
+    files.write(path, data + hashlib.sha256(data).digest())
+
+
+def _list_path(subject: object) -> Path:
+    return folder() / f"kernels-{_key(subject)}.list"
+
+
+def _key(subject: object) -> str:
+    text = "\n".join([repr(subject), compiler.toolchain(), _sources()])
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 def _load(path: Path) -> Callable[..., None] | None:

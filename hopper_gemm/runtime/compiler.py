@@ -63,8 +63,9 @@ class Kernel(Protocol):
 def dsl() -> Any:
     cure = "pip install 'nvidia-cutlass-dsl[cu13]>=4.8.0,<4.10' 'apache-tvm-ffi>=0.1.11,<0.2'"
     try:
-        import cutlass
-        import tvm_ffi
+        with _lock:  # a background thread may be importing them
+            import cutlass
+            import tvm_ffi
     except ImportError as error:
         raise RuntimeError(f"GPU kernels need the CuTe DSL ({error}). Run: {cure}") from error
     if not (4, 8) <= _release(cutlass) < (4, 10):

@@ -1,23 +1,18 @@
 """Compiling ahead of time, and reading what the compiler made."""
 
 import importlib.util
-import multiprocessing
 import os
 import re
 import shutil
-import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable
-from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import NamedTuple
 
 from hopper_gemm.runtime import cache, compiler
 from hopper_gemm.runtime.compiler import Kernel
-
-_KERNELS_PER_PROCESS = 4  # starting a process costs about as much as compiling this many
+from hopper_gemm.runtime.pool import Pool
 
 
 class Resources(NamedTuple):
@@ -28,9 +23,16 @@ class Resources(NamedTuple):
 def fill_cache(kernels: Iterable[Kernel]) -> int:
     """Compiles those that are not on disk yet, in parallel, and returns how many they were."""
     missing = [k for k in dict.fromkeys(kernels) if not cache.is_whole(cache.entry_path(k))]
-    processes = min(len(os.sched_getaffinity(0)), len(missing) // _KERNELS_PER_PROCESS)
-    for kernel in _fill_in_parallel(missing, processes) if processes > 1 else missing:
-        _fill(kernel)
+    with Pool() as pool:
+        # This process works too, from the other end. So it meets any error itself, and finishes
+        # whatever becomes of the workers.
+        pool.add(missing[:-1] if cache.is_writable() else [])
+        pool.close()
+        for waits in (False, True):
+            for kernel in reversed(missing):
+                pool.poll()
+                if cache.fill(kernel, waits) and not cache.is_whole(cache.entry_path(kernel)):
+                    return len(missing)  # the folder takes no entry
     return len(missing)
 
 
@@ -53,40 +55,3 @@ def disassemble(kernel: Kernel, sass: bool = False) -> str:
 def resources(report: str) -> Resources:
     usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", report)}
     return Resources(usage["REG"], usage["STACK"] + usage["LOCAL"])
-
-
-def _fill_in_parallel(kernels: list[Kernel], processes: int) -> list[Kernel]:
-    """Returns the shares of the workers that failed, so that the caller meets the error itself."""
-    context = multiprocessing.get_context("spawn")  # the DSL does not survive a fork
-    shares = [kernels[first::processes] for first in range(processes)]
-    workers = [context.Process(target=_fill_share, args=(share,)) for share in shares]
-    resource_tracker.ensure_running()  # now, since starting it unblocks signals
-    try:
-        # A terminal sends Ctrl-C to the workers too. They inherit this mask, and so leave it to us.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        try:
-            for worker in workers:
-                worker.start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        for worker in workers:
-            worker.join()
-    finally:
-        for worker in workers:
-            if worker.is_alive():
-                worker.kill()
-    return [
-        x for worker, share in zip(workers, shares, strict=True) if worker.exitcode for x in share
-    ]
-
-
-def _fill_share(kernels: list[Kernel]) -> None:
-    try:
-        for kernel in kernels:
-            _fill(kernel)
-    except Exception:
-        sys.exit(1)
-
-
-def _fill(kernel: Kernel) -> None:
-    cache.launcher.__wrapped__(kernel)

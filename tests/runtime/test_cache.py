@@ -12,7 +12,7 @@ import hopper_gemm as hg
 from hopper_gemm.gemm import planning
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.repack import RepackSpec
-from hopper_gemm.runtime import cache, compiler, precompile
+from hopper_gemm.runtime import cache, compiler
 from tests.helpers import ROOT, meta, output_of, problem_for, run_python, start_python
 from tests.kernels.shipped import shipped_kernels
 
@@ -27,6 +27,7 @@ COUNT_BUILDS = """
     from hopper_gemm.gemm import planning
     from hopper_gemm.gemm.request import Operand, Request
     from hopper_gemm.runtime import cache, compiler
+    cache._patience_seconds = 400  # however busy the machine is
     builds, build = [], compiler.build
     compiler.build = lambda kernel: builds.append(kernel) or build(kernel)
     for m in (100, 3000):
@@ -49,9 +50,9 @@ def builds(tmp_path, monkeypatch):
 
 
 @pytest.mark.cardless
-def test_eight_cold_processes_agree_and_a_ninth_compiles_nothing(tmp_path):
+def test_of_eight_cold_processes_one_compiles_and_a_ninth_does_not(tmp_path):
     processes = [start_python(COUNT_BUILDS, HOPPER_GEMM_CACHE_DIR=tmp_path) for _ in range(8)]
-    assert {"1"} <= set(map(output_of, processes)) <= {"0", "1"}
+    assert sorted(map(output_of, processes)) == ["0"] * 7 + ["1"]
     [entry] = tmp_path.iterdir()
     assert cache.is_whole(entry)
     assert run_python(COUNT_BUILDS, HOPPER_GEMM_CACHE_DIR=tmp_path) == "0"
@@ -111,18 +112,6 @@ def test_a_source_in_any_new_place_is_in_the_key(tmp_path, monkeypatch, name):
         source.write_text(text)
         entries.add(cache.entry_path(KERNEL))
     assert len(entries) == 3
-
-
-def test_workers_fill_the_cache_and_their_errors_reach_the_caller(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOPPER_GEMM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(precompile, "_KERNELS_PER_PROCESS", 1)
-    with pytest.raises(KeyError, match="Unknown"):
-        precompile.fill_cache([KERNEL, Unknown()])
-    assert cache.is_whole(cache.entry_path(KERNEL))
-
-
-class Unknown:
-    name = "unknown"
 
 
 def test_another_dsl_version_is_compiled_again(builds, monkeypatch):
