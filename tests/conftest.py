@@ -28,6 +28,7 @@ def pytest_configure(config):
         folder = tempfile.mkdtemp(prefix="hopper-gemm-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
         os.environ.setdefault("HOPPER_GEMM_CACHE_DIR", str(ROOT / ".pytest_cache/kernels"))
+        os.environ["HOPPER_GEMM_WARM_UP"] = "0"  # or each `convert` would compile a model's worth
         os.environ["HOPPER_GEMM_TUNING_FILE"] = f"{folder}/tuning.json"
     torch.set_num_threads(1)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hopper_gemm.plan.card import CLUSTER_SIZES, Card
+from hopper_gemm.plan.card import CLUSTER_SIZES, H100, Card
 from hopper_gemm.plan.hardware import SMEM_BYTES, WARPGROUP
 from hopper_gemm.runtime import driver
 
@@ -73,6 +73,16 @@ def describe_card(device: int) -> Card:
     module = driver.call("cuModuleLoadData", _PROBE)  # unloading it would synchronise the device
     probe = driver.call("cuModuleGetFunction", module, b"probe")
     clusters = [cluster_capacity(probe, _PROBE_THREADS, SMEM_BYTES, n) for n in CLUSTER_SIZES]
+    return _card(device, clusters)
+
+
+def guess_card(device: int) -> Card:
+    """Describes a card without making a context there. Its SMs are taken to group as an H100's."""
+    sms = _attribute(device, "MULTIPROCESSOR_COUNT")
+    return _card(device, [count * sms // H100.sms for count in H100.clusters])
+
+
+def _card(device: int, clusters: list[int]) -> Card:
     bus_bytes = _attribute(device, "GLOBAL_MEMORY_BUS_WIDTH") / 8
     transfers = 2e3 * _attribute(device, "MEMORY_CLOCK_RATE")  # kHz, on both clock edges
     return Card(
