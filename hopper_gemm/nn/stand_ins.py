@@ -48,20 +48,16 @@ def meta_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
     return result
 
 
-def run(module: Any, tokens: int) -> torch.Tensor:
+def run(module: Any, tokens: int) -> Any:
     """A stand-in's forward pass on so many tokens. It is not called, or global hooks would run."""
-    result: torch.Tensor
     if hasattr(type(module), "_rehearse"):
-        result = module._rehearse(tokens)
-        return result
+        return module._rehearse(tokens)
     weight = next(module.parameters())
     widths = (getattr(x, name, None) for x in module.modules() for name in ("in_features", "nx"))
     x = weight.new_empty(1, tokens, next(filter(None, widths), weight.shape[-1])).requires_grad_()
     if isinstance(module, LinearCrossEntropyLoss):
-        result = module.forward(x, x.new_empty(1, tokens, *module.out_features, dtype=torch.long))
-    else:
-        result = module.forward(x)
-    return result
+        return module.forward(x, x.new_empty(1, tokens, *module.out_features, dtype=torch.long))
+    return module.forward(x)
 
 
 def _launchers(module: Any) -> Iterator[nn.Module]:
@@ -94,7 +90,7 @@ def _has_plain_parameters(module: nn.Module) -> bool:
 
 def _signature(module: nn.Module) -> Hashable:
     """All that its kernels may depend on: classes, settings and layouts, but no layer's number."""
-    signature: list[Hashable] = []
+    signature: list[object] = []
     for part in module.modules():
         signature.append(type(part))
         for name, value in [*vars(part).items(), *part.named_parameters(recurse=False)]:

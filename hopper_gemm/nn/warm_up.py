@@ -96,7 +96,8 @@ def _batches(modules: dict[Hashable, nn.Module], card: Card | None) -> Iterator[
     if card is None:
         return
     scenes = list(_scenes(modules.values(), _QUICK))
-    yield from (Batch(_attempt(x, card), is_urgent=True) for x in scenes if x.is_urgent)
+    with cache.head_start:
+        yield from (Batch(_attempt(x, card), is_urgent=True) for x in scenes if x.is_urgent)
     compiler.dsl()  # the first call needs it too, and the workers are busy by now
 
     # The other rehearsals take seconds, so only the first run on a cache makes them.
@@ -133,7 +134,8 @@ def _likely_card() -> Card | None:
 
 def _scenes(modules: Iterable[nn.Module], density: _Density) -> Iterator[_Scene]:
     """The rehearsals, the likeliest first."""
-    likely, others = [], []
+    likely: list[_Guess] = []
+    others: list[_Guess] = []
     for module in modules:
         if all(x.dtype is torch.float32 for x in module.parameters()):
             # Few train in fp32 itself. It will run under autocast, or be cast when it is moved.

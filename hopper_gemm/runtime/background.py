@@ -39,11 +39,11 @@ def _run(batches: Iterable[Batch]) -> None:
     try:
         with Pool() as pool, contextlib.closing(_Progress(pool)) as progress:
             for batch in batches:
-                if _is_exiting:
-                    return
                 pool.add(*batch)
                 pool.poll()
                 progress.update()
+                if _is_exiting:
+                    return
             pool.close()
             while not _is_exiting and pool.poll():
                 progress.update()
@@ -78,8 +78,9 @@ class _Progress:
 
     def close(self) -> None:
         with self._lock or contextlib.nullcontext():
-            seconds = time.monotonic() - self._start
-            self._show(f"compiled {self._pool.done} kernels in {seconds:.0f} s", "\n")
+            count, seconds = self._pool.done, time.monotonic() - self._start
+            kernels = "kernel" if count == 1 else "kernels"
+            self._show(f"compiled {count} {kernels} in {seconds:.0f} s", "\n")
 
     def _show(self, text: str, end: str) -> None:
         if self._lock is None or sys.stderr is None:

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import os
 import pickle
+import threading
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,11 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 # How long to wait for a kernel that another process is compiling. It may have been stopped.
 _patience_seconds = 20.0
 
+# Held by a thread while it starts workers on the kernels that the program will need first. A call
+# that misses lets it finish: importing the DSL beside it would starve it of the GIL.
+head_start = threading.Lock()
+_HEAD_START_SECONDS = 2
+
 
 def folder() -> Path:
     if chosen := os.environ.get("HOPPER_GEMM_CACHE_DIR"):
@@ -34,13 +40,20 @@ def entry_path(kernel: Kernel) -> Path:
     return folder() / f"{kernel.name}-{_key(kernel)}.o"
 
 
+def lock_path(entry: Path) -> Path:
+    """The lock of the process that is compiling an entry."""
+    return entry.with_suffix(".lock")
+
+
 @functools.cache
 def launcher(kernel: Kernel) -> Callable[..., None]:
     """The function that launches `kernel`: from memory, from disk, or newly compiled."""
     path = entry_path(kernel)
     if function := _load(path):
         return function
-    compiler.dsl()  # now, rather than after any wait
+    if head_start.acquire(timeout=_HEAD_START_SECONDS):
+        head_start.release()
+    compiler.dsl()  # now, rather than after a wait for a worker
     compiled = fill(kernel)
     return _load(path) or compiled or compiler.build(kernel)
 
@@ -54,7 +67,7 @@ def fill(kernel: Kernel, waits: bool = True) -> Callable[..., None] | None:
     path = entry_path(kernel)
     if is_whole(path):
         return None
-    lock = locks.acquire(path.with_suffix(".lock"), _patience_seconds if waits else 0)
+    lock = locks.acquire(lock_path(path), _patience_seconds if waits else 0)
     if lock is None:
         if not waits:
             return None

@@ -59,6 +59,9 @@ class Pool:
                 process.kill()
             for process in self._workers:
                 process.wait()
+            for path in map(cache.lock_path, self._pending):  # a killed worker leaves its file
+                if path.exists() and (lock := locks.acquire(path)):
+                    lock.close()
 
     @property
     def done(self) -> int:

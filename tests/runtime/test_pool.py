@@ -166,6 +166,8 @@ def test_no_worker_outlives_the_program(machine, ending):
     machine.go()
     assert program.wait() == status
     wait_until(lambda: not any(map(is_running, machine.workers())))
+    if status != -signal.SIGKILL:
+        assert list((machine.folder / "cache").iterdir()) == []
 
 
 def test_the_workers_outlive_a_forked_child_and_a_ctrl_c(machine):
