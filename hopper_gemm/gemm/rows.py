@@ -15,7 +15,7 @@ from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.layout import MAX_SIZE, View
 from hopper_gemm.plan.program import FULL
 from hopper_gemm.plan.rows.plan import plan_rows
-from hopper_gemm.runtime import streams
+from hopper_gemm.runtime import rehearsal, streams
 from hopper_gemm.runtime.call import Call, CallBuilder
 from hopper_gemm.runtime.streams import Stream
 
@@ -56,7 +56,7 @@ def check(request: RowsRequest) -> list[Result]:
 def run(request: RowsRequest) -> list[Tensor]:
     """The result, then the epilogue's further outputs."""
     x = request.x
-    if x.is_cuda and x.numel():
+    if (x.is_cuda or rehearsal.covers(x)) and x.numel():
         return streams.run_on(x.get_device(), _run_on_gpu, request)
     results = check(request)
     values = request.recipe.reference(x.float(), request.inputs, request.scalars)

@@ -72,6 +72,13 @@ def test_an_operator_is_rehearsed_behind_the_dispatcher():
     assert "gelu" in kernels[0].name and kinds(kernels).count("gemm") == 3
 
 
+def test_a_norm_is_the_row_kernel_forward_and_backward():
+    x, _ = meta(512, 512, 1024)
+    with rehearsing(H100) as kernels:
+        hg.rms_norm(x.requires_grad_(), (1024,), x[0].detach()).backward(torch.empty_like(x))
+    assert kinds(kernels) == ["rows", "rows"]
+
+
 def test_a_loss_ahead_lists_each_of_its_small_kernels():
     x, weight = meta(16384, 32768, 2048)
     target = torch.empty(len(x), dtype=torch.long, device="meta")
