@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -11,6 +11,14 @@ from hopper_gemm.nn.loss import LinearCrossEntropyLoss
 from hopper_gemm.torch_private import WRAPPERS
 
 _HOOKS = [name for name in vars(nn.Module()) if "hook" in name]
+
+
+@runtime_checkable
+class _RehearsesItself(Protocol):
+    """A module whose input is more than a tensor of tokens, such as a block."""
+
+    def _rehearse(self, tokens: int) -> torch.Tensor:
+        """Runs its ops on so many made-up tokens, and returns what to call backward on."""
 
 
 def stand_ins(model: nn.Module) -> dict[Hashable, nn.Module]:
@@ -50,7 +58,7 @@ def meta_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
 
 def run(module: Any, tokens: int) -> Any:
     """A stand-in's forward pass on so many tokens. It is not called, or global hooks would run."""
-    if hasattr(type(module), "_rehearse"):
+    if issubclass(type(module), _RehearsesItself):
         return module._rehearse(tokens)
     weight = next(module.parameters())
     widths = (getattr(x, name, None) for x in module.modules() for name in ("in_features", "nx"))
@@ -68,7 +76,7 @@ def _launchers(module: Any) -> Iterator[nn.Module]:
         runs_as_one = is_ours and not module._obstacle()
     else:
         is_layer = is_ours and hasattr(kind, "_replaces") and _has_plain_parameters(module)
-        runs_as_one = is_layer or hasattr(kind, "_rehearse")
+        runs_as_one = is_layer or issubclass(kind, _RehearsesItself)
     if runs_as_one:
         yield module
     if not runs_as_one or _rehearses_only_its_loss(module):
@@ -79,7 +87,7 @@ def _launchers(module: Any) -> Iterator[nn.Module]:
 def _rehearses_only_its_loss(module: nn.Module) -> bool:
     _, *inner = module.modules()
     is_model = hasattr(type(module), "get_output_embeddings")
-    return is_model or any(hasattr(type(x), "_rehearse") for x in inner)
+    return is_model or any(issubclass(type(x), _RehearsesItself) for x in inner)
 
 
 def _has_plain_parameters(module: nn.Module) -> bool:
@@ -96,7 +104,7 @@ def _signature(module: nn.Module) -> Hashable:
         for name, value in [*vars(part).items(), *part.named_parameters(recurse=False)]:
             if isinstance(value, torch.Tensor):
                 signature.append((name, value.shape, value.dtype, value.requires_grad))
-            elif isinstance(value, int | float | str) and not name.endswith(("_idx", "_index")):
+            elif isinstance(value, int | float | str) and not name.endswith(("idx", "index")):
                 signature.append((name, value))
     return tuple(signature)
 

@@ -35,8 +35,8 @@ class _Density(NamedTuple):
     others: int
 
 
-_THOROUGH = _Density(8, 8)
-_QUICK = _Density(4, 1)  # beside a running program, since rehearsals hold the GIL
+_THOROUGH = _Density(16, 8)
+_QUICK = _Density(8, 1)  # beside a running program, since rehearsals hold the GIL
 
 
 class _Guess(NamedTuple):

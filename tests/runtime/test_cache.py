@@ -50,7 +50,7 @@ def builds(tmp_path, monkeypatch):
 
 
 @pytest.mark.cardless
-def test_of_eight_cold_processes_one_compiles_and_a_ninth_does_not(tmp_path):
+def test_eight_cold_processes_agree_and_a_ninth_compiles_nothing(tmp_path):
     processes = [start_python(COUNT_BUILDS, HOPPER_GEMM_CACHE_DIR=tmp_path) for _ in range(8)]
     assert sorted(map(output_of, processes)) == ["0"] * 7 + ["1"]
     [entry] = tmp_path.iterdir()
