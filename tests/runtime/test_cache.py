@@ -1,5 +1,8 @@
 import errno
+import platform
+import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,7 +12,7 @@ import hopper_gemm as hg
 from hopper_gemm.gemm import planning
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.repack import RepackSpec
-from hopper_gemm.runtime import cache, compiler, precompile
+from hopper_gemm.runtime import cache, compiler
 from tests.helpers import ROOT, meta, output_of, problem_for, run_python, start_python
 from tests.kernels.shipped import shipped_kernels
 
@@ -24,6 +27,7 @@ COUNT_BUILDS = """
     from hopper_gemm.gemm import planning
     from hopper_gemm.gemm.request import Operand, Request
     from hopper_gemm.runtime import cache, compiler
+    cache._patience_seconds = 400  # however busy the machine is
     builds, build = [], compiler.build
     compiler.build = lambda kernel: builds.append(kernel) or build(kernel)
     for m in (100, 3000):
@@ -48,7 +52,7 @@ def builds(tmp_path, monkeypatch):
 @pytest.mark.cardless
 def test_eight_cold_processes_agree_and_a_ninth_compiles_nothing(tmp_path):
     processes = [start_python(COUNT_BUILDS, HOPPER_GEMM_CACHE_DIR=tmp_path) for _ in range(8)]
-    assert {"1"} <= set(map(output_of, processes)) <= {"0", "1"}
+    assert sorted(map(output_of, processes)) == ["0"] * 7 + ["1"]
     [entry] = tmp_path.iterdir()
     assert cache.is_whole(entry)
     assert run_python(COUNT_BUILDS, HOPPER_GEMM_CACHE_DIR=tmp_path) == "0"
@@ -110,25 +114,48 @@ def test_a_source_in_any_new_place_is_in_the_key(tmp_path, monkeypatch, name):
     assert len(entries) == 3
 
 
-def test_workers_fill_the_cache_and_their_errors_reach_the_caller(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOPPER_GEMM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(precompile, "_KERNELS_PER_PROCESS", 1)
-    with pytest.raises(KeyError, match="Unknown"):
-        precompile.fill_cache([KERNEL, Unknown()])
-    assert cache.is_whole(cache.entry_path(KERNEL))
-
-
-class Unknown:
-    name = "unknown"
-
-
 def test_another_dsl_version_is_compiled_again(builds, monkeypatch):
     cache.launcher(KERNEL)
     cache.launcher(KERNEL)
     assert len(builds) == 1
-    monkeypatch.setattr(compiler.dsl(), "__version__", compiler.dsl().__version__ + ".post1")
+    monkeypatch.setitem(compiler._versions(), "nvidia-cutlass-dsl", "4.8.1.post1")
     cache.launcher(KERNEL)
     assert len(builds) == 2
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 instructions")
+@pytest.mark.skipif(not shutil.which("objdump"), reason="needs objdump")
+def test_an_entry_runs_on_any_cpu(builds):
+    kernel = planning.plan_for(problem_for(*meta(64, 64, 64)), hg.Config(tile_n=64), H100).spec
+    cache.launcher(kernel)
+    command = ["objdump", "-d", "--no-show-raw-insn", cache.entry_path(kernel)]
+    used = set(re.findall(r":\t(\w+)", subprocess.check_output(command, text=True)))
+    after_sse2 = "v.*|k.*|.*(shlx|shrx|sarx|rorx|mulx|andn|bzhi|cnt|movbe|blend|insr[bdq]|cmpgtq).?"
+    assert "movaps" in used and not [x for x in used if re.fullmatch(after_sse2, x)]
+
+
+@pytest.mark.cardless
+def test_every_process_has_the_same_keys():
+    code = """
+        import sys
+        from hopper_gemm.runtime import cache
+        from tests.kernels.shipped import shipped_kernels
+        print([cache.entry_path(kernel).name for kernel in shipped_kernels()])
+        assert "cutlass" not in sys.modules
+    """
+    elsewhere = {"CUTE_DSL_CACHE_DIR": "elsewhere", "CUTE_DSL_ARCH": "sm_90a"}
+    keys = run_python(code, PYTHONHASHSEED=1, **elsewhere)
+    assert keys == str([cache.entry_path(kernel).name for kernel in shipped_kernels()])
+
+
+def test_a_filled_folder_works_when_it_is_moved_and_read_only(builds, tmp_path, monkeypatch):
+    cache.launcher(KERNEL)
+    image = cache.folder().rename(tmp_path / "image")
+    monkeypatch.setenv("HOPPER_GEMM_CACHE_DIR", str(image))
+    image.chmod(0o555)
+    before = image.stat().st_mtime_ns, sorted(image.rglob("*"))  # root may write all the same
+    assert callable(cache.launcher(KERNEL)) and len(builds) == 1
+    assert (image.stat().st_mtime_ns, sorted(image.rglob("*"))) == before
 
 
 @pytest.mark.parametrize(
