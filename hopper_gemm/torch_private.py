@@ -113,6 +113,13 @@ def has_hooks(module: nn.Module) -> bool:
     return False
 
 
+def only_forward_hooks(module: nn.Module) -> list[Any]:
+    """The module's forward hooks, or nothing if it has a hook of any other kind."""
+    if module._forward_pre_hooks or module._backward_pre_hooks or module._backward_hooks:
+        return []
+    return list(module._forward_hooks.values())
+
+
 def weight_and_bias(layer: Any) -> tuple[Any, Any]:
     """`layer.weight` and `layer.bias`, without the half microsecond of each `__getattr__`."""
     parameters = layer._parameters

@@ -220,6 +220,16 @@ def _():
         assert not private.has_hooks(layer)
 
 
+@checks("only_forward_hooks")
+def _():
+    layer = nn.ReLU()
+    layer.register_forward_hook(print)
+    for kind in ("forward_pre", "full_backward_pre", "full_backward"):
+        with getattr(layer, f"register_{kind}_hook")(lambda *_: None):
+            assert private.only_forward_hooks(layer) == []
+    assert private.only_forward_hooks(layer) == [print]
+
+
 @checks("weight_and_bias")
 def _():
     plain = nn.Linear(2, 2, bias=False)
