@@ -1,10 +1,22 @@
 """Which of our classes replaces which."""
 
+from typing import Any
+
 from torch import nn
 
+from hopper_gemm.nn import probing
+from hopper_gemm.nn.attention import Attention
+from hopper_gemm.nn.block import Block
+from hopper_gemm.nn.causal_lm import CausalLM
+from hopper_gemm.nn.converted import Converted, UnrecognisedError
+from hopper_gemm.nn.mlp import ConvertedMLP
 from hopper_gemm.nn.modules import Linear
+from hopper_gemm.nn.norm import ConvertedNorm, RMSNorm
 
 Classes = dict[type[nn.Module], type[nn.Module]]
+Roles = tuple[type[Converted], ...]
+
+ROLES: Roles = (ConvertedNorm, ConvertedMLP, Attention, Block)
 
 
 def uses_transformers(model: nn.Module) -> bool:
@@ -13,13 +25,46 @@ def uses_transformers(model: nn.Module) -> bool:
 
 
 def replacements(model: nn.Module) -> Classes:
-    """Our class for each that we replace. `transformers` is imported only if the model uses it."""
-    classes: Classes = {nn.Linear: Linear}
+    """Our class for each that we know by name. It imports `transformers` only if the model has."""
+    classes: Classes = {nn.Linear: Linear, nn.RMSNorm: RMSNorm}
     if uses_transformers(model):
         from hopper_gemm.nn.hugging_face import CLASSES
 
         classes |= CLASSES
     return classes
+
+
+def recognise(module: nn.Module, roles: Roles) -> tuple[type[Converted], Any] | None:
+    """The role that a stock module plays, and its wiring. Its parts must have been converted.
+
+    Raises `UnrecognisedError` for a module that looks the part, but may compute something else.
+    """
+    if type(module).__module__.startswith(("torch.nn.modules.", "hopper_gemm.", "peft.")):
+        return None
+    for role in () if isinstance(module, Converted) else roles:
+        try:
+            with probing.undisturbed():
+                wiring = role._recognise(module)
+        except UnrecognisedError:
+            raise
+        except Exception as error:  # it is another's code, run on stand-ins
+            raise UnrecognisedError(f"its forward could not be followed: {error!r}") from error
+        if wiring is not None:
+            _check_class(type(module), role)
+            return role, wiring
+    return None
+
+
+def _check_class(kind: type[nn.Module], role: type[Converted]) -> None:
+    if kind.__module__.startswith("torch."):
+        raise UnrecognisedError("FSDP2 or a parametrization changed its class before convert")
+    # A block does not call its parts, so nothing may hang on their being called.
+    is_checkpointed = hasattr(kind, "gradient_checkpointing")
+    if role not in (Block, CausalLM) and (is_checkpointed or kind.__call__ is not role.__call__):
+        raise UnrecognisedError("calling it does more than run its forward")
+    ours = {name for name in set(dir(role)) - set(dir(nn.Module)) if not name.startswith("__")}
+    if shared := ours & set(dir(kind)):
+        raise UnrecognisedError(f"it has its own {min(shared)}")
 
 
 def check_model(model: object) -> None:

@@ -1,4 +1,4 @@
-"""`convert` moves a model's linear layers and MLPs onto our kernels, and `revert` undoes it."""
+"""`convert` moves a model's layers and blocks onto our kernels, and `revert` undoes it."""
 
 import logging
 from collections.abc import Iterator
@@ -8,11 +8,14 @@ from typing import Any, TypeVar
 from torch import nn
 
 from hopper_gemm.gemm.float8 import DEFAULT_RECIPE, check_recipe
-from hopper_gemm.nn.classes import check_model, replacements
+from hopper_gemm.nn.causal_lm import CausalLM
+from hopper_gemm.nn.classes import ROLES, Classes, Roles, check_model, recognise, replacements
+from hopper_gemm.nn.converted import Converted, UnrecognisedError, class_for
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
 from hopper_gemm.nn.modules import Float8Linear, Linear
 from hopper_gemm.nn.report import Report as Report  # pickled reports name it here
 from hopper_gemm.nn.report import conversion_report
+from hopper_gemm.nn.selection import Skip, skipped_modules
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -21,26 +24,41 @@ _HEADS = ("lm_head", "score", "classifier", "classification_head", "qa_outputs",
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
-def convert(model: Model, *, float8: bool | str = False) -> Model:
-    """Swaps the linear layers for ours and fuses Llama's and GPT-2's MLPs, in place.
+def convert(
+    model: Model, *, float8: bool | str = False, fuse_loss: bool = False, skip: Skip = None
+) -> Model:
+    """Moves the linear layers, RMSNorms, MLPs and transformer blocks onto our kernels, in place.
 
     Each module changes only its class, so parameters, ties, hooks and state-dict keys all stay, and
     an optimizer made earlier goes on working. What will not run on our kernels is logged, with the
     reason, and `conversion_report` returns it. Returns `model`.
 
-    `float8` is True, or one of `Float8Linear`'s recipes, to run the layers in FP8. Heads, routers
-    and adapters are left out of that: the loss is sensitive to them.
+    Args:
+        float8: True, or one of `Float8Linear`'s recipes, to run the layers in FP8. Heads, routers
+            and adapters are left out of that: the loss is sensitive to them.
+        fuse_loss: given labels, a causal model of `transformers` computes its loss without logits,
+            and returns none. It still does in eval mode with gradients off.
+        skip: the modules to leave as they are, with all inside them. Patterns, such as "lm_head"
+            or "layers.[01].mlp", that match a name's last parts; or `skip(name, module) -> bool`.
     """
     check_model(model)
     if not isinstance(float8, bool):
         check_recipe("float8", float8)
+    if not isinstance(fuse_loss, bool):
+        raise TypeError(f"fuse_loss is {fuse_loss!r}. Pass True or False.")
+    skipped = skipped_modules(model, skip)
+    chosen = [module for module in _parts_first(model) if module not in skipped]
     classes = replacements(model)
-    for module in model.modules():
+    for module in chosen:
         if type(module) in classes:
             _set_class(module, classes[type(module)])
+        else:
+            _give_role(module, ROLES)
+    if fuse_loss:
+        _fuse_losses(chosen)
     if float8:
         sensitive = {module for part in _sensitive_parts(model) for module in part.modules()}
-        for module in model.modules():
+        for module in chosen:
             if hasattr(type(module), "_float8") and module not in sensitive:
                 _set_recipe(module, DEFAULT_RECIPE if float8 is True else float8)
     report = conversion_report(model)
@@ -65,14 +83,59 @@ def revert(model: Model) -> Model:
         kind = type(module)
         if "_own_float8" in vars(module):
             _set_recipe(module, vars(module)["_own_float8"])
-        elif isinstance(module, tuple(originals)):
-            vars(module).pop("_float8", None)
-            if kind in originals:
-                _set_class(module, originals[kind])
-            elif kind.__module__.startswith("torch."):  # made by a parametrization, or by FSDP2
-                bases = tuple(originals.get(base, base) for base in kind.__bases__)
-                _set_class(module, type(kind.__name__, bases, dict(vars(kind))))
+        elif isinstance(module, (*originals, Converted)):
+            for name in ("_float8", "_wiring"):
+                vars(module).pop(name, None)
+            if kind.__module__.startswith("torch."):  # made by a parametrization, or by FSDP2
+                bases = tuple(_stock_class(base, originals) for base in kind.__bases__)
+                # `transformers` gives each subclass of a layer a `forward` that calls its base's.
+                members = {name: each for name, each in vars(kind).items() if name != "forward"}
+                _set_class(module, type(kind.__name__, bases, members))
+            else:
+                _set_class(module, _stock_class(kind, originals))
     return model
+
+
+def _stock_class(kind: type[nn.Module], originals: Classes) -> type[nn.Module]:
+    return (
+        vars(kind).get("_replaces", kind)
+        if issubclass(kind, Converted)
+        else originals.get(kind, kind)
+    )
+
+
+def _parts_first(model: nn.Module) -> list[nn.Module]:
+    """The modules, each after all that it holds."""
+    order: dict[nn.Module, None] = {}
+
+    def visit(module: nn.Module, holders: tuple[nn.Module, ...]) -> None:
+        if module not in order and module not in holders:
+            for child in module.children():
+                visit(child, (*holders, module))
+            order[module] = None
+
+    visit(model, ())
+    return list(order)
+
+
+def _give_role(module: nn.Module, roles: Roles) -> str:
+    """Converts the module if it is recognised. Returns why not, if it looked as if it might be."""
+    try:
+        found = recognise(module, roles)
+    except UnrecognisedError as reason:
+        return str(reason)
+    if found:
+        role, wiring = found
+        _set_class(module, class_for(role, type(module)))
+        vars(module)["_wiring"] = wiring
+    return ""
+
+
+def _fuse_losses(modules: list[nn.Module]) -> None:
+    reasons = [_give_role(module, (CausalLM,)) for module in modules]
+    if not any(isinstance(module, CausalLM) for module in modules):
+        why = next(filter(None, reasons), "it has no causal model of transformers, with its head")
+        _logger.warning("hopper-gemm: the model's loss is not fused: %s", why)
 
 
 def _set_class(module: nn.Module, kind: type[nn.Module]) -> None:

@@ -1,7 +1,7 @@
 """Our versions of `transformers`' layers. Imported only for a model that has such layers."""
 
 from types import ModuleType, SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,19 +9,13 @@ from transformers import pytorch_utils
 from transformers.models.gpt2 import modeling_gpt2
 from transformers.models.llama import modeling_llama
 
+from hopper_gemm.nn import mlp
+from hopper_gemm.nn.converted import Unscriptable
+from hopper_gemm.nn.layers import LAYERS, transposed
 from hopper_gemm.nn.modules import GatedMLP
-from hopper_gemm.nn.obstacles import (
-    PATCHED,
-    activation_name,
-    is_patched,
-    mlp_obstacle,
-    tensor_obstacle,
-)
-from hopper_gemm.ops.linear.activations import ACTIVATIONS
+from hopper_gemm.nn.obstacles import PATCHED, is_patched, tensor_obstacle
 from hopper_gemm.ops.linear.linear import linear_in
-from hopper_gemm.ops.linear.mlp import mlp
-from hopper_gemm.ops.pytorch.autocast import autocast
-from hopper_gemm.torch_private import is_any_autocast_enabled, weight_and_bias
+from hopper_gemm.torch_private import weight_and_bias
 
 
 def _original(module: ModuleType, name: str) -> Any:
@@ -38,15 +32,7 @@ _LlamaMLP = _original(modeling_llama, "LlamaMLP")
 _GPT2MLP = _original(modeling_gpt2, "GPT2MLP")
 
 
-class _Unscriptable:
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise RuntimeError(
-            f"TorchScript cannot run a converted {type(self).__name__}. Call "
-            "hopper_gemm.nn.revert(model) first."
-        )
-
-
-class Conv1D(_Unscriptable, _Conv1D):  # type: ignore[misc, valid-type]
+class Conv1D(Unscriptable, _Conv1D):  # type: ignore[misc, valid-type]
     _float8 = ""  # the recipe
     _replaces = _Conv1D
 
@@ -56,10 +42,10 @@ class Conv1D(_Unscriptable, _Conv1D):  # type: ignore[misc, valid-type]
         weight, bias = weight_and_bias(self)  # once: a parametrization runs at each read
         if tensor_obstacle(x, weight, bias):
             return _Conv1D.forward(SimpleNamespace(nf=self.nf, weight=weight, bias=bias), x)
-        return linear_in(self._float8, x, _transposed(weight), bias)
+        return linear_in(self._float8, x, transposed(weight), bias)
 
 
-class LlamaMLP(_Unscriptable, GatedMLP, _LlamaMLP):  # type: ignore[misc, valid-type]
+class LlamaMLP(Unscriptable, GatedMLP, _LlamaMLP):  # type: ignore[misc, valid-type]
     __init__ = _LlamaMLP.__init__
 
     def forward(self, x: torch.Tensor) -> Any:
@@ -69,26 +55,19 @@ class LlamaMLP(_Unscriptable, GatedMLP, _LlamaMLP):  # type: ignore[misc, valid-
         return PATCHED if is_patched(_LlamaMLP) else super()._obstacle(x)
 
 
-class GPT2MLP(_Unscriptable, _GPT2MLP):  # type: ignore[misc, valid-type]
+class GPT2MLP(Unscriptable, mlp.MLP, _GPT2MLP):  # type: ignore[misc, valid-type]
+    _wiring = mlp.Wiring(("c_fc",), "act", "c_proj", dropout="dropout")
+
     def forward(self, hidden_states: torch.Tensor) -> Any:
         if self._obstacle(hidden_states):
-            return super().forward(hidden_states)
-        first, second = self.c_fc, self.c_proj
-        weights = (
-            _transposed(first.weight),
-            None,
-            first.bias,
-            _transposed(second.weight),
-            second.bias,
-        )
-        return self.dropout(mlp(hidden_states, *weights, activation_name(self.act), first._float8))
+            return _GPT2MLP.forward(self, hidden_states)
+        return self._fused(hidden_states)
 
     def _obstacle(self, x: torch.Tensor | None = None) -> str:
-        if is_patched(_GPT2MLP):
-            return PATCHED
-        return mlp_obstacle(self, ("c_fc", "c_proj"), (Conv1D,), "act", ACTIVATIONS, x)
+        return PATCHED if is_patched(_GPT2MLP) else super()._obstacle(x)
 
 
+LAYERS[Conv1D] = True
 CLASSES = {_Conv1D: Conv1D, _LlamaMLP: LlamaMLP, _GPT2MLP: GPT2MLP}
 
 
@@ -96,8 +75,3 @@ def is_substitute(module: nn.Module) -> bool:
     """Whether another library has put the module's class in the place of an MLP that we fuse."""
     kind = type(module)
     return kind not in CLASSES and kind in (modeling_llama.LlamaMLP, modeling_gpt2.GPT2MLP)
-
-
-def _transposed(weight: torch.Tensor) -> torch.Tensor:
-    """The weight as (out, in). Autocast comes first, since it remembers no cast of a view."""
-    return (autocast(weight) if is_any_autocast_enabled() else weight).T

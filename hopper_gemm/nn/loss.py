@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hopper_gemm.nn.modules import Linear
-from hopper_gemm.nn.obstacles import bypass_obstacle
+from hopper_gemm.nn.obstacles import head_obstacle
 from hopper_gemm.ops.classifier.arguments import check_shaping, checked_settings
 from hopper_gemm.ops.classifier.linear_cross_entropy import linear_cross_entropy
 from hopper_gemm.ops.classifier.logits import layer_cross_entropy
@@ -86,9 +86,7 @@ class LinearCrossEntropyLoss(nn.Module):
         )
 
     def _obstacle(self, input: torch.Tensor | None = None) -> str:
-        if getattr(self.linear, "_float8", ""):
-            return "its linear runs in FP8"
-        return bypass_obstacle(self, ("linear",), (Linear, nn.Linear), input)
+        return head_obstacle(self, "linear", input)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in _SETTINGS)

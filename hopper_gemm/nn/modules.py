@@ -1,24 +1,16 @@
 """`Linear`, `Float8Linear` and `GatedMLP`."""
 
-from typing import Any
-
 import torch
 from torch import nn
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn import functional
 
 from hopper_gemm.gemm.float8 import DEFAULT_RECIPE, check_recipe
-from hopper_gemm.nn.obstacles import (
-    activation_name,
-    is_patched,
-    mlp_obstacle,
-    tensor_obstacle,
-)
+from hopper_gemm.nn import mlp
+from hopper_gemm.nn.layers import LAYERS
+from hopper_gemm.nn.obstacles import is_patched, tensor_obstacle
 from hopper_gemm.ops.linear.linear import linear_in
-from hopper_gemm.ops.linear.mlp import mlp
-from hopper_gemm.torch_private import SUBMODULES, weight_and_bias
-
-GATES = {"silu": "swiglu", "gelu": "geglu"}  # by the activation that the gate passes through
+from hopper_gemm.torch_private import weight_and_bias
 
 
 class Linear(nn.Linear):
@@ -91,11 +83,17 @@ class Float8Linear(Linear):
         return f"{super().extra_repr()}, recipe={self._float8}"
 
 
-class GatedMLP(nn.Module):
+LAYERS[Linear] = LAYERS[Float8Linear] = False
+
+
+class GatedMLP(mlp.MLP):
     """`down_proj(act_fn(gate_proj(x)) * up_proj(x))` in two kernels, with Llama's state dict.
 
     While one of its parts has a hook or has been replaced, it calls them one by one instead.
     """
+
+    __jit_ignored_attributes__ = ("_wiring",)
+    _wiring = mlp.Wiring(("gate_proj", "up_proj"), "act_fn", "down_proj", is_gated=True)
 
     def __init__(
         self,
@@ -107,7 +105,7 @@ class GatedMLP(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if activation not in GATES.values():
+        if activation not in ("swiglu", "geglu"):
             raise ValueError(f"activation is {activation!r}. Use 'swiglu' or 'geglu'.")
         super().__init__()
         self.gate_proj = Linear(hidden_size, intermediate_size, bias, device, dtype)
@@ -122,22 +120,3 @@ class GatedMLP(nn.Module):
                 return self._fused(x)
         result: torch.Tensor = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
         return result
-
-    def _fused(self, x: torch.Tensor) -> torch.Tensor:
-        parts: dict[str, Any] = getattr(self, SUBMODULES)
-        gate, gate_bias = weight_and_bias(parts["gate_proj"])
-        up, up_bias = weight_and_bias(parts["up_proj"])
-        bias = None if gate_bias is None else torch.cat([gate_bias, up_bias])
-        down, activation = parts["down_proj"], GATES[activation_name(parts["act_fn"])]
-        return mlp(x, gate, up, bias, *weight_and_bias(down), activation, down._float8)
-
-    def _obstacle(self, x: torch.Tensor | None = None) -> str:
-        layers = "gate_proj", "up_proj", "down_proj"
-        if why := mlp_obstacle(self, layers, (Linear, Float8Linear), "act_fn", GATES, x):
-            return why
-        parts = getattr(self, SUBMODULES)
-        _, gate_bias = weight_and_bias(parts["gate_proj"])
-        _, up_bias = weight_and_bias(parts["up_proj"])
-        if (gate_bias is None) != (up_bias is None):
-            return "only one of its gate_proj and up_proj has a bias"
-        return ""

@@ -5,7 +5,6 @@ at every call, and `conversion_report` asks with no input. Dynamo traces all of 
 """
 
 import functools
-from collections.abc import Container
 from types import FunctionType
 from typing import Any
 
@@ -15,6 +14,14 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from hopper_gemm.gemm.checks import DTYPE_NAMES
+from hopper_gemm.nn.layers import (
+    DROPOUTS,
+    LAYERS,
+    active_adapters,
+    base_layer,
+    is_lora,
+    lora_parts,
+)
 from hopper_gemm.runtime import gpu
 from hopper_gemm.torch_private import (
     DUAL_LEVEL,
@@ -28,10 +35,12 @@ from hopper_gemm.torch_private import (
     has_func_transforms,
     has_global_module_hooks,
     has_hooks,
+    is_any_autocast_enabled,
     weight_and_bias,
 )
 
 PATCHED = "its class's forward method has been replaced"
+_GLOBAL_HOOK = "a hook is set on every module"
 
 # The last two stand for plain tensors while `torch.export` traces.
 _PLAIN = (torch.Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
@@ -92,51 +101,111 @@ def _input_obstacle(x: Any) -> str:
     return ""
 
 
-def bypass_obstacle(
-    owner: nn.Module, names: tuple[str, ...], kinds: Container[type], x: Any
-) -> str:
-    """Why `owner` must call the layers with these names, instead of reading their weights."""
-    if has_global_module_hooks():
-        return "a hook is set on every module"
-    for name in names:
-        layer: Any = getattr(owner, SUBMODULES).get(name)
-        if type(layer) not in kinds:
-            what = "has an adapter" if hasattr(layer, "base_layer") else "is not one of our layers"
-            return f"its {name} {what}"
-        if why := _call_obstacle(layer):
-            return f"its {name} {why}"
-        if "weight_grad" in layer.__dict__ and layer.weight_grad is not None:
-            return f"its {name} has a weight_grad"
-        weight, bias = weight_and_bias(layer)
-        if why := _weight_obstacle(weight, bias):
-            return f"in its {name}, {why}"
-        # Between calls, FSDP2 holds as DTensors the weights that a call finds whole.
-        if x is not None and type(weight) not in _PLAIN:
-            return f"its {name} is sharded"
+def is_plain_type(tensor: Any) -> bool:
+    return type(tensor) in _PLAIN
+
+
+def plain_obstacle(x: Any) -> str:
+    """Why the ops of a block, which take no DTensor, cannot take this input here and now."""
+    if x is not None:
+        if type(x) not in _PLAIN:
+            return f"its input is a {type(x).__name__}"
+        if x.dtype not in DTYPE_NAMES:
+            return f"its input is {x.dtype}"
     return _input_obstacle(x)
 
 
-def mlp_obstacle(
-    owner: nn.Module,
-    names: tuple[str, ...],
-    kinds: Container[type],
-    activation: str,
-    fusable: Container[str],
-    x: Any,
-) -> str:
-    """Why an MLP must call its layers and its activation, which are named, one by one."""
-    parts: dict[str, Any] = getattr(owner, SUBMODULES)
-    function = parts[activation] if activation in parts else getattr(owner, activation)
-    if activation_name(function) not in fusable:
-        return f"its activation, {type(function).__name__}, has no fused form"
-    if why := _call_obstacle(function):
-        return f"its {activation} {why}"
-    if why := bypass_obstacle(owner, names, kinds, x):
+def fusion_obstacle(x: Any) -> str:
+    """Why no module may now skip the call of a part."""
+    return _GLOBAL_HOOK if has_global_module_hooks() else plain_obstacle(x)
+
+
+def norm_obstacle(x: Any, weight: Any) -> str:
+    """Why our RMSNorm cannot stand in for the module's own code."""
+    if why := _weight_obstacle(weight, None):
         return why
-    recipe = parts[names[0]]._float8
-    for name in names[1:]:
-        if parts[name]._float8 != recipe:
+    if x is None:
+        return ""
+    if type(weight) not in _PLAIN:
+        return "its weight is sharded"
+    return plain_obstacle(x) or ("" if x.shape[-1:] == weight.shape else "its weight broadcasts")
+
+
+def head_obstacle(owner: nn.Module, name: str, x: Any) -> str:
+    """Why `owner` must call the layer of this name, instead of giving its weight to the loss."""
+    if has_global_module_hooks():
+        return _GLOBAL_HOOK
+    layer = getattr(owner, SUBMODULES).get(name)
+    if not isinstance(layer, nn.Linear) or not (type(layer) is nn.Linear or type(layer) in LAYERS):
+        return f"its {name} {_foreign(layer)}"
+    if getattr(layer, "_float8", ""):
+        return f"its {name} runs in FP8"
+    return _reading_obstacle(name, layer, x) or _input_obstacle(x)
+
+
+def layers_obstacle(owner: nn.Module, names: tuple[str, ...], x: Any) -> str:
+    """Why `owner` must call the layers with these names, instead of giving them to one op."""
+    parts: dict[str, Any] = getattr(owner, SUBMODULES)
+    recipe = None
+    for name in names:
+        layer: Any = parts.get(name)
+        if type(layer) not in LAYERS and is_lora(type(layer)):
+            if why := _adapter_obstacle(layer, x):
+                return f"its {name} {why}"
+            layer = base_layer(layer)
+        if type(layer) not in LAYERS:
+            return f"its {name} {_foreign(layer)}"
+        if why := _reading_obstacle(name, layer, x):
+            return why
+        if recipe is not None and recipe != layer._float8:
             return "its layers differ in their FP8 recipes"
+        recipe = layer._float8
+    return ""
+
+
+def _foreign(layer: object) -> str:
+    return "has an adapter" if hasattr(layer, "base_layer") else "is not one of our layers"
+
+
+def _reading_obstacle(name: str, layer: Any, x: Any) -> str:
+    if why := call_obstacle(layer, x):
+        return f"its {name} {why}"
+    if "weight_grad" in layer.__dict__ and layer.weight_grad is not None:
+        return f"its {name} has a weight_grad"
+    weight, bias = weight_and_bias(layer)
+    if why := _weight_obstacle(weight, bias):
+        return f"in its {name}, {why}"
+    if x is not None:
+        # Between calls, FSDP2 holds as DTensors the weights that a call finds whole.
+        if type(weight) not in _PLAIN:
+            return f"its {name} is sharded"
+        if weight.dtype != x.dtype and not is_any_autocast_enabled():
+            return f"its {name} and its input differ in dtype"
+    return ""
+
+
+def _adapter_obstacle(layer: Any, x: Any) -> str:
+    """Why PEFT's layer is more than its base layer and one plain LoRA."""
+    if why := call_obstacle(layer, x):
+        return why
+    if layer.merged_adapters or layer.disable_adapters:
+        return "has an adapter that is merged or disabled"
+    names = active_adapters(layer)
+    if len(names) != 1:
+        return f"has {len(names)} active adapters"
+    if names[0] in layer.lora_variant:
+        return "has an adapter that is a variant of LoRA"
+    down, up, dropout = lora_parts(layer, names[0])
+    if type(dropout) not in DROPOUTS or call_obstacle(dropout, x):
+        return "has an adapter whose dropout must be called"
+    for part in (down, up):
+        if not (type(part) is nn.Linear or type(part) in LAYERS) or call_obstacle(part, x):
+            return "has an adapter whose layers must be called"
+        weight, bias = weight_and_bias(part)
+        if bias is not None or part.__dict__.get("weight_grad") is not None:
+            return "has an adapter with a bias or a weight_grad"
+        if _weight_obstacle(weight, None) or (x is not None and type(weight) not in _PLAIN):
+            return "has an adapter with an unusual weight"
     return ""
 
 
@@ -160,16 +229,44 @@ def has_own_forward(module: nn.Module) -> bool:
     return getattr(module.forward, "__func__", None) is not type(module).forward
 
 
-def _call_obstacle(module: nn.Module) -> str:
-    """What calling the module would do, beyond what its class is known to."""
-    if has_hooks(module):
-        return "has a hook"
+def call_obstacle(module: nn.Module, x: Any) -> str:
+    """What calling the module on `x` would do, beyond what its class is known to."""
+    return "has a hook" if has_hooks(module) else forward_obstacle(module, x)
+
+
+def forward_obstacle(module: Any, x: Any) -> str:
+    """The same, but for PyTorch's hooks."""
     if "forward" in module.__dict__ and has_own_forward(module):
-        return "has a hook" if hasattr(module, "_hf_hook") else "has had its forward replaced"
-    replaced = getattr(type(module), "_replaces", None)
-    if is_patched(type(module)) or (replaced is not None and is_patched(replaced)):
-        return "is of a class whose forward has been replaced"
-    return ""
+        if "_hf_hook" not in module.__dict__:
+            return "has had its forward replaced"
+        if not _is_idle_hook(module, x):
+            return "has a hook"
+    kind: Any = type(module)
+    if hasattr(kind, "_stock_forward"):
+        is_known = kind.forward is kind._our_forward and not kind._is_stale()
+    else:
+        is_known = not (is_patched(kind) or (kind in LAYERS and is_patched(kind._replaces)))
+    return "" if is_known else "is of a class whose forward has been replaced"
+
+
+def _is_idle_hook(module: Any, x: Any) -> bool:
+    """Whether Accelerate's hook would only move the input to the device that it is on."""
+    hook, kind = module._hf_hook, type(module._hf_hook)
+    if (kind.__module__, kind.__name__) != ("accelerate.hooks", "AlignDevicesHook") or hook.offload:
+        return False
+    if not is_behind_accelerate(module):
+        return False
+    device = hook.execution_device
+    return x is None or device is None or torch.device(device) == x.device
+
+
+def is_behind_accelerate(module: Any) -> bool:
+    """Whether nothing but Accelerate's hook stands between a call and the class's `forward`."""
+    return (
+        hasattr(module, "_hf_hook")
+        and isinstance(module.forward, functools.partial)
+        and getattr(module._old_forward, "__func__", None) is type(module).forward
+    )
 
 
 def _unusual_kind(tensor: Any) -> str:

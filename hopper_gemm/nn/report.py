@@ -1,18 +1,39 @@
 """`conversion_report`: what will run on our kernels, and why the rest will not."""
 
-import functools
 import re
+from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
 
-from hopper_gemm.nn.classes import Classes, check_model, replacements, uses_transformers
+from hopper_gemm.nn.attention import Attention
+from hopper_gemm.nn.block import Block
+from hopper_gemm.nn.causal_lm import CausalLM
+from hopper_gemm.nn.classes import (
+    ROLES,
+    Classes,
+    check_model,
+    recognise,
+    replacements,
+    uses_transformers,
+)
+from hopper_gemm.nn.converted import Converted, UnrecognisedError
+from hopper_gemm.nn.layers import is_layer
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
+from hopper_gemm.nn.mlp import MLP
 from hopper_gemm.nn.modules import GatedMLP
-from hopper_gemm.nn.obstacles import PATCHED, has_own_forward, is_patched, tensor_obstacle
+from hopper_gemm.nn.norm import Normalizer
+from hopper_gemm.nn.obstacles import (
+    PATCHED,
+    has_own_forward,
+    is_behind_accelerate,
+    is_patched,
+    tensor_obstacle,
+)
 
+_NOT_CONVERTED = "convert has skipped it, or has not been called on it"
 _MLP_NAME = re.compile("mlp|feed_?forward|ffn", re.IGNORECASE)
 _ACTIVATION_HOMES = ("torch.nn.modules.activation", "transformers.activations")
 _NO_PRODUCT = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, parametrize.ParametrizationList)
@@ -24,17 +45,29 @@ class Report:
 
     linear: list[str] = field(default_factory=list)
     fused: list[str] = field(default_factory=list)  # MLPs
-    skipped: dict[str, str] = field(default_factory=dict)  # of the kinds that we replace
+    skipped: dict[str, str] = field(default_factory=dict)  # linear layers and MLPs
     float8: list[str] = field(default_factory=list)  # those of `linear` that run in FP8
-    unfused: dict[str, str] = field(default_factory=dict)  # other MLPs, and losses
+    unfused: dict[str, str] = field(default_factory=dict)  # modules of the other kinds
     unconverted: dict[str, str] = field(default_factory=dict)  # other holders of matrices
+    norms: list[str] = field(default_factory=list)
+    attention: list[str] = field(default_factory=list)  # whose projections are fused
+    blocks: list[str] = field(default_factory=list)  # whose norms and residual adds are
+    losses: list[str] = field(default_factory=list)  # the models whose head and loss are
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An older pickle lacks the newer fields."""
+        vars(self).update(vars(Report()) | state)
 
     def __str__(self) -> str:
         counts = (
             f"{len(self.linear)} linear layers converted, {len(self.fused)} MLPs fused, "
             f"{len(self.skipped)} modules skipped"
         )
-        others = {
+        others: dict[str, Sized] = {
+            "norms converted": self.norms,
+            "attention modules fused": self.attention,
+            "blocks fused": self.blocks,
+            "losses fused": self.losses,
             "layers in FP8": self.float8,
             "other modules not fused": self.unfused,
             "other modules with matrices left to PyTorch": self.unconverted,
@@ -48,35 +81,54 @@ def conversion_report(model: nn.Module) -> Report:
     """Which of the model's modules would now run on our kernels, and why the others would not."""
     check_model(model)
     classes, report, taken = replacements(model), Report(), _taken_by_others(model)
+    kinds: dict[type, list[str]] = {
+        Normalizer: report.norms,
+        Attention: report.attention,
+        Block: report.blocks,
+        CausalLM: report.losses,
+    }
+    halves = _fused_halves(model)
     for name, module in model.named_modules():
+        fused = next((names for kind, names in kinds.items() if isinstance(module, kind)), None)
         if module in taken:
             report.skipped[name] = taken[module]
-        elif isinstance(module, (*classes, GatedMLP)):
+        elif fused is not None or isinstance(module, nn.RMSNorm):
+            if why := _obstacle(module, classes):
+                report.unfused[name] = why
+            elif fused is not None:
+                fused.append(name)
+        elif isinstance(module, (*classes, MLP)):
             if why := _obstacle(module, classes):
                 report.skipped[name] = why
-            elif hasattr(module, "_obstacle"):
-                report.fused.append(name)
-            else:
+            elif not isinstance(module, MLP):
                 report.linear.append(name)
                 if getattr(module, "_float8", ""):
                     report.float8.append(name)
+            elif module._wiring.last or module in halves:
+                report.fused.append(name)
+            else:
+                report.unfused[name] = "it is half an MLP, in a block that is not fused"
         elif isinstance(module, LinearCrossEntropyLoss):
             if why := module._obstacle():
                 report.unfused[name] = why
         elif matrices := _matrices(module):
             kind = type(module).__name__
             report.unconverted[name] = f"it is a {kind}, and uses {', '.join(matrices)} itself"
-        elif _is_mlp(module, classes):
-            report.unfused[name] = f"a {type(module).__name__} has no fused form"
+        elif why := _why_unconverted(module):
+            report.unfused[name] = why
     return report
 
 
 def _obstacle(module: Any, classes: Classes) -> str:
     kind = type(module)
-    if _is_replaced(module):
+    if has_own_forward(module) and not is_behind_accelerate(module):
         return "its forward method has been replaced"
     if kind in classes:
-        return "convert has not been called on it"
+        return _NOT_CONVERTED
+    if isinstance(module, Converted):
+        if module._wiring is None:
+            return _NOT_CONVERTED
+        return "its stock code has been patched" if kind._is_stale() else str(module._obstacle())
     owner = next(base for base in kind.__mro__ if "forward" in vars(base))
     if owner not in (*classes.values(), GatedMLP):
         return f"it is a {kind.__name__}, a subclass that may compute something else"
@@ -89,11 +141,21 @@ def _obstacle(module: Any, classes: Classes) -> str:
     return tensor_obstacle(None, _stored(module, "weight"), _stored(module, "bias"))
 
 
-def _is_replaced(module: Any) -> bool:
-    """Whether a call fails to reach the class's `forward`. Accelerate's hooks do reach it."""
-    if hasattr(module, "_hf_hook") and isinstance(module.forward, functools.partial):
-        return getattr(module._old_forward, "__func__", None) is not type(module).forward
-    return has_own_forward(module)
+def _why_unconverted(module: nn.Module) -> str:
+    """The reason, for a module that looks like one of those that we fuse."""
+    try:
+        if recognise(module, ROLES):
+            return _NOT_CONVERTED
+    except UnrecognisedError as reason:
+        return str(reason)
+    return f"a {type(module).__name__} has no fused form" if _is_mlp(module) else ""
+
+
+def _fused_halves(model: nn.Module) -> set[nn.Module]:
+    """The parts of the blocks that are wholly fused. Half an MLP is fused only as one of those."""
+    blocks = [each for each in model.modules() if isinstance(each, Block) and each._wiring]
+    fused = [block for block in blocks if not block._obstacle()]
+    return {getattr(block, name) for block in fused for name in block._wiring.lazy}
 
 
 def _stored(module: Any, name: str) -> Any:
@@ -136,11 +198,10 @@ def _matrices(module: nn.Module) -> list[str]:
     ]
 
 
-def _is_mlp(module: nn.Module, classes: Classes) -> bool:
+def _is_mlp(module: nn.Module) -> bool:
     has_activation = any(
         type(child).__module__ in _ACTIVATION_HOMES and not isinstance(child, nn.MultiheadAttention)
         for child in module.children()
     )
-    layers = [getattr(child, "base_layer", child) for child in module.children()]
-    has_layer = any(isinstance(layer, tuple(classes)) for layer in layers)
+    has_layer = any(map(is_layer, module.children()))
     return has_layer and (has_activation or bool(_MLP_NAME.search(type(module).__name__)))

@@ -1,0 +1,186 @@
+"""Transformer layers: the norms and residual adds between their parts move into the parts' GEMMs.
+
+The stock `forward` runs, against a stand-in whose parts give the lazy values of `branches`. A part
+that must be called is, on real tensors, and the others stay fused.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from hopper_gemm.nn import code
+from hopper_gemm.nn.attention import Attention, norm_part_obstacle, rehearse
+from hopper_gemm.nn.branches import Branch, Stream, branch_of, dropped
+from hopper_gemm.nn.converted import Converted, UnrecognisedError
+from hopper_gemm.nn.layers import DROPOUTS, is_layer
+from hopper_gemm.nn.lazy import computed
+from hopper_gemm.nn.mlp import MLP
+from hopper_gemm.nn.norm import Normalizer
+from hopper_gemm.nn.obstacles import call_obstacle, fusion_obstacle, layers_obstacle
+from hopper_gemm.nn.stand_in import Part, StandIn, methods_of
+from hopper_gemm.nn.symbols import Term, Trace
+from hopper_gemm.torch_private import SUBMODULES
+
+
+class Wiring(NamedTuple):
+    """The names of a block's parts."""
+
+    called: tuple[str, ...]
+    lazy: tuple[str, ...]  # those whose result a later op can take on
+    layers: tuple[str, ...]  # those of `lazy` that are linear layers
+    unknown: tuple[str, ...]  # those that feed a residual add, and that we cannot fuse
+    next_norm: str  # the one between attention's residual add and the MLP
+    methods: tuple[str, ...]
+
+
+class Block(Converted):
+    _wiring: Wiring
+
+    @staticmethod
+    def _recognise(module: nn.Module) -> Wiring | None:
+        parts = dict(module.named_children())
+        has_attention = any("Attention" in type(part).__name__ for part in parts.values())
+        has_sublayer = any(isinstance(part, Attention | MLP) for part in parts.values())
+        is_ending = is_layer(parts.get("dense")) and type(module).__name__.endswith("Output")
+        if not (has_sublayer or is_ending) or hasattr(module, "config_class"):  # a whole model
+            return None
+        try:
+            return _traced(module)
+        except Exception:
+            if has_attention:
+                raise
+            return None
+
+    def _converted_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if fusion_obstacle(None):
+            return self._own_forward(args, kwargs)
+        wiring = self._wiring
+        call = _Call(self)
+        parts = {name: Part(self, name, call.part) for name in wiring.called}
+        stand_in = StandIn(self, parts, wiring.methods)
+        return computed(type(self)._stock_forward(stand_in, *args, **kwargs))
+
+    def _defer(self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As a part of another block, it takes lazy values."""
+        if self._wiring is None or call_obstacle(self, None):
+            return None
+        return self._converted_forward(args, kwargs)
+
+    def _obstacle(self) -> str:
+        """The first thing that a call could not now fuse."""
+        wiring = self._wiring
+        if why := fusion_obstacle(None):
+            return why
+        for name in wiring.unknown:
+            return f"its {name}, a {type(getattr(self, name)).__name__}, keeps its own code"
+        for name in wiring.lazy:
+            if name in wiring.layers:
+                if why := layers_obstacle(self, (name,), None):
+                    return why
+            elif why := _part_obstacle(getattr(self, name)):
+                return f"its {name} {why}"
+        return ""
+
+    def _rehearse(self, tokens: int) -> Tensor:
+        return rehearse(self, tokens)
+
+
+def _part_obstacle(part: Any) -> str:
+    if type(part) in DROPOUTS:
+        return call_obstacle(part, None)
+    if isinstance(part, Normalizer):
+        return norm_part_obstacle(part)
+    if not isinstance(part, Attention | MLP | Block):
+        return "is not one of our modules"
+    why = part._bypass_obstacle(None) if isinstance(part, Attention) else call_obstacle(part, None)
+    return why or ("is not wholly fused" if part._obstacle() else "")
+
+
+class _Call:
+    """One call of a block. It answers for the parts."""
+
+    def __init__(self, block: Block) -> None:
+        self.block, self.wiring = block, block._wiring
+        self.parts: dict[str, Any] = getattr(block, SUBMODULES)
+        next_norm = self.parts.get(self.wiring.next_norm)
+        self.stream = Stream(next_norm if isinstance(next_norm, Normalizer) else None)
+
+    def part(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module, result = self.parts[name], None
+        if name in self.wiring.lazy:
+            if isinstance(module, (Normalizer, Attention, MLP, Block)):
+                result = module._defer(self.stream, args, kwargs)
+            elif len(args) == 1 and not kwargs:
+                if name in self.wiring.layers:
+                    result = branch_of(self.block, name, self.stream, args[0])
+                elif isinstance(args[0], Branch):
+                    result = dropped(module, args[0])
+        return module(*computed(args), **computed(kwargs)) if result is None else result
+
+
+def _traced(module: nn.Module) -> Wiring | None:
+    forward, parts = type(module).forward, dict(module.named_children())
+    methods = tuple(name for name in methods_of(module) if name in code.names_in(forward))
+    for function in (forward, *(getattr(type(module), name) for name in methods)):
+        code.check_substitutable(function)
+    trace = Trace(module)
+    trace.run(StandIn(module, trace.parts, methods))
+
+    lazy: list[str] = []
+    unknown: list[str] = []
+    next_norm = ""
+    for term in trace.terms:
+        match term:
+            case ("add", left, right):
+                branches = [_branch(operand, parts) for operand in (left, right)]
+                fusable = [each for each in branches if _is_sublayer(parts.get(each.source))]
+                if not fusable:
+                    unknown += [each.source for each in branches if each.source]
+                for after, source, fed in fusable:
+                    lazy += [source, *after]
+                    is_normed = fed[:1] == ("call",) and isinstance(parts[fed[1]], Normalizer)
+                    if is_normed and not is_layer(parts[source]):
+                        lazy.append(fed[1])
+                        if isinstance(parts[source], MLP) and fed[2][:1] == ("add",):
+                            next_norm = fed[1]
+            case ("call", second, ("call", first, _)):
+                half: Any = parts[first]
+                if isinstance(half, MLP) and not half._wiring.last:
+                    lazy += [first, second] if isinstance(parts[second], Block) else []
+            case ("multiply" | "half", *_):
+                raise UnrecognisedError("it does more between its parts than add and scale")
+    if not lazy:
+        return None
+    called, names = tuple(dict.fromkeys(trace.called())), tuple(dict.fromkeys(lazy))
+    layers = tuple(name for name in names if is_layer(parts[name]))
+    return Wiring(called, names, layers, tuple(unknown), next_norm, methods)
+
+
+class _Path(NamedTuple):
+    """How a term came from a part."""
+
+    after: list[str]  # the norms and dropouts on the way
+    source: str  # the part, or "" if the term is a sum or an input
+    fed: Term  # the part's input
+
+
+def _branch(term: Term, parts: dict[str, nn.Module]) -> _Path:
+    after: list[str] = []
+    while True:
+        match term:
+            case ("scale", inner) | ("item", 0, inner):
+                term = inner
+            case ("call", name, inner):
+                if type(parts[name]) not in DROPOUTS and not isinstance(parts[name], Normalizer):
+                    return _Path(after, name, inner)
+                after.append(name)
+                term = inner
+            case _:
+                return _Path(after, "", ())
+
+
+def _is_sublayer(part: Any) -> bool:
+    """Whether the part ends in a GEMM that can wait for its residual."""
+    if isinstance(part, Attention):
+        return bool(part._wiring.output)
+    return bool(part._wiring.last) if isinstance(part, MLP) else is_layer(part)

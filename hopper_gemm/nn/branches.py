@@ -1,0 +1,189 @@
+"""The lazy values that a block's parts hand to each other, and the fused calls that they become.
+
+In `x + mlp(norm(x))`, the norm gives a `Normed`, the MLP a `Branch`, and the sum runs the kernels.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hopper_gemm.nn.layers import DROPOUTS, base_layer, dropout_rate, layer_of
+from hopper_gemm.nn.lazy import Lazy, computed
+from hopper_gemm.nn.obstacles import call_obstacle, layers_obstacle, plain_obstacle
+from hopper_gemm.ops.block.attention import attention_output
+from hopper_gemm.ops.block.feed_forward import feed_forward
+from hopper_gemm.ops.block.parts import Ending, Folded, Layer, Norm
+from hopper_gemm.torch_private import SUBMODULES, is_any_autocast_enabled
+
+
+class Normed(Lazy):
+    """`module(x)`, for an RMSNorm whose result may take the dtype of `x`."""
+
+    def __init__(self, x: Tensor, module: Any, folded: Folded | None) -> None:
+        self.x, self.module, self.folded = x, module, folded
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.x.shape
+
+    def compute(self) -> Any:
+        return self.module(self.x)
+
+
+def unfolded(value: Any) -> tuple[Any, Norm | None, Folded | None]:
+    """A sublayer's input, and the norm that is still to be applied to it."""
+    if isinstance(value, Normed) and value.known is None:
+        return value.x, value.module._as_norm(), value.folded
+    return computed(value), None, None
+
+
+class Expansion(NamedTuple):
+    """The first half of an MLP: the arguments of `feed_forward` that make its hidden values."""
+
+    norm: Norm | None
+    layers: list[Layer]
+    activation: str
+    folded: Folded | None
+
+
+class Hidden(Lazy):
+    """`module(x)`, for a module that is only the first half of an MLP, as in BERT."""
+
+    def __init__(self, x: Tensor, module: Any, expansion: Expansion, float8: str) -> None:
+        self.x, self.module, self.expansion, self.float8 = x, module, expansion, float8
+
+    def compute(self) -> Any:
+        return self.module(self.x)
+
+
+class Stream:
+    """The residual stream within one call of a block: what a sublayer leaves for a later op."""
+
+    def __init__(self, next_norm: Any = None) -> None:
+        self.next_norm = next_norm  # the module before the MLP
+        self.passed: tuple[Tensor, Tensor] | None = None  # `attention_input`'s `x`, in and out
+        self.folded: tuple[Tensor, Folded] | None = None  # what `attention_output` gave
+
+
+class Branch(Lazy):
+    """`scale * norm(layer(x))`, or an MLP that ends so, waiting for its residual."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        x: Tensor,
+        layer: Layer,
+        float8: str,
+        expansion: Expansion | None = None,
+        norm: Any = None,
+        scale: float = 1.0,
+    ) -> None:
+        self.stream, self.x, self.layer, self.float8 = stream, x, layer, float8
+        self.expansion, self.post_norm, self.scale = expansion, norm, scale
+
+    def normed(self, module: Any) -> "Branch | None":
+        if self.known is not None or self.post_norm is not None or self.scale != 1:
+            return None
+        return Branch(self.stream, self.x, self.layer, self.float8, self.expansion, module)
+
+    def __mul__(self, other: Any) -> Any:
+        if self.known is not None or type(other) not in (int, float):
+            return self.tensor() * computed(other)
+        source = self.stream, self.x, self.layer, self.float8, self.expansion
+        return Branch(*source, self.post_norm, self.scale * other)
+
+    def __add__(self, other: Any) -> Any:
+        if self.known is None and isinstance(other, Branch):
+            return Sum(self, other)
+        other = computed(other)
+        if self.known is None and self._takes(other):
+            return self._run(other, self.post_norm, self.scale)
+        return self.tensor() + other
+
+    __rmul__, __radd__ = __mul__, __add__
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # `tensor + branch` comes here, not to `__radd__`.
+        if function in (Tensor.add, Tensor.__add__) and not kwargs and len(args) == 2:
+            return args[1] + args[0]
+        return function(*computed(args), **computed(kwargs or {}))
+
+    def compute(self) -> Any:
+        if self.post_norm is None:
+            return self._run(None, None, self.scale)
+        result = self.post_norm(self._run(None, None, 1.0))  # the module knows the result's dtype
+        return result if self.scale == 1 else result * self.scale
+
+    def _takes(self, residual: Any) -> bool:
+        """Whether the sum has the shape and the dtype of `residual`, as an epilogue's would."""
+        if not isinstance(residual, Tensor) or plain_obstacle(residual):
+            return False
+        if residual.shape != (*self.x.shape[:-1], self.layer.weight.shape[0]):
+            return False
+        dtype = self.x.dtype
+        if is_any_autocast_enabled():
+            if residual.dtype == torch.float32:
+                return True
+            if not self.x.is_meta and torch.is_autocast_enabled(self.x.device.type):
+                dtype = torch.get_autocast_dtype(self.x.device.type)
+        if self.post_norm is not None:
+            dtype = self.post_norm._result_dtype(dtype)
+        return residual.dtype == dtype
+
+    def _run(self, residual: Tensor | None, norm: Any, scale: float) -> Tensor:
+        stream = self.stream
+        ending = Ending(self.layer, None if norm is None else norm._as_norm(), scale)
+        if stream.passed is not None and residual is stream.passed[0]:
+            residual = stream.passed[1]
+        if self.expansion is not None:
+            first_norm, layers, activation, folded = self.expansion
+            first = first_norm, layers, activation
+            return feed_forward(self.x, *first, ending, residual, folded, self.float8)
+        next_norm = None
+        if residual is not None and stream.next_norm is not None:
+            is_usable = stream.next_norm._can_fuse(residual)
+            next_norm = stream.next_norm._as_norm() if is_usable else None
+        result, folded = attention_output(self.x, ending, residual, next_norm, self.float8)
+        if folded is not None:
+            stream.folded = result, folded
+        return result
+
+
+class Sum(Lazy):
+    """Two branches that run side by side, as in GPT-NeoX, waiting for their residual."""
+
+    def __init__(self, first: Branch, second: Branch) -> None:
+        self.first, self.second = first, second
+
+    def __add__(self, other: Any) -> Any:
+        if self.known is not None:
+            return self.known + computed(other)
+        return self.first + (self.second + computed(other))
+
+    def compute(self) -> Any:
+        return self.first + self.second.tensor()
+
+
+def branch_of(owner: nn.Module, name: str, stream: Stream, value: Any) -> Branch | None:
+    """The result of `owner`'s layer of this name, unless that layer must be called."""
+    is_hidden = isinstance(value, Hidden) and value.known is None
+    x = value.x if is_hidden else computed(value)
+    if x is None or plain_obstacle(x) or layers_obstacle(owner, (name,), x):
+        return None
+    module = getattr(owner, SUBMODULES)[name]
+    layer, float8 = layer_of(module), base_layer(module)._float8
+    if is_hidden and value.float8 == float8:
+        return Branch(stream, x, layer, float8, value.expansion)
+    return Branch(stream, computed(value), layer, float8)
+
+
+def dropped(dropout: Any, branch: Branch) -> Any:
+    """`dropout(branch)`, which is still lazy if the dropout does nothing."""
+    if type(dropout) in DROPOUTS and not (dropout_rate(dropout) or call_obstacle(dropout, None)):
+        return branch
+    return dropout(branch.tensor())

@@ -1,0 +1,71 @@
+"""Reads a linear layer, with or without PEFT's LoRA, as the `Layer` that the ops take."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from hopper_gemm.ops.block.parts import Adapter, Layer
+from hopper_gemm.ops.pytorch.autocast import autocast
+from hopper_gemm.torch_private import SUBMODULES, is_any_autocast_enabled, weight_and_bias
+
+# Our linear layers' classes, which enter themselves; and whether each holds (in, out) weights.
+LAYERS: dict[type, bool] = {}
+DROPOUTS = (nn.Dropout, nn.Identity)
+
+
+def layer_of(module: Any) -> Layer:
+    """The layer's tensors. `layers_obstacle` says whether they are all that there is to it."""
+    base, adapter = base_layer(module), None
+    if base is not module:
+        [name] = active_adapters(module)
+        down, up, dropout = lora_parts(module, name)
+        matrices = weight_and_bias(down)[0], weight_and_bias(up)[0]
+        adapter = Adapter(*matrices, float(module.scaling[name]), dropout_rate(dropout))
+    weight, bias = weight_and_bias(base)
+    return Layer(transposed(weight) if LAYERS[type(base)] else weight, bias, adapter)
+
+
+def transposed(weight: torch.Tensor) -> torch.Tensor:
+    """A `Conv1D`'s weight as (out, in). Autocast comes first: it remembers no cast of a view."""
+    return (autocast(weight) if is_any_autocast_enabled() else weight).T
+
+
+def base_layer(module: Any) -> Any:
+    """The layer inside an adapter's wrapper, or `module` itself."""
+    return getattr(module, SUBMODULES).get("base_layer", module)
+
+
+def is_layer(module: object) -> bool:
+    """Whether this is a linear layer of any library, whatever wraps it."""
+    if not isinstance(module, nn.Module):
+        return False
+    base = base_layer(module)
+    return hasattr(base, "out_features") or hasattr(base, "nf")
+
+
+def features(module: Any) -> tuple[int, int]:
+    """The layer's numbers of inputs and outputs."""
+    base = base_layer(module)
+    return (base.nx, base.nf) if hasattr(base, "nf") else (base.in_features, base.out_features)
+
+
+def dropout_rate(module: Any) -> float:
+    """The probability with which one of `DROPOUTS` would now drop an element."""
+    return float(module.p) if module.training and type(module) is nn.Dropout else 0.0
+
+
+def is_lora(kind: type) -> bool:
+    """By name, so that `peft` need not be imported."""
+    return kind.__name__ == "Linear" and kind.__module__ == "peft.tuners.lora.layer"
+
+
+def active_adapters(layer: Any) -> list[str]:
+    held = getattr(getattr(layer, SUBMODULES)["lora_A"], SUBMODULES)
+    return [name for name in layer.active_adapters if name in held]
+
+
+def lora_parts(layer: Any, name: str) -> tuple[Any, Any, Any]:
+    """The adapter's two layers, and its dropout."""
+    parts = getattr(layer, SUBMODULES)
+    return parts["lora_A"][name], parts["lora_B"][name], parts["lora_dropout"][name]

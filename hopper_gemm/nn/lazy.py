@@ -1,0 +1,64 @@
+"""`Lazy`: a tensor that has not been computed, in the hope that its next use can be fused."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+class Lazy:
+    """A subclass overrides the few operations that it can absorb. Any other computes the tensor.
+
+    So a stock `forward` is right on every branch, also on those that conversion did not see.
+    """
+
+    known: Tensor | None = None
+
+    def compute(self) -> Tensor:
+        raise NotImplementedError
+
+    def tensor(self) -> Tensor:
+        if self.known is None:
+            self.known = self.compute()
+        return self.known
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.tensor(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return function(*computed(args), **computed(kwargs or {}))
+
+
+def computed(value: Any) -> Any:
+    """`value`, with a tensor for each `Lazy` in it."""
+    if isinstance(value, Lazy):
+        return value.tensor()
+    if type(value) is dict:
+        return {key: computed(each) for key, each in value.items()}
+    if type(value) is tuple or type(value) is list:
+        items = [computed(each) for each in value]
+        return items if type(value) is list else tuple(items)
+    return value
+
+
+def _computing(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        return function(*computed(operands[::-1] if is_reflected else operands))
+
+    return method
+
+
+# Python looks for operators in the class alone, never through `__getattr__`.
+for _name in ("add", "sub", "mul", "truediv", "matmul", "pow"):
+    setattr(Lazy, f"__{_name}__", _computing(getattr(operator, _name)))
+    setattr(Lazy, f"__r{_name}__", _computing(getattr(operator, _name), is_reflected=True))
+for _name in ("neg", "abs", "getitem", "setitem", "eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Lazy, f"__{_name}__", _computing(getattr(operator, _name)))
+for _function in (bool, len, iter):
+    setattr(Lazy, f"__{_function.__name__}__", _computing(_function))
