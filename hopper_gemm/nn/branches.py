@@ -3,7 +3,6 @@
 In `x + mlp(norm(x))`, the norm gives a `Normed`, the MLP a `Branch`, and the sum runs the kernels.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -94,24 +93,15 @@ class Branch(Lazy):
         source = self.stream, self.x, self.layer, self.float8, self.expansion
         return Branch(*source, self.post_norm, self.scale * other)
 
-    def __add__(self, other: Any) -> Any:
+    __rmul__ = __mul__
+
+    def plus(self, other: Any) -> Any:
         if self.known is None and isinstance(other, Branch):
             return Sum(self, other)
         other = computed(other)
         if self.known is None and self._takes(other):
             return self._run(other, self.post_norm, self.scale)
         return self.tensor() + other
-
-    __rmul__, __radd__ = __mul__, __add__
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        # `tensor + branch` comes here, not to `__radd__`.
-        if function in (Tensor.add, Tensor.__add__) and not kwargs and len(args) == 2:
-            return args[1] + args[0]
-        return function(*computed(args), **computed(kwargs or {}))
 
     def compute(self) -> Any:
         if self.post_norm is None:
@@ -160,13 +150,13 @@ class Sum(Lazy):
     def __init__(self, first: Branch, second: Branch) -> None:
         self.first, self.second = first, second
 
-    def __add__(self, other: Any) -> Any:
+    def plus(self, other: Any) -> Any:
         if self.known is not None:
             return self.known + computed(other)
-        return self.first + (self.second + computed(other))
+        return self.first.plus(self.second.plus(computed(other)))
 
     def compute(self) -> Any:
-        return self.first + self.second.tensor()
+        return self.first.plus(self.second.tensor())
 
 
 def branch_of(owner: nn.Module, name: str, stream: Stream, value: Any) -> Branch | None:

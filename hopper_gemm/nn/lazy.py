@@ -23,6 +23,14 @@ class Lazy:
             self.known = self.compute()
         return self.known
 
+    def plus(self, other: Any) -> Any:
+        return self.tensor() + computed(other)
+
+    def __add__(self, other: Any) -> Any:
+        return self.plus(other)
+
+    __radd__ = __add__
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -32,6 +40,10 @@ class Lazy:
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        # `tensor + lazy` comes here. Under Dynamo, so does `lazy + tensor`.
+        if function in (Tensor.add, Tensor.__add__) and len(args) == 2 and not kwargs:
+            left, right = args
+            return left.plus(right) if isinstance(left, Lazy) else right.plus(left)
         return function(*computed(args), **computed(kwargs or {}))
 
 
@@ -55,7 +67,7 @@ def _computing(function: Callable[..., Any], is_reflected: bool = False) -> Call
 
 
 # Python looks for operators in the class alone, never through `__getattr__`.
-for _name in ("add", "sub", "mul", "truediv", "matmul", "pow"):
+for _name in ("sub", "mul", "truediv", "matmul", "pow"):
     setattr(Lazy, f"__{_name}__", _computing(getattr(operator, _name)))
     setattr(Lazy, f"__r{_name}__", _computing(getattr(operator, _name), is_reflected=True))
 for _name in ("neg", "abs", "getitem", "setitem", "eq", "ne", "lt", "le", "gt", "ge"):

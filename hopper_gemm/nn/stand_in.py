@@ -1,7 +1,7 @@
 """What a stock `forward` runs against, in place of its module and its parts."""
 
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -24,7 +24,7 @@ class StandIn:
         if name in self._parts:
             return self._parts[name]
         if name in self._methods:
-            return MethodType(getattr(type(self._module), name), self)
+            return getattr(type(self._module), name).__get__(self)  # Dynamo has no MethodType
         return getattr(self._module, name)
 
 
@@ -46,5 +46,5 @@ def methods_of(module: nn.Module) -> tuple[str, ...]:
     return tuple(
         name
         for name, member in vars(type(module)).items()
-        if type(member) is type(methods_of) and name != "forward" and not name.startswith("__")
+        if type(member) is FunctionType and name != "forward" and not name.startswith("__")
     )

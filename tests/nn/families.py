@@ -47,6 +47,8 @@ def build(family, **changes):
     kind = getattr(transformers, name)
     torch.manual_seed(0)
     model = kind(kind.config_class(**copy.deepcopy(settings | changes)))
+    if family == "gpt2":
+        model.loss_type = "ForCausalLM"  # or a warning breaks the graph, in the stock model too
     with torch.no_grad():
         for weight in model.parameters():
             if weight.dim() == 1:
@@ -70,7 +72,7 @@ def batch(model, length=24):
 def step(model, call=None, **changes):
     """The loss, and each trained parameter's gradient."""
     model.zero_grad()
-    loss = (call or model)(**batch(model) | changes).loss
+    loss = (model if call is None else call)(**batch(model) | changes).loss
     loss.backward()
     return [loss.detach(), *(p.grad for p in model.parameters() if p.grad is not None)]
 
