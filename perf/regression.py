@@ -12,7 +12,7 @@ from pathlib import Path
 from hopper_gemm.bench import machine, table
 from hopper_gemm.bench.runner import open_runner
 from hopper_gemm.runtime import files
-from perf import bars, classifier_bars, energy, float8_bars, host, peer_bars, sharing
+from perf import bars, classifier_bars, energy, float8_bars, host, model_bars, peer_bars, sharing
 from perf.bar import Bar
 
 _QUICK = [host.overheads, float8_bars.accuracy, float8_bars.quantizing, bars.others, bars.squares]
@@ -23,8 +23,11 @@ _QUICK += [
     classifier_bars.classifier,
     bars.suites,
 ]
-# These run only when they are named. The last three import the peers.
+# These run only when they are named. The models' and the last three import the peers.
 _SLOW = [energy.energy, float8_bars.recipes, classifier_bars.gpt2]
+_SLOW += [model_bars.models, model_bars.other_models, model_bars.fine_tuning]
+_SLOW += [model_bars.compiled_model, model_bars.generation, model_bars.accelerated]
+_SLOW += [model_bars.cold_start, model_bars.model_loss]
 _SLOW += [peer_bars.peers, bars.suites_and_peers, classifier_bars.rivals]
 GROUPS = {group.__name__: group for group in _QUICK + _SLOW}
 _DEFAULT = [group.__name__ for group in _QUICK]

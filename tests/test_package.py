@@ -37,6 +37,8 @@ def test_the_public_names():
         "options",
         "quantize",
         "record",
+        "rms_norm",
+        "rope",
         "scaled_mm",
         "supports",
         "transpose",

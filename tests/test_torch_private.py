@@ -424,8 +424,7 @@ def private_names(source, allowed):
 def test_no_other_module_spells_a_private_name():
     sources = package_sources()
     del sources["torch_private.py"]
-    # An MLP's backward pass hangs `_column_sums` on a gradient.
-    allowed = {*NOT_PYTORCHS, *own_attributes(sources.values()), "_column_sums"}
+    allowed = {*NOT_PYTORCHS, *own_attributes(sources.values())}
     with_torch = {path: text for path, text in sources.items() if not path.startswith("plan/")}
     found = {path: set(private_names(text, allowed)) for path, text in with_torch.items()}
     assert {path: names for path, names in found.items() if names} == {}

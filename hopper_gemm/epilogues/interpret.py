@@ -20,14 +20,14 @@ def _partner(value: torch.Tensor, distance: int) -> torch.Tensor:
     """A partner past the row's end is zero."""
     cols = value.shape[-1]
     padded = torch.nn.functional.pad(value, (0, -cols % (2 * distance)))
-    runs = padded.unflatten(-1, (padded.shape[-1] // (2 * distance), 2, distance))
+    runs = torch.unflatten(padded, -1, (padded.shape[-1] // (2 * distance), 2, distance))
     return runs.flip(-2).flatten(-3)[..., :cols]
 
 
 def _group_mean(value: torch.Tensor, width: int) -> torch.Tensor:
     if width == WHOLE_ROW:
         return value.mean(-1, keepdim=True)
-    groups = value.unflatten(-1, (value.shape[-1] // width, width))
+    groups = torch.unflatten(value, -1, (value.shape[-1] // width, width))
     return groups.mean(-1, keepdim=True).expand_as(groups).flatten(-2)
 
 

@@ -85,7 +85,8 @@ class Request:
     def tensors(self) -> tuple[Tensor | None, ...]:
         """Every tensor, or None in the place of one that it lacks. The order is `map`'s."""
         a, b, up = self.a, self.b, self.b.partner
-        if up is b.scales is self.out is self.sections is None and not self.outs:
+        is_simple = up is None and b.scales is None and self.sections is None
+        if is_simple and self.out is None and not self.outs:
             return a.data, b.data, *self.inputs  # the commonest kind spares the memo five Nones
         further: tuple[Tensor | None, ...] = (None, None) if up is None else (up.data, up.scales)
         if self.sections is not None:

@@ -2,6 +2,7 @@
 
 import torch
 
+import hopper_gemm as hg
 from hopper_gemm import Config
 from hopper_gemm import epilogues as ep
 from hopper_gemm.bench.runner import plan_of, problem_of
@@ -18,7 +19,9 @@ from hopper_gemm.plan.gemm.plan import make_plan
 from hopper_gemm.plan.layout import Layout, Matrix
 from hopper_gemm.plan.program import ADD, DISCARD, PAD
 from hopper_gemm.plan.repack import RepackSpec
-from tests.helpers import E4M3, FP32, meta, problem_for
+from hopper_gemm.runtime.rehearsal import rehearsing
+from tests.helpers import BF16, E4M3, FP32, meta, problem_for
+from tests.ops.block.blocks import WIDTH, Kind, new_block, ours
 
 
 def fused_plans():
@@ -40,6 +43,22 @@ def fused_plans():
     for left, right, epilogue, given in calls:
         config = Config(tile_k=128 // left.element_size())
         yield make_plan(problem_for(left, right, epilogue, given or (None, None)), config, H100)
+
+
+def block_kernels():
+    """What a training step of a block like Qwen3's asks for, and the row kernel's other forms."""
+
+    def new(*shape, **_):
+        return torch.empty(shape, dtype=BF16, device="meta", requires_grad=True)
+
+    with rehearsing(H100) as kernels:
+        result = ours(new_block(Kind(head_norms=True), 4096, new), new(16, 4096, WIDTH))
+        result.backward(torch.empty_like(result))
+        for width in (4096, 16392, 77):
+            result = hg.rms_norm(new(64, width), (width,), new(width) if width > 77 else None)
+            if width > 77:
+                result.backward(torch.empty_like(result))
+    return kernels
 
 
 def classifier_kernels():
@@ -88,4 +107,4 @@ def shipped_kernels():
         kernels += plan_quantize(source, "bfloat16", "float8_e4m3fn", block, transposed)[0]
     odd = Matrix(Layout(4097, 4097, 4097, 1), True)
     kernels += plan_quantize(odd, "float32", "float8_e5m2", (128, 128), False)[0]
-    return list(dict.fromkeys([*kernels, *classifier_kernels()]))
+    return list(dict.fromkeys([*kernels, *block_kernels(), *classifier_kernels()]))

@@ -22,12 +22,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 import hopper_gemm as hg
-from hopper_gemm.ops.linear import layer, mlp
+from hopper_gemm.gemm import engine
 from tests.helpers import BF16
 from tests.nn.models import small
 
 WIDTH = 64
 CASES = {}
+FUSED = {hg.epilogues.SwiGLU, hg.epilogues.GeluTanh}
 
 
 class Flops(TorchDispatchMode):
@@ -385,14 +386,13 @@ def test_a_converted_model_does_what_the_stock_one_does(device, monkeypatch, nam
     _, runs, is_counted = CASES[name]
     want = run(name, kind, device, lambda model: model)
 
-    activations, layer_request = [], layer.layer_request
+    activations, run_request = [], engine.run
 
-    def spy(*arguments, **keywords):
-        activations.append(len(arguments) > 6 and arguments[6])
-        return layer_request(*arguments, **keywords)
+    def spy(request):
+        activations.append(not FUSED.isdisjoint(request.options.recipe.pieces))
+        return run_request(request)
 
-    for module in (layer, mlp):
-        monkeypatch.setattr(module, "layer_request", spy)
+    monkeypatch.setattr(engine, "run", spy)
     got = run(name, kind, device, hg.nn.convert)
     assert runs in (None, "fused" if any(activations) else "layers" if activations else "pytorch")
     for ours, theirs in zip(got, want, strict=True):

@@ -87,7 +87,7 @@ class _AttentionInput(NamedTuple):
             kept["rotated"] = packed  # attention keeps it too
         return [part.flatten(1) for part in parts]
 
-    def finish(self, begun: list[Tensor], residual: None) -> list[Tensor]:
+    def finish(self, begun: list[Tensor], residual: Tensor | None) -> list[Tensor]:
         return [*begun, self.opening.x.detach()]
 
     def backward(self, grads: Grads, backward: Backward) -> None:

@@ -57,14 +57,17 @@ class Closing(NamedTuple):
             results = map_rows(begun[0], [RmsNorm(*self.norm), *pieces], dtype)
         return results if next_norm is None else [results[2], *results[:2]]
 
-    def backward(self, backward: Backward, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+    def backward(
+        self, backward: Backward, x: Tensor | None, grad: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
         """Adds its own tensors' gradients. Returns those of the layer's result and of its `low`."""
         projection, norm, kept = self.projection, self.norm, backward.kept
         grad, *of_norm = backward.once("closing", lambda: self._before_the_norm(kept, grad))
         if norm is not None and of_norm:
             backward.add(norm.weight, of_norm[0])
         low_grad = backward.once("closing's low", lambda: projection.low_gradient(grad))
-        projection.add_gradients(backward, x, grad, kept.get("closing's low"), low_grad)
+        if x is not None:  # it is kept only for a weight or an adapter that trains
+            projection.add_gradients(backward, x, grad, kept.get("closing's low"), low_grad)
         if projection.bias is not None and backward.wants(projection.bias):
             backward.add(projection.bias, grad.sum(0))
         return grad, low_grad

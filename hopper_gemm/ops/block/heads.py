@@ -38,7 +38,7 @@ class HeadSteps(NamedTuple):
                 x.expand(*tokens, size).reshape(-1, size) for x in whole_heads(cos, sin, size)
             )
             tables = cos, sin
-        return HeadSteps(size, counts, heads.norms and tuple(heads.norms), tables, distance)
+        return HeadSteps(size, counts, heads.norms, tables, distance)
 
     @property
     def fit_a_tile(self) -> bool:
@@ -57,8 +57,10 @@ class HeadSteps(NamedTuple):
         keys_end = queries_end + self.counts[KEY] * self.size
         pieces: list[Epilogue] = []
         if self.norms is not None:
-            (of_query, *settings), (of_key, *_) = self.norms
-            pieces.append(HeadNorms(of_query, of_key, *settings, queries_end, keys_end, self.size))
+            (of_query, eps, offset), (of_key, *_) = self.norms
+            pieces.append(
+                HeadNorms(of_query, of_key, eps, offset, queries_end, keys_end, self.size)
+            )
         if self.tables is not None:
             pieces.append(Rope(*self.tables, keys_end, self.distance))
         return pieces

@@ -153,7 +153,7 @@ class Projection(NamedTuple):
         norm: Norm | None = None,
     ) -> None:
         """Of the weights and the adapters. With a norm, the input was `x` times its weight."""
-        groups = [
+        groups: list[tuple[tuple[Tensor, ...], Tensor]] = [
             ((weight,), own) for weight, own in zip(self.weights, self._by_layer(grad), strict=True)
         ]
         if not self.float8 and all(backward.wants(w) and w.stride(1) == 1 for w in self.weights):

@@ -1,1 +1,1 @@
-"""`linear`, its operators, and the MLPs that are made of them."""
+"""`linear`, and its operators."""

@@ -20,7 +20,6 @@ from hopper_gemm.gemm.results import check
 from hopper_gemm.ops.addmm import accumulate, add_product
 from hopper_gemm.ops.linear.activations import ACTIVATIONS, GATED
 from hopper_gemm.ops.matmul.plain import gradient_like, mm, refuse_float8_gradients
-from hopper_gemm.ops.pytorch.checkpointing import saving_first
 from hopper_gemm.ops.pytorch.dispatch import operator, refuse_second_derivatives, wanted
 
 Tensor = torch.Tensor
@@ -92,28 +91,11 @@ def _check_layer(request: Request) -> None:
         check_addend("bias", bias, x, shape, request.options.out_dtype or x.dtype)
 
 
-def save_layer(
-    ctx: Any,
-    x: Tensor,
-    weight: Tensor,
-    up: Tensor | None,
-    bias: Tensor | None,
-    buffer: Tensor | None,
-    float8: str,
-    pre: Tensor | None = None,
-) -> None:
-    # The buffer is not saved for backward: other layers and steps add to it meanwhile.
-    ctx.layer = x.dtype, weight.stride(0) == 1, bias is not None and bias.shape, buffer, float8
-    ctx.is_pair, ctx.has_buffer = up is not None, buffer is not None
-    keeps_x = weight.requires_grad or (up is not None and up.requires_grad)
-    ctx.save_for_backward(x if keeps_x else None, pre, *((weight, up) if x.requires_grad else ()))
-
-
 def _layer_gradients(
-    ctx: Any, grad: Tensor, x: Tensor, weights: list[Tensor], needed: Sequence[bool]
+    ctx: Any, grad: Tensor, x: Tensor, weights: Sequence[Tensor], needed: Sequence[bool]
 ) -> list[Tensor | None]:
     """Of x, each weight and the bias, where `needed`, from the gradient before the activation."""
-    dtype, is_column_major, bias_shape, buffer, float8 = ctx.layer
+    dtype, strides, bias_shape, buffer, float8 = ctx.layer
     refuse_float8_gradients(dtype)
     if buffer is not None:
         refuse_second_derivatives("linear with weight_grad")
@@ -128,7 +110,7 @@ def _layer_gradients(
         total = add_product(rows(grad_x), rows(parts[1]), weights[1], None, 1.0, 1.0, float8)
         grad_x = total.view_as(grad_x)
     grad_weights = [
-        weight_gradient(part, x, is_column_major, float8, buffer) if is_wanted else None
+        weight_gradient(part, x, strides[0] == 1, float8, buffer) if is_wanted else None
         for part, is_wanted, buffer in zip(parts, weights_wanted, buffers, strict=True)
     ]
     return [grad_x, *grad_weights, grad_bias]
@@ -161,17 +143,19 @@ def _plain_result(
 
 def _plain_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, bias, buffer, _, float8 = inputs
-    save_layer(ctx, x, weight, None, bias, buffer, float8)
+    # The buffer is not saved for backward: other layers and steps add to it meanwhile.
+    ctx.layer = x.dtype, weight.stride(), bias is not None and bias.shape, buffer, float8
+    ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
+
+
+def _wanted(ctx: Any) -> list[bool]:
+    *_, buffer, _ = ctx.layer
+    return wanted(ctx, has_side_effects=buffer is not None)
 
 
 def _plain_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, _, *weights = ctx.saved_tensors
-    return (
-        *_layer_gradients(ctx, grad, x, weights, wanted(ctx, ctx.has_buffer)[:3]),
-        None,
-        None,
-        None,
-    )
+    x, weight = ctx.saved_tensors
+    return *_layer_gradients(ctx, grad, x, [weight], _wanted(ctx)[:3]), None, None, None
 
 
 def _activated_forward(
@@ -201,7 +185,11 @@ def _activated_fake(
 def _activated_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, weight, up, bias, buffer, _, ctx.activation, _, float8 = inputs
     ctx.set_materialize_grads(False)
-    save_layer(ctx, x, weight, up, bias, buffer, float8, output[1])
+    ctx.layer = x.dtype, weight.stride(), bias is not None and bias.shape, buffer, float8
+    ctx.is_pair = up is not None
+    keeps_x = weight.requires_grad or (up is not None and up.requires_grad)
+    weights = (weight, up) if x.requires_grad else ()
+    ctx.save_for_backward(x if keeps_x else None, output[1], *weights)
 
 
 def _activated_backward(
@@ -218,27 +206,17 @@ def _activated_backward(
         grad_pre = through if grad_pre is None else through + grad_pre
     if grad_pre is None:
         return (None,) * 9
-    return *pair_gradients(ctx, grad_pre, x, weights, wanted(ctx, ctx.has_buffer)[:4]), *[None] * 5
+    needed = _wanted(ctx)[:4]
+    if not ctx.is_pair:
+        del needed[2]
+    grads = _layer_gradients(ctx, grad_pre, x, weights, needed)
+    if not ctx.is_pair:
+        grads.insert(2, None)
+    return *grads, *[None] * 5
 
 
-def pair_gradients(
-    ctx: Any, grad: Tensor, x: Tensor, weights: list[Tensor], needed: list[bool]
-) -> list[Tensor | None]:
-    """The gradients of x, the weight, its partner and the bias. There may be no partner."""
-    if ctx.is_pair:
-        return _layer_gradients(ctx, grad, x, weights, needed)
-    grad_x, grad_weight, grad_bias = _layer_gradients(
-        ctx, grad, x, weights, needed[:2] + needed[3:]
-    )
-    return [grad_x, grad_weight, None, grad_bias]
-
-
-plain_linear = saving_first(
-    operator("linear", _plain_forward, _plain_fake, _plain_save, _plain_backward, tensors=4),
-    _plain_result,
-    _plain_save,
-    _plain_backward,
-    tensors=4,
+plain_linear = operator(
+    "linear", _plain_forward, _plain_fake, _plain_save, _plain_backward, 4, _plain_result
 )
 activated_linear = operator(
     "activated_linear",

@@ -9,13 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 
-from hopper_gemm.ops.pytorch.dispatch import needs_grad
 from hopper_gemm.ops.pytorch.pipelining import kept_alive
 from hopper_gemm.torch_private import saved_tensor_hooks
 
 Tensor = torch.Tensor
+Describe = Callable[..., tuple[tuple[int, ...], torch.dtype]]  # a result's shape and dtype
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -23,13 +22,11 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def saving_first(
-    call: Callable[..., Tensor],
-    describe: Callable[..., tuple[tuple[int, ...], torch.dtype]],
+    describe: Describe,
     save: Callable[..., None],
     backward: Callable[..., Any],
-    tensors: int,
-) -> Callable[..., Tensor]:
-    """Wraps what `operator` returned. `describe` gives the result's shape and dtype."""
+) -> Callable[[tuple[Any, ...], Callable[[], Tensor]], Tensor]:
+    """The function that makes an operator's two nodes, from its arguments and its computation."""
 
     def save_only(ctx: Any, *arguments: Any) -> Tensor:
         shape, dtype = describe(*arguments)
@@ -41,15 +38,11 @@ def saving_first(
     methods = {"forward": staticmethod(save_only), "backward": staticmethod(backward)}
     saver: Any = type("hopper_gemm_layer", (torch.autograd.Function,), methods)
 
-    def ordered_call(*arguments: Any) -> Tensor:
-        # A compiler drops the unused GEMM itself.
-        if is_compiling() or not saved_tensor_hooks(True) or not needs_grad(*arguments[:tensors]):
-            return call(*arguments)
-        placeholder = kept_alive(saver.apply(*arguments))
-        result: Tensor = _Compute.apply(placeholder, lambda: call(*arguments))
+    def save_and_compute(arguments: tuple[Any, ...], compute: Callable[[], Tensor]) -> Tensor:
+        result: Tensor = _Compute.apply(kept_alive(saver.apply(*arguments)), compute)
         return result
 
-    return ordered_call
+    return save_and_compute
 
 
 class _Compute(torch.autograd.Function):

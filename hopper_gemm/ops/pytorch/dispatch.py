@@ -1,5 +1,6 @@
 """Operators, and the way round PyTorch's dispatcher, which costs more host time than a launch."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -8,7 +9,8 @@ from torch import is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from hopper_gemm.ops.pytorch.pipelining import kept_alive
+from hopper_gemm.ops.pytorch.checkpointing import Describe, saving_first
+from hopper_gemm.ops.pytorch.pipelining import NODE_DROPPER, kept_alive
 from hopper_gemm.runtime import rehearsal
 from hopper_gemm.torch_private import (
     DUAL_LEVEL,
@@ -22,6 +24,7 @@ from hopper_gemm.torch_private import (
     is_batched,
     is_jit_tracing,
     is_zero_tensor,
+    saved_tensor_hooks,
     will_execute_node,
 )
 
@@ -141,10 +144,12 @@ def operator(
     save: Callable[..., None],
     backward: Callable[..., Any],
     tensors: int,
+    describe: Describe | None = None,
 ) -> Callable[..., Result]:
     """Registers `hopper_gemm::name`, and returns a function that takes the cheapest way to it.
 
-    The first `tensors` arguments are tensors or None, and no others are.
+    The first `tensors` arguments are tensors or None, and no others are. With `describe`, which
+    gives its one result's shape and dtype, it saves before it computes: see `checkpointing.py`.
     """
     registered = custom_op(name)(forward)
     registered.register_fake(fake)
@@ -158,11 +163,18 @@ def operator(
     methods = {"forward": staticmethod(forward_and_save), "backward": staticmethod(backward)}
     function: Any = type(f"hopper_gemm_{name}", (torch.autograd.Function,), methods)
     apply = bare_apply(function)  # `way_for` has ruled out `torch.func`
+    save_first = describe and saving_first(describe, save, backward)
 
     def call(*arguments: Any) -> Any:
         way = way_for(*arguments[:tensors])
         if way == DIRECT:
             return forward(*arguments)
+        if way == RECORDED and not saved_tensor_hooks(True) and NODE_DROPPER not in sys.modules:
+            return apply(*arguments)
+        # A compiler drops an unused GEMM itself.
+        may_stop = save_first and not is_compiling() and saved_tensor_hooks(True)
+        if save_first and may_stop and needs_grad(*arguments[:tensors]):
+            return save_first(arguments, lambda: call(*arguments))
         return kept_alive(apply(*arguments) if way == RECORDED else registered(*arguments))
 
     return call

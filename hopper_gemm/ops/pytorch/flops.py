@@ -9,7 +9,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from hopper_gemm.ops.block import product  # noqa: F401
 from hopper_gemm.ops.classifier import ahead, statistics  # noqa: F401
-from hopper_gemm.ops.linear import mlp  # noqa: F401 (these imports register every product)
+from hopper_gemm.ops.linear import layer  # noqa: F401 (these imports register every product)
 from hopper_gemm.ops.matmul import fused  # noqa: F401
 from hopper_gemm.plan.gemm.problem import product_shape
 
@@ -27,14 +27,12 @@ MATMUL_OPS = frozenset(
         "head_statistics",
         "linear",
         "matmul",
-        "mlp_first_layer",
-        "mlp_second_layer",
         "projection",
     )
 )
 
 
-@register_flop_formula([_operators.matmul, _operators.mlp_gradient])
+@register_flop_formula(_operators.matmul)
 def _product(a: Shape, b: Shape, *_: Any, **__: Any) -> int:
     return 2 * math.prod(product_shape(a, b)) * a[-1]
 
@@ -54,14 +52,9 @@ def _linear(x: Shape, weight: Shape, *_: Any, **__: Any) -> int:
     return 2 * math.prod(x) * weight[0]
 
 
-@register_flop_formula([_operators.activated_linear, _operators.mlp_first_layer])
+@register_flop_formula(_operators.activated_linear)
 def _activated_linear(x: Shape, weight: Shape, up: Shape | None, *_: Any, **__: Any) -> int:
     return 2 * math.prod(x) * weight[0] * (1 if up is None else 2)
-
-
-@register_flop_formula(_operators.mlp_second_layer)
-def _second_layer(hidden: Shape, pre: Shape, weight: Shape, *_: Any, **__: Any) -> int:
-    return 2 * math.prod(hidden) * weight[0]
 
 
 @register_flop_formula(_operators.projection)

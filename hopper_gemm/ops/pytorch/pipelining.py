@@ -11,15 +11,18 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-_DROPS_NODES = Version(torch.__version__).release < (2, 13)
+# The module that may drop them, once it has been imported; or none.
+NODE_DROPPER = (
+    "torch.distributed.pipelining" if Version(torch.__version__).release < (2, 13) else ""
+)
 
 
 def kept_alive(result: Any) -> Any:
     """The result of a `Function`, or a tuple that starts with it."""
-    if not _DROPS_NODES or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or NODE_DROPPER not in sys.modules:
         return result
     first = result[0] if isinstance(result, tuple) else result
-    if "torch.distributed.pipelining" in sys.modules and first.grad_fn is not None:
+    if first.grad_fn is not None:
         _Anchor.apply(first, first.view_as(first).grad_fn)
     return result
 

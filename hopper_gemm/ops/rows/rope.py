@@ -64,7 +64,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if x is not None:
         tensors = [x, cos, sin]
         return *gradients_of(
-            lambda *own: [plain_rope(*own, distance)], tensors, needed, [grad]
+            lambda x, cos, sin: [plain_rope(x, cos, sin, distance)], tensors, needed, [grad]
         ), None
     piece = RopeGrad(cos, sin, distance=distance)
     if needs_pytorchs_backward(grad):

@@ -9,7 +9,8 @@ import hopper_gemm as hg
 from hopper_gemm import epilogues as ep
 from hopper_gemm.epilogues.base import key_of
 from hopper_gemm.gemm import engine
-from hopper_gemm.ops.linear.mlp import mlp
+from hopper_gemm.ops.block.feed_forward import feed_forward
+from hopper_gemm.ops.block.parts import Ending, Layer
 from tests.helpers import BF16, FP32, assert_same, exact, integers, operands, with_gradients
 from tests.ops.operands import BATCHES
 
@@ -22,7 +23,7 @@ CALLS = {
     "addmm": lambda x, w, c: hg.addmm(c, x, w.T, beta=2),
     "linear": lambda x, w, c: hg.linear(x, w, c),
     "activation": lambda x, w, c: hg.linear(x, w, c, activation="relu"),
-    "mlp": lambda x, w, c: mlp(x, w, None, c, w.T, None, "relu", ""),
+    "mlp": lambda x, w, c: feed_forward(x, None, [Layer(w, c)], "relu", Ending(Layer(w.T))),
 }
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
@@ -72,7 +73,7 @@ def test_autocast_keeps_a_weights_cast_for_one_region(device):
 
     def cast():
         result = hg.linear(x, w)
-        return result.grad_fn.saved_tensors[2]
+        return result.grad_fn.saved_tensors[1]
 
     with torch.autocast(device, BF16):
         with torch.no_grad():
@@ -245,15 +246,15 @@ OPERATORS = {
         *(None, key_of(ep.Bias, ep.RowSum), [], "", False),
     ),
     "quantize": lambda new: (new(200, 136).detach(), 1, 128, "float8_e4m3fn", True),
-    "mlp_first_layer": lambda new: (new(24, 40), new(32, 40), None, new(32), "relu", ""),
-    "mlp_second_layer": lambda new: (
-        *(new(24, 32).detach(), new(24, 32), new(40, 32), None),
-        *("relu", True, ""),
+    "projection": lambda new: (
+        [new(24, 40).detach(), new(24, 8).detach()],
+        [new(*shape).detach() for shape in [(40, 32), (8, 32)]],
+        [new(24, 32).detach() for _ in range(2)],
+        *(key_of(ep.SwiGLUGrad), [], None, "", True),
     ),
-    "mlp_gradient": lambda new: (
-        *(new(*shape).detach() for shape in [(24, 40), (40, 32), (24, 32)]),
-        *("relu", True, ""),
-    ),
+    "map_rows": lambda new: (new(3, 24, 40).detach(), [], key_of(ep.ColumnSum), [], FP32),
+    "rms_norm": lambda new: (new(3, 24, 40), new(40), 1e-5, 0.0, BF16),
+    "rope": lambda new: (new(3, 24, 32), new(24, 32).detach(), new(24, 32).detach(), 16),
 }
 
 

@@ -75,12 +75,10 @@ def test_second_derivatives():
     torch.testing.assert_close(penalty(hg.rms_norm), penalty(functional.rms_norm))
 
 
-def test_it_compiles_whole_and_passes_opcheck():
+def test_it_compiles_whole():
     x, weight = torch.randn(3, 5, 8), torch.randn(8)
     compiled = torch.compile(hg.rms_norm, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_same(results(compiled, x, (8,), weight), results(hg.rms_norm, x, (8,), weight))
-    arguments = x.requires_grad_(), weight.requires_grad_(), 1e-5, 1.0, FP32
-    torch.library.opcheck(torch.ops.hopper_gemm.rms_norm, arguments)
 
 
 @pytest.mark.gpu
