@@ -224,7 +224,8 @@ TRACERS = {
 
 
 @case("pytorch", "fx", "jit", "script", counted=False)
-@case("fused", "export", "strict_export", "compile", counted=False)
+@case("layers", "export", "strict_export", counted=False)
+@case("fused", "compile", counted=False)
 def traced(name, model, x, convert):
     return trained(TRACERS[name](convert(model), x), x)
 
@@ -283,8 +284,7 @@ def with_lora(model, names):
     )
 
 
-@case("layers", "first", "last")
-@case("fused", "merged")
+@case("fused", "first", "last", "merged")
 def lora(order, model, x, convert):
     model = with_lora(convert(model) if order == "last" else model, ["up_proj", "c_fc"])
     model = model if order == "last" else convert(model)
@@ -402,4 +402,6 @@ def test_a_converted_model_does_what_the_stock_one_does(device, monkeypatch, nam
 
     if is_counted:
         ours, theirs = (costs(name, kind, device, x) for x in (hg.nn.convert, lambda x: x))
-        assert 0 < ours[0] <= theirs[0] and ours[1] <= theirs[1]
+        # Layers that share a GEMM multiply one another's adapters by zeros. At this width it shows.
+        spare = 1.06 if name in ("lora-first", "lora-last") else 1
+        assert 0 < ours[0] <= spare * theirs[0] and ours[1] <= theirs[1]

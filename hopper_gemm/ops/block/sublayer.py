@@ -83,6 +83,9 @@ def run(sublayer: Sublayer, residual: Tensor | None, differentiable: int = 1) ->
     """A sublayer's outputs, of which the first so many have gradients."""
     if not torch.is_grad_enabled() or not needs_grad(residual, *tensors_in(sublayer)):
         return sublayer.finish(sublayer.begin(None), residual)
+    if torch.compiler.is_exporting():  # an exported graph keeps no `Function`'s backward pass
+        first, *others = sublayer.plain()
+        return first if residual is None else residual + first, *others
     begun: list[Any] = []
     parcels: dict[int, _Parcel] = {}
     link = kept_alive(_Begin.apply(sublayer, begun, parcels, *tensors_in(sublayer)))

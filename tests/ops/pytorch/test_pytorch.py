@@ -1,5 +1,7 @@
 """Autograd, autocast, graphs and the compiler, for every operator."""
 
+import sys
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -11,6 +13,7 @@ from hopper_gemm.epilogues.base import key_of
 from hopper_gemm.gemm import engine
 from hopper_gemm.ops.block.feed_forward import feed_forward
 from hopper_gemm.ops.block.parts import Ending, Layer
+from hopper_gemm.ops.pytorch.pipelining import NODE_DROPPER
 from tests.helpers import BF16, FP32, assert_same, exact, integers, operands, with_gradients
 from tests.ops.operands import BATCHES
 
@@ -67,7 +70,8 @@ def test_autocast(device, call):
     assert wide.grad.dtype == FP32
 
 
-def test_autocast_keeps_a_weights_cast_for_one_region(device):
+def test_autocast_keeps_a_weights_cast_for_one_region(device, monkeypatch):
+    monkeypatch.delitem(sys.modules, NODE_DROPPER, raising=False)  # it would add a node
     x, w, _ = arguments(device, dtype=FP32)
     x.requires_grad_(), w.requires_grad_()
 
