@@ -277,7 +277,8 @@ def test_a_cap_keeps_the_spare_sms_free_between_calls(config):
         for call in range(calls):  # nothing may come between them, not even an event
             hg.matmul(a, b, out=outs[call // (calls // 2)], config=config)
     with torch.cuda.stream(other):
-        hold(8, released, other)
+        for _ in range(3 * calls):  # one alone could slip in as a call ends
+            hold(8, released, other)
         had_reached_the_second_half = outs[1, :128, :256].clone()
     torch.cuda.synchronize()
     assert not had_reached_the_second_half.any() and outs[1].any()
