@@ -16,7 +16,7 @@ from hopper_gemm.nn.layers import DROPOUTS, features, is_layer
 from hopper_gemm.nn.lazy import Lazy, computed
 from hopper_gemm.nn.norm import Normalizer
 from hopper_gemm.nn.projected import Projected
-from hopper_gemm.nn.stand_in import Part, StandIn
+from hopper_gemm.nn.stand_in import Part, StandIn, refused_methods
 from hopper_gemm.nn.symbols import required_names
 
 # What cannot be derived: the names that `transformers` gives to things.
@@ -112,7 +112,7 @@ class _Probe:
         }
         copy = code.with_globals(forward, {ROTATE: self._rotate, REGISTRY: self})
         with _OnlyReshapes():
-            copy(StandIn(self.module, parts), **arguments)
+            copy(StandIn(self.module, refused_methods(self.module) | parts), **arguments)
 
         others = [name for name in self.called if name not in (*self.inputs, self.output)]
         if any(self.called.count(name) != 1 for name in filter(None, (*self.inputs, self.output))):

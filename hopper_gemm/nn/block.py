@@ -17,7 +17,7 @@ from hopper_gemm.nn.lazy import computed
 from hopper_gemm.nn.mlp import MLP
 from hopper_gemm.nn.norm import Normalizer
 from hopper_gemm.nn.obstacles import call_obstacle, fusion_obstacle, layers_obstacle
-from hopper_gemm.nn.stand_in import Part, StandIn, methods_of
+from hopper_gemm.nn.stand_in import Part, StandIn, refused_methods
 from hopper_gemm.nn.symbols import Term, Trace
 from hopper_gemm.torch_private import SUBMODULES
 
@@ -30,7 +30,6 @@ class Wiring(NamedTuple):
     layers: tuple[str, ...]  # those of `lazy` that are linear layers
     unknown: tuple[str, ...]  # those that feed a residual add, and that we cannot fuse
     next_norm: str  # the one between attention's residual add and the MLP
-    methods: tuple[str, ...]
 
 
 class Block(Converted):
@@ -57,8 +56,7 @@ class Block(Converted):
         wiring = self._wiring
         call = _Call(self)
         parts = {name: Part(self, name, call.part) for name in wiring.called}
-        stand_in = StandIn(self, parts, wiring.methods)
-        return computed(type(self)._stock_forward(stand_in, *args, **kwargs))
+        return computed(type(self)._stock_forward(StandIn(self, parts), *args, **kwargs))
 
     def _defer(self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As a part of another block, it takes lazy values."""
@@ -120,11 +118,10 @@ class _Call:
 
 def _traced(module: nn.Module) -> Wiring | None:
     forward, parts = type(module).forward, dict(module.named_children())
-    methods = tuple(name for name in methods_of(module) if name in code.names_in(forward))
-    for function in (forward, *(getattr(type(module), name) for name in methods)):
-        code.check_substitutable(function)
+    code.check_substitutable(forward)
+    code.check_substitutable(getattr(type(module), "feed_forward_chunk", forward))
     trace = Trace(module)
-    trace.run(StandIn(module, trace.parts, methods))
+    trace.run(StandIn(module, refused_methods(module) | trace.parts))
 
     lazy: list[str] = []
     unknown: list[str] = []
@@ -153,7 +150,7 @@ def _traced(module: nn.Module) -> Wiring | None:
         return None
     called, names = tuple(dict.fromkeys(trace.called())), tuple(dict.fromkeys(lazy))
     layers = tuple(name for name in names if is_layer(parts[name]))
-    return Wiring(called, names, layers, tuple(unknown), next_norm, methods)
+    return Wiring(called, names, layers, tuple(unknown), next_norm)
 
 
 class _Path(NamedTuple):

@@ -1,31 +1,30 @@
 """What a stock `forward` runs against, in place of its module and its parts."""
 
+import functools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 from torch import nn
 
+from hopper_gemm.nn.converted import UnrecognisedError
+
 
 class StandIn:
-    """The `self` of a stock `forward`: the module, but for `parts`.
-
-    `methods` names those of the module's methods that are to see the stand-in too.
-    """
+    """The `self` of a stock `forward`: the module, but for `parts`."""
 
     forward = None  # the checkpointing in `transformers` acts only round its class's own `forward`
 
-    def __init__(
-        self, module: nn.Module, parts: dict[str, Any], methods: tuple[str, ...] = ()
-    ) -> None:
-        self._module, self._parts, self._methods = module, parts, methods
+    def __init__(self, module: nn.Module, parts: dict[str, Any]) -> None:
+        self._module, self._parts = module, parts
 
     def __getattr__(self, name: str) -> Any:
-        if name in self._parts:
-            return self._parts[name]
-        if name in self._methods:
-            return getattr(type(self._module), name).__get__(self)  # Dynamo has no MethodType
-        return getattr(self._module, name)
+        return self._parts[name] if name in self._parts else getattr(self._module, name)
+
+    def feed_forward_chunk(self, attention_output: Any) -> Any:
+        """The second half of BERT's layer. Any other method gets the module itself."""
+        kind: Any = type(self._module)
+        return kind.feed_forward_chunk(self, attention_output)
 
 
 class Part:
@@ -48,3 +47,12 @@ def methods_of(module: nn.Module) -> tuple[str, ...]:
         for name, member in vars(type(module)).items()
         if type(member) is FunctionType and name != "forward" and not name.startswith("__")
     )
+
+
+def refused_methods(module: nn.Module) -> dict[str, Any]:
+    """Parts for a trial run, which must not reach the real submodules through a method."""
+
+    def refuse(name: str, *args: Any, **kwargs: Any) -> None:
+        raise UnrecognisedError(f"it also calls its {name}")
+
+    return {name: functools.partial(refuse, name) for name in methods_of(module)}

@@ -6,6 +6,7 @@ import copy
 import torch
 import transformers
 
+import hopper_gemm as hg
 from hopper_gemm.nn import attention, branches, causal_lm, mlp, norm, rotary
 
 VOCAB = 264
@@ -82,6 +83,12 @@ def assert_near(got, want, bound=2e-4):
     for ours, theirs in zip(got, want, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         assert (ours - theirs).float().norm() <= bound * (theirs.float().norm() + floor)
+
+
+def pair(family, fuse_loss=False, **changes):
+    """The stock model, and a converted copy."""
+    stock = build(family, **changes)
+    return stock, hg.nn.convert(copy.deepcopy(stock), fuse_loss=fuse_loss)
 
 
 def describe(name, arguments):

@@ -30,9 +30,9 @@ def with_lora(model, *names, **options):
 
 
 @pytest.mark.parametrize("converted_first", [False, True])
-def test_an_mlp_with_an_adapter_is_not_reported_as_fused(converted_first):
+def test_an_mlp_with_an_adapter_that_must_be_called_is_not_reported_as_fused(converted_first):
     model = hg.nn.convert(small("llama")) if converted_first else small("llama")
-    wrapped = with_lora(model, "up_proj")
+    wrapped = with_lora(model, "up_proj", use_dora=True)
     report = hg.nn.conversion_report(model) if converted_first else report_on(model)
     assert not report.fused and all("adapter" in report.skipped[name] for name in MLPS)
     assert hg.nn.conversion_report(wrapped.merge_and_unload()).fused == MLPS
@@ -47,15 +47,16 @@ def test_the_report_follows_what_happens_after_convert():
     assert hg.nn.conversion_report(model.float()).fused == MLPS
 
 
-def test_experts_and_other_families_mlps_are_reported():
+def test_experts_and_unknown_mlps_are_reported():
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     report = report_on(
         transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**SIZES, **sizes))
     )
     assert set(report.unconverted) == {f"{MLPS[0]}.experts", f"{MLPS[0]}.gate"}
     assert "experts: it is a Qwen3MoeExperts" in str(report)
-    report = report_on(transformers.MistralForCausalLM(transformers.MistralConfig(**SIZES)))
-    assert (report.fused, list(report.unfused), report.unconverted) == ([], MLPS[:1], {})
+    assert "its mlp, a Qwen3MoeSparseMoeBlock, keeps" in report.unfused["model.layers.0"]
+    report = report_on(transformers.BitNetForCausalLM(transformers.BitNetConfig(**SIZES)))
+    assert not report.fused and "no fused form" in report.unfused[MLPS[0]]
 
 
 def test_a_model_loaded_with_a_device_map_is_converted(tmp_path):
