@@ -20,17 +20,16 @@ from hopper_gemm.nn.lazy import Lazy, computed
 from hopper_gemm.nn.norm import Normalizer
 from hopper_gemm.nn.obstacles import (
     call_obstacle,
-    forward_obstacle,
     fusion_obstacle,
+    is_ordinary,
     layers_obstacle,
-    plain_obstacle,
 )
 from hopper_gemm.nn.projected import Projected
 from hopper_gemm.nn.stand_in import Part, StandIn
 from hopper_gemm.nn.symbols import required_names
 from hopper_gemm.ops.block.attention import attention_input
 from hopper_gemm.ops.block.parts import Heads, Norm
-from hopper_gemm.torch_private import SUBMODULES, has_hooks, only_forward_hooks, weight_and_bias
+from hopper_gemm.torch_private import SUBMODULES, has_hooks, only_forward_hooks
 
 # Given one of these, keys and values come from elsewhere, and ours would be wasted.
 _CROSS_INPUTS = ("encoder_hidden_states", "key_value_states", "cross_attention_states")
@@ -74,7 +73,7 @@ class Attention(Converted):
             return None
         value = args[0] if args else kwargs.get(self._wiring.argument)
         x = unfolded(value)[0]
-        if x is None or plain_obstacle(x) or self._bypass_obstacle(x):
+        if not is_ordinary(x) or self._bypass_obstacle(x):
             return None
         result = self._run_stock_forward(stream, value, args, kwargs)
         if has_hooks(self):
@@ -86,11 +85,9 @@ class Attention(Converted):
         self, stream: Stream, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         wiring, call = self._wiring, _Call(self, stream, value)
-        is_cross = any([kwargs.get(name) is not None for name in _CROSS_INPUTS])  # noqa: C419
-        if not is_cross:
-            call.start(
-                args[wiring.tables] if 0 <= wiring.tables < len(args) else kwargs.get(TABLES)
-            )
+        if not any([kwargs.get(name) is not None for name in _CROSS_INPUTS]):  # noqa: C419
+            is_given = 0 <= wiring.tables < len(args)
+            call.start(args[wiring.tables] if is_given else kwargs.get(TABLES))
         names = (*wiring.inputs, wiring.output, *wiring.others)
         parts = {name: Part(self, name, call.part) for name in names}
         return type(self)._substituted(StandIn(self, parts), *args, **kwargs)
@@ -105,19 +102,12 @@ class Attention(Converted):
             hooks = only_forward_hooks(self)
             if not hooks or not all([_records_weights(hook) for hook in hooks]):  # noqa: C419
                 return "has a hook"
-        return forward_obstacle(self, x)
-
-    def _input_obstacle(self, x: Tensor | None) -> str:
-        names, parts = self._wiring.inputs, getattr(self, SUBMODULES)
-        if why := layers_obstacle(self, names, x):
-            return why
-        biases = [weight_and_bias(base_layer(parts[name]))[1] is None for name in names]
-        return "only some of its projections have a bias" if any(biases) != all(biases) else ""
+        return call_obstacle(self, x, calls_hooks=True)
 
     def _obstacle(self) -> str:
         """The first thing that a call could not now fuse."""
         wiring = self._wiring
-        if why := fusion_obstacle(None) or self._input_obstacle(None):
+        if why := fusion_obstacle(None) or layers_obstacle(self, wiring.inputs, None):
             return why
         for name in wiring.norms:
             if why := norm_part_obstacle(getattr(self, name)):
@@ -180,7 +170,7 @@ class _Call:
         """Runs `attention_input`, with as much in its epilogue as nothing stands against."""
         wiring = self.wiring
         x, norm, _ = unfolded(self.value)
-        if self.module._input_obstacle(x):
+        if layers_obstacle(self.module, wiring.inputs, x):
             return
         layers = [layer_of(self.parts[name]) for name in wiring.inputs]
         widths = [count * wiring.size for count in wiring.counts]
@@ -203,9 +193,10 @@ class _Call:
         norms: list[Norm] = []
         for name in wiring.norms:
             module = self.parts[name]
-            if not (isinstance(module, Normalizer) and module._can_fuse(x, wiring.size)):
+            norm = module._for_gemm(x, wiring.size) if isinstance(module, Normalizer) else None
+            if norm is None:
                 return None
-            norms.append(module._as_norm())
+            norms.append(norm)
         if form is None or (norms and norms[0][1:] != norms[1][1:]):
             return None
         rotation = rotary.rotation_of(form, tables, self.tokens, wiring.size)
@@ -296,7 +287,7 @@ class _Registry:
 
 @torch.compiler.assume_constant_result
 def _has_other_globals(kind: Any) -> bool:
-    return any(kind._home.get(name) is not value for name, value in kind._globals.items())
+    return not kind._globals.items() <= kind._home.items()
 
 
 @torch.compiler.assume_constant_result

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hopper_gemm.nn.layers import DROPOUTS, base_layer, dropout_rate, layer_of
 from hopper_gemm.nn.lazy import Lazy, computed
-from hopper_gemm.nn.obstacles import call_obstacle, layers_obstacle, plain_obstacle
+from hopper_gemm.nn.obstacles import call_obstacle, is_ordinary, layers_obstacle
 from hopper_gemm.ops.block.attention import attention_output
 from hopper_gemm.ops.block.feed_forward import feed_forward
 from hopper_gemm.ops.block.parts import Ending, Folded, Layer, Norm
@@ -20,8 +20,8 @@ from hopper_gemm.torch_private import SUBMODULES, is_any_autocast_enabled
 class Normed(Lazy):
     """`module(x)`, for an RMSNorm whose result may take the dtype of `x`."""
 
-    def __init__(self, x: Tensor, module: Any, folded: Folded | None) -> None:
-        self.x, self.module, self.folded = x, module, folded
+    def __init__(self, x: Tensor, module: Any, rms: Norm, folded: Folded | None) -> None:
+        self.x, self.module, self.rms, self.folded = x, module, rms, folded
 
     @property
     def shape(self) -> torch.Size:
@@ -34,7 +34,7 @@ class Normed(Lazy):
 def unfolded(value: Any) -> tuple[Any, Norm | None, Folded | None]:
     """A sublayer's input, and the norm that is still to be applied to it."""
     if isinstance(value, Normed) and value.known is None:
-        return value.x, value.module._as_norm(), value.folded
+        return value.x, value.rms, value.folded
     return computed(value), None, None
 
 
@@ -63,7 +63,7 @@ class Stream:
     def __init__(self, next_norm: Any = None) -> None:
         self.next_norm = next_norm  # the module before the MLP
         self.passed: tuple[Tensor, Tensor] | None = None  # `attention_input`'s `x`, in and out
-        self.folded: tuple[Tensor, Folded] | None = None  # what `attention_output` gave
+        self.normed: Normed | None = None  # `next_norm` of `attention_output`'s result
 
 
 class Branch(Lazy):
@@ -76,7 +76,7 @@ class Branch(Lazy):
         layer: Layer,
         float8: str,
         expansion: Expansion | None = None,
-        norm: Any = None,
+        norm: tuple[Any, Norm] | None = None,  # the module, and what it computes
         scale: float = 1.0,
     ) -> None:
         self.stream, self.x, self.layer, self.float8 = stream, x, layer, float8
@@ -85,7 +85,9 @@ class Branch(Lazy):
     def normed(self, module: Any) -> "Branch | None":
         if self.known is not None or self.post_norm is not None or self.scale != 1:
             return None
-        return Branch(self.stream, self.x, self.layer, self.float8, self.expansion, module)
+        norm = module._for_gemm(self.x, self.layer.weight.shape[0])
+        source = self.stream, self.x, self.layer, self.float8, self.expansion
+        return None if norm is None else Branch(*source, (module, norm))
 
     def __mul__(self, other: Any) -> Any:
         if self.known is not None or type(other) not in (int, float):
@@ -100,18 +102,18 @@ class Branch(Lazy):
             return Sum(self, other)
         other = computed(other)
         if self.known is None and self._takes(other):
-            return self._run(other, self.post_norm, self.scale)
+            return self._run(other, self.post_norm[1] if self.post_norm else None, self.scale)
         return self.tensor() + other
 
     def compute(self) -> Any:
         if self.post_norm is None:
             return self._run(None, None, self.scale)
-        result = self.post_norm(self._run(None, None, 1.0))  # the module knows the result's dtype
+        result = self.post_norm[0](self._run(None, None, 1.0))  # the module knows its dtype
         return result if self.scale == 1 else result * self.scale
 
     def _takes(self, residual: Any) -> bool:
         """Whether the sum has the shape and the dtype of `residual`, as an epilogue's would."""
-        if not isinstance(residual, Tensor) or plain_obstacle(residual):
+        if not is_ordinary(residual):
             return False
         if residual.shape != (*self.x.shape[:-1], self.layer.weight.shape[0]):
             return False
@@ -122,12 +124,11 @@ class Branch(Lazy):
             if not self.x.is_meta and torch.is_autocast_enabled(self.x.device.type):
                 dtype = torch.get_autocast_dtype(self.x.device.type)
         if self.post_norm is not None:
-            dtype = self.post_norm._result_dtype(dtype)
+            dtype = self.post_norm[0]._result_dtype(dtype)
         return residual.dtype == dtype
 
-    def _run(self, residual: Tensor | None, norm: Any, scale: float) -> Tensor:
-        stream = self.stream
-        ending = Ending(self.layer, None if norm is None else norm._as_norm(), scale)
+    def _run(self, residual: Tensor | None, norm: Norm | None, scale: float) -> Tensor:
+        stream, ending = self.stream, Ending(self.layer, norm, scale)
         if stream.passed is not None and residual is stream.passed[0]:
             residual = stream.passed[1]
         if self.expansion is not None:
@@ -136,11 +137,10 @@ class Branch(Lazy):
             return feed_forward(self.x, *first, ending, residual, folded, self.float8)
         next_norm = None
         if residual is not None and stream.next_norm is not None:
-            is_usable = stream.next_norm._can_fuse(residual)
-            next_norm = stream.next_norm._as_norm() if is_usable else None
+            next_norm = stream.next_norm._for_gemm(residual, residual.shape[-1])
         result, folded = attention_output(self.x, ending, residual, next_norm, self.float8)
-        if folded is not None:
-            stream.folded = result, folded
+        if next_norm is not None:
+            stream.normed = Normed(result, stream.next_norm, next_norm, folded)
         return result
 
 
@@ -163,13 +163,13 @@ def branch_of(owner: nn.Module, name: str, stream: Stream, value: Any) -> Branch
     """The result of `owner`'s layer of this name, unless that layer must be called."""
     is_hidden = isinstance(value, Hidden) and value.known is None
     x = value.x if is_hidden else computed(value)
-    if x is None or plain_obstacle(x) or layers_obstacle(owner, (name,), x):
+    if not is_ordinary(x) or layers_obstacle(owner, (name,), x):
         return None
     module = getattr(owner, SUBMODULES)[name]
     layer, float8 = layer_of(module), base_layer(module)._float8
-    if is_hidden and value.float8 == float8:
-        return Branch(stream, x, layer, float8, value.expansion)
-    return Branch(stream, computed(value), layer, float8)
+    if not is_hidden:
+        return Branch(stream, x, layer, float8)
+    return Branch(stream, x, layer, float8, value.expansion) if value.float8 == float8 else None
 
 
 def dropped(dropout: Any, branch: Branch) -> Any:

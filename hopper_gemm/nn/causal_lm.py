@@ -224,7 +224,11 @@ def _shaping(module: nn.Module, head: str) -> tuple[float | None, float]:
     parts: dict[str, Any] = {name: _Outputs(x) for name, _ in module.named_children()}
     parts |= {head: lambda x: Logits(refuse, x), "loss_function": loss_function}
     tokens = torch.zeros(1, 2, dtype=torch.long)
-    type(module).forward(StandIn(module, parts), tokens, labels=tokens)
+    try:
+        type(module).forward(StandIn(module, parts), tokens, labels=tokens)
+    except (AttributeError, TypeError):  # as when a router's loss, which comes later, finds None
+        if not seen:
+            raise
     if len(seen) != 1 or not isinstance(seen[0], Logits):
         raise UnrecognisedError("its loss is not that of its head's logits")
     return seen[0].shaping()

@@ -11,9 +11,9 @@ from transformers.models.llama import modeling_llama
 
 from hopper_gemm.nn import mlp
 from hopper_gemm.nn.converted import Unscriptable
-from hopper_gemm.nn.layers import LAYERS, transposed
+from hopper_gemm.nn.layers import transposed
 from hopper_gemm.nn.modules import GatedMLP
-from hopper_gemm.nn.obstacles import PATCHED, is_patched, tensor_obstacle
+from hopper_gemm.nn.obstacles import PATCHED, enter_layer, is_patched, tensor_obstacle
 from hopper_gemm.ops.linear.linear import linear_in
 from hopper_gemm.torch_private import weight_and_bias
 
@@ -51,8 +51,8 @@ class LlamaMLP(Unscriptable, GatedMLP, _LlamaMLP):  # type: ignore[misc, valid-t
     def forward(self, x: torch.Tensor) -> Any:
         return _LlamaMLP.forward(self, x) if is_patched(_LlamaMLP) else super().forward(x)
 
-    def _obstacle(self, x: torch.Tensor | None = None) -> str:
-        return PATCHED if is_patched(_LlamaMLP) else super()._obstacle(x)
+    def _parts_obstacle(self, x: torch.Tensor | None) -> str:
+        return PATCHED if is_patched(_LlamaMLP) else super()._parts_obstacle(x)
 
 
 class GPT2MLP(Unscriptable, mlp.MLP, _GPT2MLP):  # type: ignore[misc, valid-type]
@@ -63,11 +63,11 @@ class GPT2MLP(Unscriptable, mlp.MLP, _GPT2MLP):  # type: ignore[misc, valid-type
             return _GPT2MLP.forward(self, hidden_states)
         return self._fused(hidden_states)
 
-    def _obstacle(self, x: torch.Tensor | None = None) -> str:
-        return PATCHED if is_patched(_GPT2MLP) else super()._obstacle(x)
+    def _parts_obstacle(self, x: torch.Tensor | None) -> str:
+        return PATCHED if is_patched(_GPT2MLP) else super()._parts_obstacle(x)
 
 
-LAYERS[Conv1D] = True
+enter_layer(Conv1D, is_transposed=True)
 CLASSES = {_Conv1D: Conv1D, _LlamaMLP: LlamaMLP, _GPT2MLP: GPT2MLP}
 
 

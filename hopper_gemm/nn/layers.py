@@ -1,6 +1,6 @@
 """Reads a linear layer, with or without PEFT's LoRA, as the `Layer` that the ops take."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -9,21 +9,26 @@ from hopper_gemm.ops.block.parts import Adapter, Layer
 from hopper_gemm.ops.pytorch.autocast import autocast
 from hopper_gemm.torch_private import SUBMODULES, is_any_autocast_enabled, weight_and_bias
 
-# Our linear layers' classes, which enter themselves; and whether each holds (in, out) weights.
-LAYERS: dict[type, bool] = {}
+
+class LayerClass(NamedTuple):
+    is_transposed: bool  # its weight is (in, out)
+    forwards: tuple[Any, Any]  # its own and the stock one, unpatched: to compare is quick
+
+
+LAYERS: dict[type, LayerClass] = {}  # our linear layers' classes, which enter themselves
 DROPOUTS = (nn.Dropout, nn.Identity)
 
 
 def layer_of(module: Any) -> Layer:
     """The layer's tensors. `layers_obstacle` says whether they are all that there is to it."""
-    base, adapter = base_layer(module), None
-    if base is not module:
-        [name] = active_adapters(module)
+    base, adapter = module, None
+    if type(module) not in LAYERS:
+        base, [name] = base_layer(module), active_adapters(module)
         down, up, dropout = lora_parts(module, name)
         matrices = weight_and_bias(down)[0], weight_and_bias(up)[0]
         adapter = Adapter(*matrices, float(module.scaling[name]), dropout_rate(dropout))
     weight, bias = weight_and_bias(base)
-    return Layer(transposed(weight) if LAYERS[type(base)] else weight, bias, adapter)
+    return Layer(transposed(weight) if LAYERS[type(base)].is_transposed else weight, bias, adapter)
 
 
 def transposed(weight: torch.Tensor) -> torch.Tensor:

@@ -13,12 +13,13 @@ from hopper_gemm.nn.obstacles import (
     activation_name,
     call_obstacle,
     fusion_obstacle,
+    is_ordinary,
     layers_obstacle,
 )
 from hopper_gemm.nn.symbols import Symbol, Term, Trace
 from hopper_gemm.ops.block.feed_forward import feed_forward
 from hopper_gemm.ops.block.parts import Ending
-from hopper_gemm.torch_private import SUBMODULES, weight_and_bias
+from hopper_gemm.torch_private import SUBMODULES
 
 # By the activation that the gate passes through.
 _GATES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
@@ -41,23 +42,18 @@ class MLP(nn.Module):
 
     def _obstacle(self, x: Tensor | None = None) -> str:
         """Why it must call its layers and its activation one by one."""
+        return fusion_obstacle(x) or self._parts_obstacle(x)
+
+    def _parts_obstacle(self, x: Tensor | None) -> str:
         first, activation, last, is_gated, _ = self._wiring
         parts = getattr(self, SUBMODULES)
         function = parts[activation] if activation in parts else getattr(self, activation)
         name = activation_name(function)
         if not name or (is_gated and name not in _GATES):
             return f"its activation, {type(function).__name__}, has no fused form"
-        if why := fusion_obstacle(x):
-            return why
         if why := call_obstacle(function, x):
             return f"its {activation} {why}"
-        if why := layers_obstacle(self, (*first, last) if last else first, x):
-            return why
-        if len(first) == 2:
-            gate, up = [weight_and_bias(base_layer(parts[name]))[1] for name in first]
-            if (gate is None) != (up is None):
-                return f"only one of its {first[0]} and {first[1]} has a bias"
-        return ""
+        return layers_obstacle(self, (*first, last) if last else first, x)
 
     def _first_half(self) -> tuple[list[Any], str, str]:
         """The first layers, the activation and the FP8 recipe."""
@@ -78,7 +74,7 @@ class MLP(nn.Module):
         if len(args) != 1 or kwargs or self._wiring is None:
             return None
         x, norm, folded = unfolded(args[0])
-        if call_obstacle(self, x) or self._obstacle(x):
+        if not is_ordinary(x) or call_obstacle(self, x) or self._parts_obstacle(x):
             return None
         wiring, parts = self._wiring, getattr(self, SUBMODULES)
         layers, activation, float8 = self._first_half()

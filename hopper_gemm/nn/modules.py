@@ -7,8 +7,7 @@ from torch.nn import functional
 
 from hopper_gemm.gemm.float8 import DEFAULT_RECIPE, check_recipe
 from hopper_gemm.nn import mlp
-from hopper_gemm.nn.layers import LAYERS
-from hopper_gemm.nn.obstacles import is_patched, tensor_obstacle
+from hopper_gemm.nn.obstacles import enter_layer, is_patched, tensor_obstacle
 from hopper_gemm.ops.linear.linear import linear_in
 from hopper_gemm.torch_private import weight_and_bias
 
@@ -83,7 +82,8 @@ class Float8Linear(Linear):
         return f"{super().extra_repr()}, recipe={self._float8}"
 
 
-LAYERS[Linear] = LAYERS[Float8Linear] = False
+enter_layer(Linear)
+enter_layer(Float8Linear)
 
 
 class GatedMLP(mlp.MLP):

@@ -16,10 +16,9 @@ from hopper_gemm.nn.lazy import Lazy
 from hopper_gemm.nn.obstacles import (
     PATCHED,
     call_obstacle,
+    is_ordinary,
     is_patched,
-    is_plain_type,
     norm_obstacle,
-    plain_obstacle,
 )
 from hopper_gemm.nn.stand_in import methods_of
 from hopper_gemm.ops.block.parts import Norm
@@ -42,13 +41,13 @@ class Normalizer(nn.Module):
     _wiring: Any
 
     def _obstacle(self, x: Tensor | None = None) -> str:
-        if "parametrizations" in getattr(self, SUBMODULES):
-            return "its weight has a parametrization"
-        return norm_obstacle(x, self.weight)
+        return self._own_obstacle() or norm_obstacle(x, self.weight)
 
-    def _as_norm(self) -> Norm:
-        eps, weight = getattr(self, self._wiring.eps), self.weight
-        assert isinstance(weight, Tensor)
+    def _own_obstacle(self) -> str:
+        return "its weight has a parametrization" if getattr(self, SUBMODULES) else ""
+
+    def _as_norm(self, weight: Any) -> Norm:
+        eps = getattr(self, self._wiring.eps)
         return Norm(weight, _DEFAULT_EPS if eps is None else eps, self._wiring.offset)
 
     def _result_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -56,28 +55,30 @@ class Normalizer(nn.Module):
         return torch.float32 if self._wiring.promotes and weight.dtype != dtype else dtype
 
     def _fused(self, x: Tensor) -> Tensor:
-        return normalize(x, *self._as_norm(), self._result_dtype(x.dtype))
+        return normalize(x, *self._as_norm(self.weight), self._result_dtype(x.dtype))
 
-    def _can_fuse(self, x: Tensor, width: int = 0) -> bool:
-        """Whether a GEMM can apply this norm: to `x`, or to rows of this width that it makes."""
-        if self._wiring is None or call_obstacle(self, x) or self._obstacle():
-            return False
+    def _for_gemm(self, x: Tensor, width: int) -> Norm | None:
+        """The norm, if a GEMM on `x` can apply it, to rows of this width."""
+        wiring = self._wiring
+        if wiring is None or call_obstacle(self, x) or self._own_obstacle():
+            return None
         weight: Any = self.weight
-        if not is_plain_type(weight) or weight.shape != (width or x.shape[-1],):
-            return False
-        return is_any_autocast_enabled() or not self._wiring.promotes or weight.dtype == x.dtype
+        if not is_ordinary(weight) or weight.shape != (width,):
+            return None
+        if wiring.promotes and weight.dtype is not x.dtype and not is_any_autocast_enabled():
+            return None
+        return self._as_norm(weight)
 
     def _defer(self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lazy | None:
         if len(args) != 1 or kwargs:
             return None
         [x] = args
         if isinstance(x, Branch):
-            return x.normed(self) if self._can_fuse(x.x, x.layer.weight.shape[0]) else None
-        if not isinstance(x, Tensor) or plain_obstacle(x) or not self._can_fuse(x):
-            return None
-        if stream.folded is not None and stream.folded[0] is x and stream.next_norm is self:
-            return Normed(x, self, stream.folded[1])
-        return Normed(x, self, None)
+            return x.normed(self)
+        if stream.next_norm is self and stream.normed is not None and stream.normed.x is x:
+            return stream.normed
+        norm = self._for_gemm(x, x.shape[-1]) if is_ordinary(x) and x.dim() else None
+        return None if norm is None else Normed(x, self, norm, None)
 
 
 class RMSNorm(Normalizer, nn.RMSNorm):
@@ -97,12 +98,12 @@ class RMSNorm(Normalizer, nn.RMSNorm):
             return self._fused(x)
         return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
-    def _obstacle(self, x: Tensor | None = None) -> str:
+    def _own_obstacle(self) -> str:
         if is_patched(nn.RMSNorm):
             return PATCHED
         if len(self.normalized_shape) != 1:
             return "it normalises over several axes"
-        return "it has no weight" if self.weight is None else super()._obstacle(x)
+        return super()._own_obstacle() or ("" if self.elementwise_affine else "it has no weight")
 
 
 class ConvertedNorm(Converted, Normalizer):

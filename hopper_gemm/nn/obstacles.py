@@ -17,6 +17,7 @@ from hopper_gemm.gemm.checks import DTYPE_NAMES
 from hopper_gemm.nn.layers import (
     DROPOUTS,
     LAYERS,
+    LayerClass,
     active_adapters,
     base_layer,
     is_lora,
@@ -72,6 +73,8 @@ def tensor_obstacle(x: Any, weight: Any, bias: Any) -> str:
 
 
 def _weight_obstacle(weight: Any, bias: Any) -> str:
+    if (bias is None or type(bias) in _PLAIN) and is_ordinary(weight):
+        return ""
     if kind := _unusual_kind(weight):
         return f"its weight is {kind}"
     if bias is not None and type(bias) not in _PLAIN and (kind := _unusual_kind(bias)):
@@ -87,6 +90,10 @@ def _input_obstacle(x: Any) -> str:
     """What is unusual in the input, or in what is active round the call."""
     if x is not None and (kind := _unusual_kind(x)):
         return f"its input is {kind}"
+    return _context_obstacle()
+
+
+def _context_obstacle() -> str:
     if has_func_transforms() or getattr(forward_ad, DUAL_LEVEL) >= 0:
         return "a transform of torch.func, or forward-mode AD, is active"
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
@@ -101,33 +108,33 @@ def _input_obstacle(x: Any) -> str:
     return ""
 
 
-def is_plain_type(tensor: Any) -> bool:
-    return type(tensor) in _PLAIN
+def is_ordinary(tensor: Any) -> bool:
+    """Whether the ops of a block, which take no DTensor, take this tensor. Quick, and wordless."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.dtype in DTYPE_NAMES
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and (_is_hopper(tensor.get_device()) if tensor.is_cuda else tensor.is_cpu or tensor.is_meta)
+    )
 
 
 def plain_obstacle(x: Any) -> str:
-    """Why the ops of a block, which take no DTensor, cannot take this input here and now."""
-    if x is not None:
-        if type(x) not in _PLAIN:
-            return f"its input is a {type(x).__name__}"
-        if x.dtype not in DTYPE_NAMES:
-            return f"its input is {x.dtype}"
-    return _input_obstacle(x)
+    """Why the ops of a block cannot take this input, here and now."""
+    return _context_obstacle() if x is None or is_ordinary(x) else "its input is unusual"
 
 
 def fusion_obstacle(x: Any) -> str:
-    """Why no module may now skip the call of a part."""
+    """Why no module may now skip the call of a part. A block asks once, for all of its parts."""
     return _GLOBAL_HOOK if has_global_module_hooks() else plain_obstacle(x)
 
 
 def norm_obstacle(x: Any, weight: Any) -> str:
     """Why our RMSNorm cannot stand in for the module's own code."""
-    if why := _weight_obstacle(weight, None):
-        return why
     if x is None:
-        return ""
-    if type(weight) not in _PLAIN:
-        return "its weight is sharded"
+        return _weight_obstacle(weight, None)
+    if not is_ordinary(weight):
+        return "its weight is unusual"
     return plain_obstacle(x) or ("" if x.shape[-1:] == weight.shape else "its weight broadcasts")
 
 
@@ -173,14 +180,13 @@ def _reading_obstacle(name: str, layer: Any, x: Any) -> str:
     if "weight_grad" in layer.__dict__ and layer.weight_grad is not None:
         return f"its {name} has a weight_grad"
     weight, bias = weight_and_bias(layer)
-    if why := _weight_obstacle(weight, bias):
-        return f"in its {name}, {why}"
-    if x is not None:
-        # Between calls, FSDP2 holds as DTensors the weights that a call finds whole.
-        if type(weight) not in _PLAIN:
-            return f"its {name} is sharded"
-        if weight.dtype != x.dtype and not is_any_autocast_enabled():
-            return f"its {name} and its input differ in dtype"
+    if x is None:  # between calls, FSDP2 holds as DTensors the weights that a call finds whole
+        why = _weight_obstacle(weight, bias)
+        return f"in its {name}, {why}" if why else ""
+    if not is_ordinary(weight) or not (bias is None or type(bias) in _PLAIN):
+        return f"its {name} has unusual tensors"
+    if weight.dtype is not x.dtype and not is_any_autocast_enabled():
+        return f"its {name} and its input differ in dtype"
     return ""
 
 
@@ -221,6 +227,12 @@ def _is_foreign(function: Any, kind: type) -> bool:
     return home != kind.__module__ and home.split(".")[0] != kind.__module__.split(".")[0]
 
 
+def enter_layer(kind: Any, *, is_transposed: bool = False) -> None:
+    """Makes one of our linear layers' classes known."""
+    stock = None if is_patched(kind._replaces) else kind._replaces.forward
+    LAYERS[kind] = LayerClass(is_transposed, (kind.forward, stock))
+
+
 def has_own_forward(module: nn.Module) -> bool:
     """Whether the instance hides its class's `forward` behind another."""
     if "forward" not in module.__dict__:
@@ -229,19 +241,18 @@ def has_own_forward(module: nn.Module) -> bool:
     return getattr(module.forward, "__func__", None) is not type(module).forward
 
 
-def call_obstacle(module: nn.Module, x: Any) -> str:
+def call_obstacle(module: Any, x: Any, *, calls_hooks: bool = False) -> str:
     """What calling the module on `x` would do, beyond what its class is known to."""
-    return "has a hook" if has_hooks(module) else forward_obstacle(module, x)
-
-
-def forward_obstacle(module: Any, x: Any) -> str:
-    """The same, but for PyTorch's hooks."""
+    if has_hooks(module) and not calls_hooks:
+        return "has a hook"
     if "forward" in module.__dict__ and has_own_forward(module):
         if "_hf_hook" not in module.__dict__:
             return "has had its forward replaced"
         if not _is_idle_hook(module, x):
             return "has a hook"
     kind: Any = type(module)
+    if kind in LAYERS and LAYERS[kind].forwards == (kind.forward, kind._replaces.forward):
+        return ""
     if hasattr(kind, "_stock_forward"):
         is_known = kind.forward is kind._our_forward and not kind._is_stale()
     else:

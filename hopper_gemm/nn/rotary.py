@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hopper_gemm.nn import code, probing
-from hopper_gemm.nn.obstacles import plain_obstacle, tensor_obstacle
+from hopper_gemm.nn.obstacles import is_ordinary
 from hopper_gemm.ops.block.parts import Rotation
 from hopper_gemm.ops.rows.rope import rope
 
@@ -62,7 +62,7 @@ def rotation_of(form: Form, tables: Any, tokens: tuple[int, ...], size: int) -> 
     if type(tables) not in (tuple, list) or len(tables) != 2 or len(tokens) != 2:
         return None
     cos, sin = tables
-    if cos is None or sin is None or plain_obstacle(cos) or plain_obstacle(sin):
+    if not is_ordinary(cos) or not is_ordinary(sin):
         return None
     if cos.requires_grad or sin.requires_grad or cos.dim() != 3 or cos.shape != sin.shape:
         return None
@@ -84,7 +84,7 @@ def _tables(form: Form, cos: Tensor, sin: Tensor) -> Rotation:
 
 def rotated(form: Form, q: Any, k: Any, tables: Any) -> tuple[Tensor, Tensor] | None:
     """(batch, heads, length, size) queries and keys after the rotation, if our kernel can do it."""
-    if tensor_obstacle(None, q, None) or plain_obstacle(q) or plain_obstacle(k) or q.dim() != 4:
+    if not is_ordinary(q) or not is_ordinary(k) or q.dim() != 4:
         return None
     batch, _, length, size = q.shape
     if k.dim() != 4 or (k.shape[0], k.shape[2], k.shape[3]) != (batch, length, size):

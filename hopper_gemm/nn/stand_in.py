@@ -16,12 +16,15 @@ class StandIn:
     forward = None  # the checkpointing in `transformers` acts only round its class's own `forward`
 
     def __init__(self, module: nn.Module, parts: dict[str, Any]) -> None:
-        self._module, self._parts = module, parts
+        self._module = module
+        for name, part in parts.items():
+            setattr(self, name, part)
 
     def __getattr__(self, name: str) -> Any:
-        return self._parts[name] if name in self._parts else getattr(self._module, name)
+        return getattr(self._module, name)
 
-    def feed_forward_chunk(self, attention_output: Any) -> Any:
+    # Dynamo cannot take the signature of a method that has annotations, and BERT asks for it.
+    def feed_forward_chunk(self, attention_output):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
         """The second half of BERT's layer. Any other method gets the module itself."""
         kind: Any = type(self._module)
         return kind.feed_forward_chunk(self, attention_output)
@@ -55,4 +58,5 @@ def refused_methods(module: nn.Module) -> dict[str, Any]:
     def refuse(name: str, *args: Any, **kwargs: Any) -> None:
         raise UnrecognisedError(f"it also calls its {name}")
 
-    return {name: functools.partial(refuse, name) for name in methods_of(module)}
+    names = [name for name in methods_of(module) if not hasattr(StandIn, name)]
+    return {name: functools.partial(refuse, name) for name in names}

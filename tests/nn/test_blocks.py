@@ -14,6 +14,7 @@ from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import ALL_ATTENTION_FUNCTIONS, apply_rotary_pos_emb
 
 import hopper_gemm as hg
+from hopper_gemm.nn.lazy import Lazy
 from tests.helpers import BF16, assert_same
 from tests.nn.families import assert_near, batch, build, pair, step, watch
 
@@ -35,7 +36,7 @@ HOOKED = {
 
 
 def tripled(module, inputs, output):
-    assert all(type(x) is torch.Tensor for x in inputs)
+    assert not any(isinstance(x, Lazy) for x in inputs)
     return (3 * output[0], *output[1:]) if isinstance(output, tuple) else 3 * output
 
 

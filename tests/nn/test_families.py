@@ -89,7 +89,7 @@ VARIANTS = {
     "one norm for both": (
         "CohereForCausalLM",
         {},
-        {"attention_input rope": 2, "attention_output": 2, "feed_forward residual": 2},
+        {"attention_input rope": 2, ENDING: 2, "feed_forward residual": 2},
     ),
 }
 
@@ -142,7 +142,7 @@ def test_autocast_keeps_the_stock_dtypes(device, family, weights):
         states = call(**batch(model), output_hidden_states=True).hidden_states
         return [*(x.detach() for x in states), *step(model, call)]
 
-    assert_within_twice_the_error(run(ours), run(stock), run(stock.float(), False))
+    assert_within_twice_the_error(run(ours), run(stock), run(copy.deepcopy(stock).float(), False))
 
 
 @pytest.mark.parametrize("family", ["gemma2", "olmo2"])
@@ -175,7 +175,8 @@ def test_copies_and_saved_models(tmp_path, family):
 @pytest.mark.parametrize("family", ["gemma3", "phi3", "gpt_neox", "bert"])
 def test_a_family_compiles_to_one_graph(family):
     torch._dynamo.reset()
-    stock, ours = pair(family, fuse_loss=family in CAUSAL, num_hidden_layers=2)
+    stock, ours = pair(family, fuse_loss=family in CAUSAL)
+    ours(**batch(ours), output_hidden_states=family == "phi3")  # which leaves hooks
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     assert_near(step(ours, compiled), step(stock))
 
@@ -183,8 +184,6 @@ def test_a_family_compiles_to_one_graph(family):
 def test_layers_that_are_compiled_one_by_one_share_a_graph():
     torch._dynamo.reset()
     (stock, ours), graphs = pair("qwen3", num_hidden_layers=3, use_cache=False), []
-    for model in (stock, ours):
-        model(**batch(model), output_hidden_states=True)  # which leaves hooks
     for layer in ours.model.layers:
         layer.forward = torch.compile(
             layer.forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
@@ -201,7 +200,7 @@ def test_a_rehearsal_makes_the_calls_of_a_real_step(monkeypatch, family):
     want = calls.copy()
     calls.clear()
     model.to("meta")
-    outermost = [x for x in report.blocks if x.rpartition(".")[0] not in report.blocks]
+    outermost = [x for x in report.blocks if x[-1].isdigit()]
     for name in outermost + report.losses:
         model.get_submodule(name)._rehearse(16).sum().backward()
     assert calls == want - type(want)(normalize=1)  # the last norm is in no block
