@@ -313,6 +313,7 @@ def test_a_missing_name_is_named_with_the_versions(monkeypatch, owner, name):
 
 # Named tuples', `os`'s and Accelerate's.
 NOT_PYTORCHS = {"_asdict", "_fields", "_make", "_replace", "_exit", "_hf_hook", "_old_forward"}
+NOT_PYTORCHS |= {"_original_forward"}
 
 
 def is_private(name):

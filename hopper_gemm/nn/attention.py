@@ -49,7 +49,8 @@ class Attention(Converted):
     def _prepare(cls) -> None:
         forward = cls._stock_forward
         scope = inspect.unwrap(forward).__globals__
-        cls._globals = {name: scope[name] for name in code.names_in(forward) if name in scope}
+        names = (*code.names_in(forward), attention_probe.HELPER)
+        cls._globals = {name: scope[name] for name in names if name in scope}
         cls._home = scope
         with probing.undisturbed():
             cls._form = attention_probe.form_in(forward)
@@ -89,7 +90,7 @@ class Attention(Converted):
             is_given = 0 <= wiring.tables < len(args)
             call.start(args[wiring.tables] if is_given else kwargs.get(TABLES))
         names = (*wiring.inputs, wiring.output, *wiring.others)
-        parts = {name: Part(self, name, call.part) for name in names}
+        parts = {name: Part(self, name, call.part) for name in names if name}
         return type(self)._substituted(StandIn(self, parts), *args, **kwargs)
 
     def _bypass_obstacle(self, x: Tensor | None) -> str:

@@ -21,6 +21,7 @@ from hopper_gemm.nn.symbols import required_names
 
 # What cannot be derived: the names that `transformers` gives to things.
 ROTATE, REGISTRY, TABLES = "apply_rotary_pos_emb", "ALL_ATTENTION_FUNCTIONS", "position_embeddings"
+HELPER = "rotate_half"
 _INPUTS = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
@@ -74,7 +75,8 @@ def steps_to_rotation(edges: list[int], size: int, norms: tuple[str, ...]) -> li
 
 def form_in(forward: Any) -> rotary.Form | None:
     scope = inspect.unwrap(forward).__globals__
-    return rotary.form_of(scope[ROTATE]) if ROTATE in code.names_in(forward) else None
+    is_used = ROTATE in code.names_in(forward)
+    return rotary.form_of(scope[ROTATE], scope.get(HELPER)) if is_used else None
 
 
 class _OnlyReshapes(TorchFunctionMode):

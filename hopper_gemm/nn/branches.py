@@ -27,6 +27,9 @@ class Normed(Lazy):
     def shape(self) -> torch.Size:
         return self.x.shape
 
+    def size(self, dim: int | None = None) -> Any:
+        return self.x.shape if dim is None else self.x.shape[dim]
+
     def compute(self) -> Any:
         return self.module(self.x)
 
@@ -125,9 +128,9 @@ class Branch(Lazy):
                 dtype = torch.get_autocast_dtype(self.x.device.type)
         if self.post_norm is not None:
             dtype = self.post_norm[0]._result_dtype(dtype)
-        return residual.dtype == dtype
+        return residual.dtype is dtype
 
-    def _run(self, residual: Tensor | None, norm: Norm | None, scale: float) -> Tensor:
+    def _run(self, residual: Tensor | None, norm: Norm | None, scale: float) -> Any:
         stream, ending = self.stream, Ending(self.layer, norm, scale)
         if stream.passed is not None and residual is stream.passed[0]:
             residual = stream.passed[1]

@@ -12,6 +12,8 @@ from hopper_gemm.nn.converted import UnrecognisedError
 
 Function = Callable[..., Any]
 
+_DICTS = ("kwargs", "is_updated")  # what a `forward` of `transformers` sets an item of
+
 
 def parameter_names(forward: Function) -> list[str]:
     """Those after `self`."""
@@ -36,11 +38,15 @@ def is_straight(function: Function) -> bool:
 def check_substitutable(function: Function) -> None:
     """Raises if any branch of the function could tell stand-ins and lazy values from real ones."""
     steps = list(dis.get_instructions(inspect.unwrap(function)))
-    for step, following in itertools.pairwise(steps):
+    for index, (step, following) in enumerate(itertools.pairwise(steps)):
         name = step.argval if step.opcode in dis.hasname else ""
         is_augmented = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
         if is_augmented or (name.endswith("_") and not name.endswith("__")):
             raise UnrecognisedError(f"its code works in place, with {name or step.argrepr}")
+        if step.opname in ("STORE_SUBSCR", "STORE_SLICE") and not any(
+            earlier.argval in _DICTS for earlier in steps[max(index - 3, 0) : index]
+        ):
+            raise UnrecognisedError("its code assigns to an element")
         if step.opname == "STORE_ATTR":
             raise UnrecognisedError(f"its code sets {name}")
         asks_type = name in ("isinstance", "type") and following.argval == "self"

@@ -65,7 +65,7 @@ def class_for(role: type[Converted], stock: type[nn.Module]) -> type[Converted]:
     kind = _classes.get((role, stock))
     if kind is None or kind._is_stale():
         names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
-        members = {"forward": _forward_like(stock.forward), "_replaces": stock}
+        members = {"forward": _forward_like(stock), "_replaces": stock}
         kind = _classes[role, stock] = type(stock.__name__, (role, stock), names | members)
         # The stock class's `__init_subclass__` may have wrapped our function, to checkpoint it.
         kind._stock_forward, kind._our_forward = stock.forward, kind.forward
@@ -73,11 +73,12 @@ def class_for(role: type[Converted], stock: type[nn.Module]) -> type[Converted]:
     return kind
 
 
-def _forward_like(stock_forward: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock_forward, updated=())
-    def forward(self: Converted, /, *args: Any, **kwargs: Any) -> Any:
-        if self._wiring is None or type(self)._is_stale():
-            return self._own_forward(args, kwargs)
+def _forward_like(stock: type[nn.Module]) -> Callable[..., Any]:
+    @functools.wraps(stock.forward, updated=())
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # Accelerate's autocast may still hold this function after `revert`.
+        if not isinstance(self, Converted) or self._wiring is None or type(self)._is_stale():
+            return stock.forward(self, *args, **kwargs)
         return self._converted_forward(args, kwargs)
 
     return forward

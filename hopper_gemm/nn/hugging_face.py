@@ -51,6 +51,8 @@ class LlamaMLP(Unscriptable, GatedMLP, _LlamaMLP):  # type: ignore[misc, valid-t
     def forward(self, x: torch.Tensor) -> Any:
         return _LlamaMLP.forward(self, x) if is_patched(_LlamaMLP) else super().forward(x)
 
+    _our_forward = forward
+
     def _parts_obstacle(self, x: torch.Tensor | None) -> str:
         return PATCHED if is_patched(_LlamaMLP) else super()._parts_obstacle(x)
 
@@ -62,6 +64,8 @@ class GPT2MLP(Unscriptable, mlp.MLP, _GPT2MLP):  # type: ignore[misc, valid-type
         if self._obstacle(hidden_states):
             return _GPT2MLP.forward(self, hidden_states)
         return self._fused(hidden_states)
+
+    _our_forward = forward
 
     def _parts_obstacle(self, x: torch.Tensor | None) -> str:
         return PATCHED if is_patched(_GPT2MLP) else super()._parts_obstacle(x)

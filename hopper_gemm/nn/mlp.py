@@ -68,7 +68,9 @@ class MLP(nn.Module):
         layers, activation, float8 = self._first_half()
         ending = Ending(layer_of(parts[wiring.last]))
         result = feed_forward(x, None, layers, activation, ending, None, None, float8)
-        return getattr(self, wiring.dropout)(result) if wiring.dropout else result
+        if wiring.dropout:
+            result = getattr(self, wiring.dropout)(result)
+        return result
 
     def _defer(self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(args) != 1 or kwargs or self._wiring is None:

@@ -120,3 +120,5 @@ class GatedMLP(mlp.MLP):
                 return self._fused(x)
         result: torch.Tensor = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
         return result
+
+    _our_forward = forward

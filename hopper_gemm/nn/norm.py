@@ -98,6 +98,8 @@ class RMSNorm(Normalizer, nn.RMSNorm):
             return self._fused(x)
         return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
+    _our_forward = forward
+
     def _own_obstacle(self) -> str:
         if is_patched(nn.RMSNorm):
             return PATCHED
@@ -116,7 +118,8 @@ class ConvertedNorm(Converted, Normalizer):
             if is_named and not isinstance(module, nn.RMSNorm):
                 raise UnrecognisedError("it holds other things than a weight and an epsilon")
             return None
-        wiring = _formula(type(module), type(module).forward, methods_of(module), names[0])
+        kind: Any = type(module)
+        wiring = _formula(kind, kind.forward, methods_of(module), names[0])
         if wiring is None and is_named:
             raise UnrecognisedError("it computes no RMSNorm that we know")
         return wiring

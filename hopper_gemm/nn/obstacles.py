@@ -253,8 +253,9 @@ def call_obstacle(module: Any, x: Any, *, calls_hooks: bool = False) -> str:
     kind: Any = type(module)
     if kind in LAYERS and LAYERS[kind].forwards == (kind.forward, kind._replaces.forward):
         return ""
-    if hasattr(kind, "_stock_forward"):
-        is_known = kind.forward is kind._our_forward and not kind._is_stale()
+    if hasattr(kind, "_our_forward"):  # a subclass may have its own
+        is_stale = hasattr(kind, "_stock_forward") and kind._is_stale()
+        is_known = kind.forward is kind._our_forward and not is_stale
     else:
         is_known = not (is_patched(kind) or (kind in LAYERS and is_patched(kind._replaces)))
     return "" if is_known else "is of a class whose forward has been replaced"

@@ -120,8 +120,8 @@ def conversion_report(model: nn.Module) -> Report:
 
 
 def _obstacle(module: Any, classes: Classes) -> str:
-    kind = type(module)
-    if has_own_forward(module) and not is_behind_accelerate(module):
+    kind: Any = type(module)
+    if _is_replaced(module):
         return "its forward method has been replaced"
     if kind in classes:
         return _NOT_CONVERTED
@@ -139,6 +139,14 @@ def _obstacle(module: Any, classes: Classes) -> str:
     if is_patched(module._replaces):
         return PATCHED
     return tensor_obstacle(None, _stored(module, "weight"), _stored(module, "bias"))
+
+
+def _is_replaced(module: Any) -> bool:
+    """Whether a call fails to reach the class's `forward`. Accelerate's wrappers do reach it."""
+    under_autocast = getattr(module, "_original_forward", None)
+    if getattr(under_autocast, "__func__", None) is type(module).forward:
+        return False
+    return has_own_forward(module) and not is_behind_accelerate(module)
 
 
 def _why_unconverted(module: nn.Module) -> str:

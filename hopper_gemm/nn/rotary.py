@@ -23,8 +23,11 @@ class Form(NamedTuple):
 
 
 @functools.cache
-def form_of(function: Any) -> Form | None:
-    """How `function(q, k, cos, sin)` rotates; or None, if in no way that we know."""
+def form_of(function: Any, helper: Any) -> Form | None:
+    """How `function(q, k, cos, sin)` rotates; or None, if in no way that we know.
+
+    `helper` is the `rotate_half` that it calls. It is only part of the cache's key.
+    """
     if type(function) is FunctionType and not code.is_straight(inspect.unwrap(function)):
         return None
     for interleaved, spreads in itertools.product((False, True), repeat=2):

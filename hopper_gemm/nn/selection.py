@@ -36,6 +36,7 @@ def _chosen(modules: dict[str, nn.Module], predicate: Callable[..., Any]) -> lis
 
 
 def _patterns(skip: object) -> list[str]:
+    patterns: list[Any]
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     for pattern in patterns:
         if not isinstance(pattern, str):

@@ -138,6 +138,19 @@ def test_a_layers_unseen_branch_is_right(asked):
     assert_near(step(ours, step=asked), step(stock, step=asked))
 
 
+@pytest.mark.parametrize("part", ["mlp", "input_layernorm", "self_attn"])
+def test_a_subclass_of_a_converted_part_is_called(part):
+    models = pair("llama", num_hidden_layers=1)
+    for module in (model.model.layers[0].get_submodule(part) for model in models):
+
+        class Tripled(type(module)):
+            def forward(self, *args, **kwargs):
+                return tripled(self, args, super().forward(*args, **kwargs))
+
+        module.__class__ = Tripled
+    assert_near(*map(step, models))
+
+
 def test_clipped_projections_keep_their_own_code():
     stock, ours = pair("OlmoForCausalLM", clip_qkv=0.05)
     assert_near(step(ours), step(stock))
@@ -190,7 +203,7 @@ def test_a_norm_alone_has_the_stock_dtypes(monkeypatch, family, dtypes):
 
 
 @pytest.mark.parametrize("converted_first", [False, True])
-@pytest.mark.parametrize("name", ["rope", "attention", "layer", "norm", "instance"])
+@pytest.mark.parametrize("name", ["rope", "half", "attention", "layer", "norm", "instance"])
 def test_a_patch_of_the_stock_code_is_run(monkeypatch, name, converted_first):
     """As Liger makes them."""
     stock = build("llama", num_hidden_layers=1)
@@ -200,6 +213,8 @@ def test_a_patch_of_the_stock_code_is_run(monkeypatch, name, converted_first):
     kinds = {"attention": "LlamaAttention", "layer": "LlamaDecoderLayer", "norm": "LlamaRMSNorm"}
     if name == "rope":
         monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (9 * q, k))
+    elif name == "half":
+        monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: 9 * x.flip(-1))
     elif name == "instance":
         for norm in (model.model.layers[0].input_layernorm for model in (stock, ours)):
             norm.forward = types.MethodType(lambda self, x: self.weight * x, norm)

@@ -161,7 +161,7 @@ def test_revert_reaches_a_parametrized_layer():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_scripting_works_or_says_to_revert():
-    model, x = hg.nn.convert(nn.Sequential(nn.Linear(8, 8), hg.nn.GatedMLP(8, 8))), torch.ones(2, 8)
+    model, x = hg.nn.convert(nn.Sequential(nn.RMSNorm(8), hg.nn.GatedMLP(8, 8))), torch.ones(2, 8)
     torch.testing.assert_close(torch.jit.script(model)(x), model(x))
     llama = hg.nn.convert(small("llama").model.layers[0].mlp)
     for other in (llama, hg.nn.convert(model, float8=True)):

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -101,6 +102,18 @@ def test_trainer_gets_the_stock_losses(tmp_path, monkeypatch):
     assert inspect.signature(ours.forward) == inspect.signature(stock.forward)
     assert history(ours) == pytest.approx(history(stock), rel=1e-3)
     assert calls["linear_cross_entropy"] == 6
+
+
+def test_revert_works_under_accelerates_autocast():
+    stock, ours = pair("llama", True)
+    accelerate.state.AcceleratorState._reset_state(True)  # it is one for the whole process
+    try:
+        accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+        stock, ours = accelerator.prepare(stock, ours)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+    assert hg.nn.conversion_report(ours).losses == [""] and ours(**batch(ours)).logits is None
+    assert_near(step(hg.nn.revert(ours)), step(stock))
 
 
 def check_sharded(mesh, has_own_head):
