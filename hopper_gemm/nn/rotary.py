@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hopper_gemm.nn import code, probing
-from hopper_gemm.nn.obstacles import plain_obstacle, tensor_obstacle
+from hopper_gemm.nn.obstacles import is_ordinary
 from hopper_gemm.ops.block.parts import Rotation
 from hopper_gemm.ops.rows.rope import rope
 
@@ -23,8 +23,11 @@ class Form(NamedTuple):
 
 
 @functools.cache
-def form_of(function: Any) -> Form | None:
-    """How `function(q, k, cos, sin)` rotates; or None, if in no way that we know."""
+def form_of(function: Any, helper: Any) -> Form | None:
+    """How `function(q, k, cos, sin)` rotates; or None, if in no way that we know.
+
+    `helper` is the `rotate_half` that it calls. It is only part of the cache's key.
+    """
     if type(function) is FunctionType and not code.is_straight(inspect.unwrap(function)):
         return None
     for interleaved, spreads in itertools.product((False, True), repeat=2):
@@ -62,7 +65,7 @@ def rotation_of(form: Form, tables: Any, tokens: tuple[int, ...], size: int) -> 
     if type(tables) not in (tuple, list) or len(tables) != 2 or len(tokens) != 2:
         return None
     cos, sin = tables
-    if cos is None or sin is None or plain_obstacle(cos) or plain_obstacle(sin):
+    if not is_ordinary(cos) or not is_ordinary(sin):
         return None
     if cos.requires_grad or sin.requires_grad or cos.dim() != 3 or cos.shape != sin.shape:
         return None
@@ -84,7 +87,7 @@ def _tables(form: Form, cos: Tensor, sin: Tensor) -> Rotation:
 
 def rotated(form: Form, q: Any, k: Any, tables: Any) -> tuple[Tensor, Tensor] | None:
     """(batch, heads, length, size) queries and keys after the rotation, if our kernel can do it."""
-    if tensor_obstacle(None, q, None) or plain_obstacle(q) or plain_obstacle(k) or q.dim() != 4:
+    if not is_ordinary(q) or not is_ordinary(k) or q.dim() != 4:
         return None
     batch, _, length, size = q.shape
     if k.dim() != 4 or (k.shape[0], k.shape[2], k.shape[3]) != (batch, length, size):
