@@ -16,6 +16,7 @@ from hopper_gemm.nn.modules import Float8Linear, Linear
 from hopper_gemm.nn.report import Report as Report  # pickled reports name it here
 from hopper_gemm.nn.report import conversion_report
 from hopper_gemm.nn.selection import Skip, skipped_modules
+from hopper_gemm.nn.warm_up import warm_up
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,7 +32,8 @@ def convert(
 
     Each module changes only its class, so parameters, ties, hooks and state-dict keys all stay, and
     an optimizer made earlier goes on working. What will not run on our kernels is logged, with the
-    reason, and `conversion_report` returns it. Returns `model`.
+    reason, and `conversion_report` returns it. Where there is a card, the model's kernels start to
+    compile in the background. Returns `model`.
 
     Args:
         float8: True, or one of `Float8Linear`'s recipes, to run the layers in FP8. Heads, routers
@@ -61,6 +63,7 @@ def convert(
         for module in chosen:
             if hasattr(type(module), "_float8") and module not in sensitive:
                 _set_recipe(module, DEFAULT_RECIPE if float8 is True else float8)
+    warm_up(model)
     report = conversion_report(model)
     level = logging.WARNING if report.skipped or report.unconverted else logging.INFO
     _logger.log(level, "hopper-gemm: %s", report)

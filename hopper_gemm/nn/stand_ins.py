@@ -79,15 +79,9 @@ def _launchers(module: Any) -> Iterator[nn.Module]:
         runs_as_one = is_layer or issubclass(kind, _RehearsesItself)
     if runs_as_one:
         yield module
-    if not runs_as_one or _rehearses_only_its_loss(module):
+    if not runs_as_one or hasattr(kind, "get_output_embeddings"):  # a model rehearses its loss only
         for child in module.children():
             yield from _launchers(child)
-
-
-def _rehearses_only_its_loss(module: nn.Module) -> bool:
-    _, *inner = module.modules()
-    is_model = hasattr(type(module), "get_output_embeddings")
-    return is_model or any(issubclass(type(x), _RehearsesItself) for x in inner)
 
 
 def _has_plain_parameters(module: nn.Module) -> bool:

@@ -23,6 +23,7 @@ from hopper_gemm.bench.model.contenders import Step
 from hopper_gemm.bench.results import Results
 from hopper_gemm.bench.telemetry import Reading
 from hopper_gemm.bench.workloads import WrongResultError
+from hopper_gemm.nn import warm_up
 from hopper_gemm.plan.card import H100
 from hopper_gemm.runtime import cache, precompile
 
@@ -249,8 +250,8 @@ def test_compile_fills_the_cache_for_the_whole_converted_model(monkeypatch, conv
         assert hg.nn.conversion_report(model).float8 and card == machine.planning_card()
         yield from "aba"
 
-    filled, module = [], types.SimpleNamespace(kernels_of=kernels_of)
-    monkeypatch.setitem(sys.modules, "hopper_gemm.nn.warm_up", module)
+    filled = []
+    monkeypatch.setattr(warm_up, "kernels_of", kernels_of)
     monkeypatch.setattr(precompile, "fill_cache", lambda kernels: filled.extend(kernels) or 1)
     monkeypatch.setattr(cache, "entry_path", str)
     monkeypatch.setattr(cache, "is_whole", filled.__contains__)

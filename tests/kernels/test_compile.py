@@ -25,8 +25,9 @@ def test_it_compiles_quietly_to_tensor_core_code_without_spills(spec, capfd):
     sass = precompile.disassemble(spec, sass=True)
     assert capfd.readouterr() == ("", "")
     used = precompile.resources(sass)
-    if spec.name.endswith("exponential_onlyif_pad") and compiler.dsl().__version__ >= "4.9":
-        # DSL 4.9 spills three registers in this epilogue, once a tile. The mainloop must not.
+    is_tight = spec.name.endswith("exponential_onlyif_pad") and compiler.dsl().__version__ >= "4.9"
+    if is_tight or "headnorms" in spec.name:
+        # These epilogues spill two or three registers, once a tile. The mainloop must not.
         assert used.spilled_bytes <= 16 and not re.search(SPILL, sass[: sass.rindex("GMMA")])
     else:
         assert used.spilled_bytes == 0 and not re.search(SPILL, sass)

@@ -91,6 +91,9 @@ class Block(nn.Module):
 
 
 class Model(nn.Sequential):
+    def get_output_embeddings(self):
+        return None
+
     def _rehearse(self, tokens):
         raise ValueError("no rehearsal")
 

@@ -1,6 +1,5 @@
 """What `bench --model` and `compile --model` do. Each returns the exit status."""
 
-import importlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from hopper_gemm.bench.model.building import Setup, build
 from hopper_gemm.bench.model.measuring import measure
 from hopper_gemm.bench.runner import open_runner
 from hopper_gemm.bench.text import print_line
+from hopper_gemm.nn import warm_up
 from hopper_gemm.runtime import files
 
 
@@ -37,7 +37,6 @@ def bench(setup: Setup, names: Sequence[str] | None, method: Method, output: Pat
 
 def compile_ahead(setup: Setup) -> int:
     model = contenders.convert(build(setup, "meta")[0], setup.float8)
-    warm_up = importlib.import_module("hopper_gemm.nn.warm_up")
     return commands.fill_cache(warm_up.kernels_of(model, machine.planning_card()))
 
 

@@ -64,8 +64,7 @@ def step_of(name: str, model: Any, float8: str = "") -> Step:
 
 def convert(model: Any, float8: str = "") -> Any:
     """The one line that a user adds."""
-    options: dict[str, Any] = {"float8": float8 or False, "fuse_loss": True}
-    return hg.nn.convert(model, **options)
+    return hg.nn.convert(model, float8=float8 or False, fuse_loss=True)
 
 
 @contextlib.contextmanager
