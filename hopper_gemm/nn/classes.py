@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import nn
 
-from hopper_gemm.nn import probing
-from hopper_gemm.nn.attention import Attention
-from hopper_gemm.nn.block import Block
-from hopper_gemm.nn.causal_lm import CausalLM
-from hopper_gemm.nn.converted import Converted, UnrecognisedError
-from hopper_gemm.nn.mlp import ConvertedMLP
 from hopper_gemm.nn.modules import Linear
-from hopper_gemm.nn.norm import ConvertedNorm, RMSNorm
+from hopper_gemm.nn.probing import numerics
+from hopper_gemm.nn.roles.attention import Attention
+from hopper_gemm.nn.roles.block import Block
+from hopper_gemm.nn.roles.causal_lm import CausalLM
+from hopper_gemm.nn.roles.converted import Converted, UnrecognisedError
+from hopper_gemm.nn.roles.mlp import ConvertedMLP
+from hopper_gemm.nn.roles.norm import ConvertedNorm, RMSNorm
 
 Classes = dict[type[nn.Module], type[nn.Module]]
 Roles = tuple[type[Converted], ...]
@@ -43,7 +43,7 @@ def recognise(module: nn.Module, roles: Roles) -> tuple[type[Converted], Any] | 
         return None
     for role in () if isinstance(module, Converted) else roles:
         try:
-            with probing.undisturbed():
+            with numerics.undisturbed():
                 wiring = role._recognise(module)
         except UnrecognisedError:
             raise

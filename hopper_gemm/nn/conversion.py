@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 from torch import nn
 
 from hopper_gemm.gemm.float8 import DEFAULT_RECIPE, check_recipe
-from hopper_gemm.nn.causal_lm import CausalLM
 from hopper_gemm.nn.classes import ROLES, Classes, Roles, check_model, recognise, replacements
-from hopper_gemm.nn.converted import Converted, UnrecognisedError, class_for
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
 from hopper_gemm.nn.modules import Float8Linear, Linear
 from hopper_gemm.nn.report import Report as Report  # pickled reports name it here
 from hopper_gemm.nn.report import conversion_report
+from hopper_gemm.nn.roles.causal_lm import CausalLM
+from hopper_gemm.nn.roles.converted import Converted, UnrecognisedError, class_for
 from hopper_gemm.nn.selection import Skip, skipped_modules
 from hopper_gemm.nn.warm_up import warm_up
 

@@ -9,11 +9,11 @@ from transformers import pytorch_utils
 from transformers.models.gpt2 import modeling_gpt2
 from transformers.models.llama import modeling_llama
 
-from hopper_gemm.nn import mlp
-from hopper_gemm.nn.converted import Unscriptable
 from hopper_gemm.nn.layers import transposed
 from hopper_gemm.nn.modules import GatedMLP
 from hopper_gemm.nn.obstacles import PATCHED, enter_layer, is_patched, tensor_obstacle
+from hopper_gemm.nn.roles import mlp
+from hopper_gemm.nn.roles.converted import Unscriptable
 from hopper_gemm.ops.linear.linear import linear_in
 from hopper_gemm.torch_private import weight_and_bias
 

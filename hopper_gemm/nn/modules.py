@@ -6,8 +6,8 @@ from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn import functional
 
 from hopper_gemm.gemm.float8 import DEFAULT_RECIPE, check_recipe
-from hopper_gemm.nn import mlp
 from hopper_gemm.nn.obstacles import enter_layer, is_patched, tensor_obstacle
+from hopper_gemm.nn.roles import mlp
 from hopper_gemm.ops.linear.linear import linear_in
 from hopper_gemm.torch_private import weight_and_bias
 

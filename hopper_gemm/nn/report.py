@@ -8,9 +8,6 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from hopper_gemm.nn.attention import Attention
-from hopper_gemm.nn.block import Block
-from hopper_gemm.nn.causal_lm import CausalLM
 from hopper_gemm.nn.classes import (
     ROLES,
     Classes,
@@ -19,12 +16,9 @@ from hopper_gemm.nn.classes import (
     replacements,
     uses_transformers,
 )
-from hopper_gemm.nn.converted import Converted, UnrecognisedError
 from hopper_gemm.nn.layers import is_layer
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
-from hopper_gemm.nn.mlp import MLP
 from hopper_gemm.nn.modules import GatedMLP
-from hopper_gemm.nn.norm import Normalizer
 from hopper_gemm.nn.obstacles import (
     PATCHED,
     has_own_forward,
@@ -32,6 +26,12 @@ from hopper_gemm.nn.obstacles import (
     is_patched,
     tensor_obstacle,
 )
+from hopper_gemm.nn.roles.attention import Attention
+from hopper_gemm.nn.roles.block import Block
+from hopper_gemm.nn.roles.causal_lm import CausalLM
+from hopper_gemm.nn.roles.converted import Converted, UnrecognisedError
+from hopper_gemm.nn.roles.mlp import MLP
+from hopper_gemm.nn.roles.norm import Normalizer
 
 _NOT_CONVERTED = "convert has skipped it, or has not been called on it"
 _MLP_NAME = re.compile("mlp|feed_?forward|ffn", re.IGNORECASE)
@@ -128,7 +128,9 @@ def _obstacle(module: Any, classes: Classes) -> str:
     if isinstance(module, Converted):
         if module._wiring is None:
             return _NOT_CONVERTED
-        return "its stock code has been patched" if kind._is_stale() else str(module._obstacle())
+        return (
+            "its stock code has been patched" if kind._is_stale() else str(kind._obstacle(module))
+        )
     owner = next(base for base in kind.__mro__ if "forward" in vars(base))
     if owner not in (*classes.values(), GatedMLP):
         return f"it is a {kind.__name__}, a subclass that may compute something else"

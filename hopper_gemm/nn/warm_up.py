@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from hopper_gemm.gemm.settings import Settings
-from hopper_gemm.nn import stand_ins
+from hopper_gemm.nn import meta_copies
 from hopper_gemm.plan.card import Card
 from hopper_gemm.runtime import background, cache, compiler, gpu, streams
 from hopper_gemm.runtime.background import Batch
@@ -42,7 +42,7 @@ _QUICK = _Density(8, 1)  # beside a running program, since rehearsals hold the G
 class _Guess(NamedTuple):
     """A way in which a module may be run."""
 
-    module: nn.Module  # a stand-in
+    module: nn.Module  # a meta copy
     autocasts: bool = False  # to bf16
 
 
@@ -58,7 +58,7 @@ class _Scene(NamedTuple):
 def kernels_of(model: nn.Module, card: Card) -> Iterator[Kernel]:
     """Each kernel that a converted model can need on this card, once, the likeliest first."""
     seen = set()
-    for scene in _scenes(stand_ins.stand_ins(model).values(), _THOROUGH):
+    for scene in _scenes(meta_copies.of_launchers(model).values(), _THOROUGH):
         for kernel in _rehearse(scene, card):
             if kernel not in seen:
                 seen.add(kernel)
@@ -77,7 +77,7 @@ def warm_up(model: nn.Module) -> threading.Thread | None:
             return None
         device = next((x.get_device() for x in model.parameters() if x.is_cuda), None)
         card = None if device is None else streams.current_card(device)
-        copies = stand_ins.stand_ins(model)
+        copies = meta_copies.of_launchers(model)
         modules = {key: module for key, module in copies.items() if key not in _warmed}
         _warmed.update(modules)
         return background.start(_batches(modules, card)) if modules else None
@@ -140,7 +140,7 @@ def _scenes(modules: Iterable[nn.Module], density: _Density) -> Iterator[_Scene]
         if all(x.dtype is torch.float32 for x in module.parameters()):
             # Few train in fp32 itself. It will run under autocast, or be cast when it is moved.
             likely.append(_Guess(module, autocasts=True))
-            others += _Guess(stand_ins.meta_copy(module, torch.bfloat16)), _Guess(module)
+            others += _Guess(meta_copies.meta_copy(module, torch.bfloat16)), _Guess(module)
         else:
             likely.append(_Guess(module))
     for tokens in _USUAL_TOKENS:
@@ -164,7 +164,7 @@ def _rehearse(scene: _Scene, card: Card) -> list[Kernel]:
         vars(part)["training"] = trains
     with rehearsing(card) as kernels, torch.inference_mode(False), torch.set_grad_enabled(trains):
         with _autocast(autocasts):
-            result = stand_ins.run(module, tokens)
+            result = meta_copies.run(module, tokens)
         if trains and result.requires_grad:
             result.backward(result.new_empty(result.shape))
     return kernels

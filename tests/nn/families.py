@@ -7,7 +7,8 @@ import torch
 import transformers
 
 import hopper_gemm as hg
-from hopper_gemm.nn import attention, branches, causal_lm, mlp, norm, rotary
+from hopper_gemm.nn.lazy import branches
+from hopper_gemm.nn.roles import attention, causal_lm, mlp, norm, rotary
 
 VOCAB = 264
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}

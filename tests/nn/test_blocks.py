@@ -14,7 +14,7 @@ from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import ALL_ATTENTION_FUNCTIONS, apply_rotary_pos_emb
 
 import hopper_gemm as hg
-from hopper_gemm.nn.lazy import Lazy
+from hopper_gemm.nn.lazy.value import Lazy
 from tests.helpers import BF16, assert_same
 from tests.nn.families import assert_near, batch, build, pair, step, watch
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import hopper_gemm as hg
-from hopper_gemm.nn import stand_ins, warm_up
+from hopper_gemm.nn import meta_copies, warm_up
 from hopper_gemm.plan.card import H100
 from hopper_gemm.runtime import background, cache, compiler, gpu
 from hopper_gemm.runtime.rehearsal import rehearsing
@@ -35,7 +35,7 @@ def first_kernels(model, count):
 
 
 def names(model):
-    return [type(module).__name__ for module in stand_ins.stand_ins(model).values()]
+    return [type(module).__name__ for module in meta_copies.of_launchers(model).values()]
 
 
 def test_the_kernels_of_a_training_step_come_first_and_other_lengths_rarely_miss():

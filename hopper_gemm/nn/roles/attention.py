@@ -11,22 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hopper_gemm.nn import attention_probe, code, probing, rotary
-from hopper_gemm.nn.attention_probe import REGISTRY, ROTATE, TABLES, Wiring, steps_to_rotation
-from hopper_gemm.nn.branches import Branch, Stream, branch_of, dropped, unfolded
-from hopper_gemm.nn.converted import Converted
 from hopper_gemm.nn.layers import base_layer, features, is_layer, layer_of
-from hopper_gemm.nn.lazy import Lazy, computed
-from hopper_gemm.nn.norm import Normalizer
+from hopper_gemm.nn.lazy.branches import Branch, Stream, branch_of, dropped, unfolded
+from hopper_gemm.nn.lazy.projected import Projected
+from hopper_gemm.nn.lazy.stand_in import Part, StandIn
+from hopper_gemm.nn.lazy.value import Lazy, computed
 from hopper_gemm.nn.obstacles import (
     call_obstacle,
     fusion_obstacle,
     is_ordinary,
     layers_obstacle,
 )
-from hopper_gemm.nn.projected import Projected
-from hopper_gemm.nn.stand_in import Part, StandIn
-from hopper_gemm.nn.symbols import required_names
+from hopper_gemm.nn.probing import attention_probe, code, numerics
+from hopper_gemm.nn.probing.attention_probe import (
+    REGISTRY,
+    ROTATE,
+    TABLES,
+    Wiring,
+    steps_to_rotation,
+)
+from hopper_gemm.nn.probing.symbols import required_names
+from hopper_gemm.nn.roles import rotary
+from hopper_gemm.nn.roles.converted import Converted
+from hopper_gemm.nn.roles.norm import Normalizer
 from hopper_gemm.ops.block.attention import attention_input
 from hopper_gemm.ops.block.parts import Heads, Norm
 from hopper_gemm.torch_private import SUBMODULES, has_hooks, only_forward_hooks
@@ -52,7 +59,7 @@ class Attention(Converted):
         names = (*code.names_in(forward), attention_probe.HELPER)
         cls._globals = {name: scope[name] for name in names if name in scope}
         cls._home = scope
-        with probing.undisturbed():
+        with numerics.undisturbed():
             cls._form = attention_probe.form_in(forward)
         changes: dict[str, Any] = {REGISTRY: _Registry(scope[REGISTRY])}
         if ROTATE in cls._globals:

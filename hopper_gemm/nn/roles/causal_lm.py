@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hopper_gemm.nn import code
-from hopper_gemm.nn.converted import Converted, UnrecognisedError
 from hopper_gemm.nn.layers import base_layer, features, is_layer
-from hopper_gemm.nn.lazy import Lazy, computed
+from hopper_gemm.nn.lazy.stand_in import Part, StandIn
+from hopper_gemm.nn.lazy.value import Lazy, computed
 from hopper_gemm.nn.obstacles import head_obstacle, plain_obstacle
-from hopper_gemm.nn.stand_in import Part, StandIn
+from hopper_gemm.nn.probing import code
+from hopper_gemm.nn.roles.converted import Converted, UnrecognisedError
 from hopper_gemm.ops.classifier.linear_cross_entropy import linear_cross_entropy
 from hopper_gemm.torch_private import weight_and_bias
 

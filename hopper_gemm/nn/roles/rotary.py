@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hopper_gemm.nn import code, probing
 from hopper_gemm.nn.obstacles import is_ordinary
+from hopper_gemm.nn.probing import code, numerics
 from hopper_gemm.ops.block.parts import Rotation
 from hopper_gemm.ops.rows.rope import rope
 
@@ -34,14 +34,14 @@ def form_of(function: Any, helper: Any) -> Form | None:
         form = Form(interleaved, spreads, False, False)
         if _rotates_as(function, form, 16):
             is_partial = _rotates_as(function, form, 8)
-            q, cos = probing.samples((1, 1, 1, 16), (1, 1, 16))
+            q, cos = numerics.samples((1, 1, 1, 16), (1, 1, 16))
             dtype = function(q.bfloat16(), q.bfloat16(), cos, cos)[0].dtype
             return Form(interleaved, spreads, is_partial, dtype == torch.bfloat16)
     return None
 
 
 def _rotates_as(function: Any, form: Form, width: int) -> bool:
-    q, k, cos, sin = probing.samples((2, 4, 3, 16), (2, 2, 3, 16), (2, 3, width), (2, 3, width))
+    q, k, cos, sin = numerics.samples((2, 4, 3, 16), (2, 2, 3, 16), (2, 3, width), (2, 3, width))
 
     def stock(q: Tensor, k: Tensor) -> Tensor:
         return torch.cat(function(q, k, cos, sin), 1)
@@ -55,7 +55,7 @@ def _rotates_as(function: Any, form: Form, width: int) -> bool:
         return torch.cat([x[..., :width] * tables.cos + turned * tables.sin, x[..., width:]], -1)
 
     try:
-        return all(probing.agree(stock, known, (scale * q, scale * k)) for scale in (1, 1e8))
+        return all(numerics.agree(stock, known, (scale * q, scale * k)) for scale in (1, 1e8))
     except Exception:  # it takes other shapes, or needs a GPU
         return False
 

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn import functional
 
-from hopper_gemm.nn import code, probing
-from hopper_gemm.nn.branches import Branch, Normed, Stream
-from hopper_gemm.nn.converted import Converted, UnrecognisedError
-from hopper_gemm.nn.lazy import Lazy
+from hopper_gemm.nn.lazy.branches import Branch, Normed, Stream
+from hopper_gemm.nn.lazy.stand_in import methods_of
+from hopper_gemm.nn.lazy.value import Lazy
 from hopper_gemm.nn.obstacles import (
     PATCHED,
     call_obstacle,
@@ -20,7 +19,8 @@ from hopper_gemm.nn.obstacles import (
     is_patched,
     norm_obstacle,
 )
-from hopper_gemm.nn.stand_in import methods_of
+from hopper_gemm.nn.probing import code, numerics
+from hopper_gemm.nn.roles.converted import Converted, UnrecognisedError
 from hopper_gemm.ops.block.parts import Norm
 from hopper_gemm.ops.rows.rms_norm import normalize
 from hopper_gemm.torch_private import SUBMODULES, is_any_autocast_enabled
@@ -148,7 +148,7 @@ def _formula(kind: type, forward: Any, methods: tuple[str, ...], eps_name: str) 
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * (offset + weight)
 
     # The smallest rows show where the epsilon goes. The largest, and the large weight, any clamp.
-    x, weight = probing.samples((2, 5, 48), (48,))
+    x, weight = numerics.samples((2, 5, 48), (48,))
     x = x * torch.logspace(-4, 8, 5, dtype=torch.float32)[:, None]
     try:
         narrow, mixed = stock(x.bfloat16(), weight.bfloat16()), stock(x.bfloat16(), weight)
@@ -156,7 +156,7 @@ def _formula(kind: type, forward: Any, methods: tuple[str, ...], eps_name: str) 
             return None
         for offset in (0.0, 1.0):
             formula = functools.partial(known, offset=offset)
-            if all(probing.agree(stock, formula, (x, each)) for each in (weight, 1e6 * weight)):
+            if all(numerics.agree(stock, formula, (x, each)) for each in (weight, 1e6 * weight)):
                 return Wiring(eps_name, offset, mixed.dtype == torch.float32)
     except Exception:  # it reads something else, or needs a GPU
         return None

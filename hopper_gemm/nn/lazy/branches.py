@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hopper_gemm.nn.layers import DROPOUTS, base_layer, dropout_rate, layer_of
-from hopper_gemm.nn.lazy import Lazy, computed
+from hopper_gemm.nn.lazy.value import Lazy, computed
 from hopper_gemm.nn.obstacles import call_obstacle, is_ordinary, layers_obstacle
 from hopper_gemm.ops.block.attention import attention_output
 from hopper_gemm.ops.block.feed_forward import feed_forward

@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from hopper_gemm.nn import code
-from hopper_gemm.nn.branches import Branch, Expansion, Hidden, Stream, dropped, unfolded
-from hopper_gemm.nn.converted import Converted
 from hopper_gemm.nn.layers import DROPOUTS, base_layer, is_layer, layer_of
+from hopper_gemm.nn.lazy.branches import Branch, Expansion, Hidden, Stream, dropped, unfolded
 from hopper_gemm.nn.obstacles import (
     activation_name,
     call_obstacle,
@@ -16,7 +14,9 @@ from hopper_gemm.nn.obstacles import (
     is_ordinary,
     layers_obstacle,
 )
-from hopper_gemm.nn.symbols import Symbol, Term, Trace
+from hopper_gemm.nn.probing import code
+from hopper_gemm.nn.probing.symbols import Symbol, Term, Trace
+from hopper_gemm.nn.roles.converted import Converted
 from hopper_gemm.ops.block.feed_forward import feed_forward
 from hopper_gemm.ops.block.parts import Ending
 from hopper_gemm.torch_private import SUBMODULES
@@ -67,7 +67,7 @@ class MLP(nn.Module):
         wiring, parts = self._wiring, getattr(self, SUBMODULES)
         layers, activation, float8 = self._first_half()
         ending = Ending(layer_of(parts[wiring.last]))
-        result = feed_forward(x, None, layers, activation, ending, None, None, float8)
+        result: Tensor = feed_forward(x, None, layers, activation, ending, None, None, float8)
         if wiring.dropout:
             result = getattr(self, wiring.dropout)(result)
         return result

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hopper_gemm.nn.lazy import Lazy
+from hopper_gemm.nn.lazy.value import Lazy
 
 
 class Projected(Lazy):

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from hopper_gemm.nn import code, rotary
-from hopper_gemm.nn.converted import UnrecognisedError
 from hopper_gemm.nn.layers import DROPOUTS, features, is_layer
-from hopper_gemm.nn.lazy import Lazy, computed
-from hopper_gemm.nn.norm import Normalizer
-from hopper_gemm.nn.projected import Projected
-from hopper_gemm.nn.stand_in import Part, StandIn, refused_methods
-from hopper_gemm.nn.symbols import required_names
+from hopper_gemm.nn.lazy.projected import Projected
+from hopper_gemm.nn.lazy.stand_in import Part, StandIn, refused_methods
+from hopper_gemm.nn.lazy.value import Lazy, computed
+from hopper_gemm.nn.probing import code
+from hopper_gemm.nn.probing.symbols import required_names
+from hopper_gemm.nn.roles import rotary
+from hopper_gemm.nn.roles.converted import UnrecognisedError
+from hopper_gemm.nn.roles.norm import Normalizer
 
 # What cannot be derived: the names that `transformers` gives to things.
 ROTATE, REGISTRY, TABLES = "apply_rotary_pos_emb", "ALL_ATTENTION_FUNCTIONS", "position_embeddings"

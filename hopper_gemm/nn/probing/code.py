@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
-from hopper_gemm.nn.converted import UnrecognisedError
+from hopper_gemm.nn.roles.converted import UnrecognisedError
 
 Function = Callable[..., Any]
 

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from hopper_gemm.nn.converted import UnrecognisedError
-from hopper_gemm.nn.stand_in import Part
+from hopper_gemm.nn.lazy.stand_in import Part
+from hopper_gemm.nn.roles.converted import UnrecognisedError
 
 # One of ("input", name), ("call", part, term), ("add", term, term), ("multiply", term, term),
 # ("scale", term), ("half", index, term) and ("item", index, term).

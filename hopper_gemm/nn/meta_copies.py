@@ -21,7 +21,7 @@ class _RehearsesItself(Protocol):
         """Runs its ops on so many made-up tokens, and returns what to call backward on."""
 
 
-def stand_ins(model: nn.Module) -> dict[Hashable, nn.Module]:
+def of_launchers(model: nn.Module) -> dict[Hashable, nn.Module]:
     """A meta copy of each distinct module that launches kernels, by what makes it distinct."""
     copies: dict[Hashable, nn.Module] = {}
     for module in _launchers(model):
@@ -57,7 +57,7 @@ def meta_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
 
 
 def run(module: Any, tokens: int) -> Any:
-    """A stand-in's forward pass on so many tokens. It is not called, or global hooks would run."""
+    """A meta copy's forward pass on so many tokens. It is not called, or global hooks would run."""
     if issubclass(type(module), _RehearsesItself):
         return module._rehearse(tokens)
     weight = next(module.parameters())

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from hopper_gemm.nn.converted import UnrecognisedError
+from hopper_gemm.nn.roles.converted import UnrecognisedError
 
 
 class StandIn:

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from hopper_gemm.nn import code
-from hopper_gemm.nn.attention import Attention, norm_part_obstacle, rehearse
-from hopper_gemm.nn.branches import Branch, Stream, branch_of, dropped
-from hopper_gemm.nn.converted import Converted, UnrecognisedError
 from hopper_gemm.nn.layers import DROPOUTS, is_layer
-from hopper_gemm.nn.lazy import computed
-from hopper_gemm.nn.mlp import MLP
-from hopper_gemm.nn.norm import Normalizer
+from hopper_gemm.nn.lazy.branches import Branch, Stream, branch_of, dropped
+from hopper_gemm.nn.lazy.stand_in import Part, StandIn, refused_methods
+from hopper_gemm.nn.lazy.value import computed
 from hopper_gemm.nn.obstacles import call_obstacle, fusion_obstacle, layers_obstacle
-from hopper_gemm.nn.stand_in import Part, StandIn, refused_methods
-from hopper_gemm.nn.symbols import Term, Trace
+from hopper_gemm.nn.probing import code
+from hopper_gemm.nn.probing.symbols import Term, Trace
+from hopper_gemm.nn.roles.attention import Attention, norm_part_obstacle, rehearse
+from hopper_gemm.nn.roles.converted import Converted, UnrecognisedError
+from hopper_gemm.nn.roles.mlp import MLP
+from hopper_gemm.nn.roles.norm import Normalizer
 from hopper_gemm.torch_private import SUBMODULES
 
 

@@ -1,0 +1,1 @@
+"""How a stock `forward` comes to run fused ops: its parts return values that wait for more."""

@@ -1,0 +1,1 @@
+"""How `convert` learns what a stock module computes: from its code, and from trial runs."""
