@@ -43,8 +43,8 @@ def deliver(result: Tensor, out: Tensor) -> Tensor:
 
 def _run_on_gpu(stream: Stream, request: Request) -> list[Tensor]:
     prepared, addresses = memo.recall(prepare, request, stream, request.options, request.tensors())
-    outcome = prepared(stream, addresses, request) if callable(prepared) else prepared
-    return outcome if isinstance(outcome, list) else _WAYS_ROUND[outcome](request)
+    outcome = prepared if isinstance(prepared, Declined) else prepared(stream, addresses, request)
+    return _WAYS_ROUND[outcome](request) if isinstance(outcome, Declined) else outcome
 
 
 def _by_reference(request: Request) -> list[Tensor]:

@@ -52,7 +52,7 @@ def prepare(request: Request, card: Card, settings: Settings) -> Prepared | Decl
         return Declined.SECTIONS
 
     builder = CallBuilder(len(request.scalars))
-    stand_in = request.map(builder.given).with_options().upright()
+    stand_in = request.map(builder.given).without_check().upright()
     stand_in = quantize_operands(
         stand_in, functools.partial(add_quantize, builder, builder.scratch)
     )

@@ -124,6 +124,9 @@ class Request:
         """The same request under other options, and without the op's check, which it has passed."""
         return replace(self, options=self.options._replace(check=None, **changes))
 
+    def without_check(self) -> "Request":
+        return self.with_options()
+
     def upright(self) -> "Request":
         """The same request, with `b` as K x N."""
         if not self.options.transposes_b:

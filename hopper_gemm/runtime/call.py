@@ -110,6 +110,9 @@ class CallBuilder:
         self._launches.append(_Launch(function, [*places, _STREAM]))
 
     def build(self) -> "Call":
+        """The call. When it runs, it lists each buffer's address and then those of the views that
+        start within one, and each launch picks its arguments from that list by their indices.
+        """
         if self._rehearsed is not None:
             return _RehearsedCall(self._results, self._rehearsed)
         used = dict.fromkeys(place for launch in self._launches for place in launch.places)

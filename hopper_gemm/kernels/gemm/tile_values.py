@@ -22,9 +22,10 @@ _MANY_INPUTS = 3  # past so many, it takes half as few
 
 
 class TileValues(Evaluator[Element]):
-    """A lane holds two rows of each slab, and in each a pair of columns out of every 8.
+    """Evaluates the epilogue's program on one lane's accumulators.
 
-    So it holds both of two partners, and four neighbouring lanes hold a whole group.
+    A lane holds two rows of each slab, and in each a pair of columns out of every 8. So it holds
+    both of two partners, and four neighbouring lanes hold a whole group.
     """
 
     def __init__(

@@ -60,7 +60,7 @@ class Hidden(Lazy):
         return self.module(self.x)
 
 
-class Stream:
+class ResidualStream:
     """The residual stream within one call of a block: what a sublayer leaves for a later op."""
 
     def __init__(self, next_norm: Any = None) -> None:
@@ -74,7 +74,7 @@ class Branch(Lazy):
 
     def __init__(
         self,
-        stream: Stream,
+        stream: ResidualStream,
         x: Tensor,
         layer: Layer,
         float8: str,
@@ -162,7 +162,7 @@ class Sum(Lazy):
         return self.first.plus(self.second.tensor())
 
 
-def branch_of(owner: nn.Module, name: str, stream: Stream, value: Any) -> Branch | None:
+def branch_of(owner: nn.Module, name: str, stream: ResidualStream, value: Any) -> Branch | None:
     """The result of `owner`'s layer of this name, unless that layer must be called."""
     is_hidden = isinstance(value, Hidden) and value.known is None
     x = value.x if is_hidden else computed(value)

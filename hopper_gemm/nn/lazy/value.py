@@ -8,8 +8,9 @@ from torch import Tensor
 
 
 class Lazy:
-    """A subclass overrides the few operations that it can absorb. Any other computes the tensor.
+    """A tensor that is computed on first use.
 
+    A subclass overrides the few operations that it can absorb, and any other computes the tensor.
     So a stock `forward` is right on every branch, also on those that conversion did not see.
     """
 

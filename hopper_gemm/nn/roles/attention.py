@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hopper_gemm.nn.layers import base_layer, features, is_layer, layer_of
-from hopper_gemm.nn.lazy.branches import Branch, Stream, branch_of, dropped, unfolded
+from hopper_gemm.nn.lazy.branches import Branch, ResidualStream, branch_of, dropped, unfolded
 from hopper_gemm.nn.lazy.projected import Projected
 from hopper_gemm.nn.lazy.stand_in import Part, StandIn
 from hopper_gemm.nn.lazy.value import Lazy, computed
@@ -44,6 +44,8 @@ REHEARSAL = "is_rehearsal"  # a keyword that travels to the attention function, 
 
 
 class Attention(Converted):
+    """The role of an attention module, with its projections."""
+
     _wiring: Wiring
     _substituted: Any  # the stock `forward`, with our rotation and our `_Registry`
     _form: rotary.Form | None
@@ -74,9 +76,10 @@ class Attention(Converted):
         x = args[0] if args else kwargs.get(self._wiring.argument)
         if x is None or fusion_obstacle(x):
             return self._own_forward(args, kwargs)
-        return computed(self._run_stock_forward(Stream(), x, args, kwargs))
+        return computed(self._run_stock_forward(ResidualStream(), x, args, kwargs))
 
-    def _defer(self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _defer(self, stream: ResidualStream, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """This call's lazy result, or None if the module must be called."""
         if self._wiring is None:
             return None
         value = args[0] if args else kwargs.get(self._wiring.argument)
@@ -90,7 +93,7 @@ class Attention(Converted):
         return result
 
     def _run_stock_forward(
-        self, stream: Stream, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, stream: ResidualStream, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         wiring, call = self._wiring, _Call(self, stream, value)
         if not any([kwargs.get(name) is not None for name in _CROSS_INPUTS]):  # noqa: C419
@@ -166,7 +169,7 @@ def rehearse(module: nn.Module, tokens: int) -> Tensor:
 class _Call:
     """One call of an attention module. It answers for the parts."""
 
-    def __init__(self, module: Attention, stream: Stream, value: Tensor | Lazy) -> None:
+    def __init__(self, module: Attention, stream: ResidualStream, value: Tensor | Lazy) -> None:
         self.module, self.wiring, self.stream, self.value = module, module._wiring, stream, value
         self.parts: dict[str, Any] = getattr(module, SUBMODULES)
         self.results: list[Tensor] = []  # the queries, keys and values of `attention_input`

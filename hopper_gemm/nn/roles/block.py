@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from hopper_gemm.nn.layers import DROPOUTS, is_layer
-from hopper_gemm.nn.lazy.branches import Branch, Stream, branch_of, dropped
+from hopper_gemm.nn.lazy.branches import Branch, ResidualStream, branch_of, dropped
 from hopper_gemm.nn.lazy.stand_in import Part, StandIn, refused_methods
 from hopper_gemm.nn.lazy.value import computed
 from hopper_gemm.nn.obstacles import call_obstacle, fusion_obstacle, layers_obstacle
@@ -33,6 +33,8 @@ class Wiring(NamedTuple):
 
 
 class Block(Converted):
+    """The role of a transformer layer."""
+
     _wiring: Wiring
 
     @staticmethod
@@ -58,7 +60,7 @@ class Block(Converted):
         parts = {name: Part(self, name, call.part) for name in wiring.called}
         return computed(type(self)._stock_forward(StandIn(self, parts), *args, **kwargs))
 
-    def _defer(self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _defer(self, stream: ResidualStream, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As a part of another block, it takes lazy values."""
         if self._wiring is None or call_obstacle(self, None):
             return None
@@ -101,7 +103,7 @@ class _Call:
         self.block, self.wiring = block, block._wiring
         self.parts: dict[str, Any] = getattr(block, SUBMODULES)
         next_norm = self.parts.get(self.wiring.next_norm)
-        self.stream = Stream(next_norm if isinstance(next_norm, Normalizer) else None)
+        self.stream = ResidualStream(next_norm if isinstance(next_norm, Normalizer) else None)
 
     def part(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, result = self.parts[name], None

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from hopper_gemm.nn.layers import DROPOUTS, base_layer, is_layer, layer_of
-from hopper_gemm.nn.lazy.branches import Branch, Expansion, Hidden, Stream, dropped, unfolded
+from hopper_gemm.nn.lazy.branches import (
+    Branch,
+    Expansion,
+    Hidden,
+    ResidualStream,
+    dropped,
+    unfolded,
+)
 from hopper_gemm.nn.obstacles import (
     activation_name,
     call_obstacle,
@@ -72,7 +79,8 @@ class MLP(nn.Module):
             result = getattr(self, wiring.dropout)(result)
         return result
 
-    def _defer(self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _defer(self, stream: ResidualStream, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """This call's lazy result, or None if the module must be called."""
         if len(args) != 1 or kwargs or self._wiring is None:
             return None
         x, norm, folded = unfolded(args[0])
@@ -88,6 +96,8 @@ class MLP(nn.Module):
 
 
 class ConvertedMLP(Converted, MLP):
+    """The role of an MLP."""
+
     @staticmethod
     def _recognise(module: nn.Module) -> Wiring | None:
         parts, forward = dict(module.named_children()), type(module).forward

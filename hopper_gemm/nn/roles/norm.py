@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn import functional
 
-from hopper_gemm.nn.lazy.branches import Branch, Normed, Stream
+from hopper_gemm.nn.lazy.branches import Branch, Normed, ResidualStream
 from hopper_gemm.nn.lazy.stand_in import methods_of
 from hopper_gemm.nn.lazy.value import Lazy
 from hopper_gemm.nn.obstacles import (
@@ -69,7 +69,10 @@ class Normalizer(nn.Module):
             return None
         return self._as_norm(weight)
 
-    def _defer(self, stream: Stream, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lazy | None:
+    def _defer(
+        self, stream: ResidualStream, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Lazy | None:
+        """This call's lazy result, or None if the module must be called."""
         if len(args) != 1 or kwargs:
             return None
         [x] = args
@@ -109,6 +112,8 @@ class RMSNorm(Normalizer, nn.RMSNorm):
 
 
 class ConvertedNorm(Converted, Normalizer):
+    """The role of an RMSNorm."""
+
     @staticmethod
     def _recognise(module: nn.Module) -> Wiring | None:
         names = [name for name in _EPS_NAMES if isinstance(vars(module).get(name), float)]

@@ -21,7 +21,7 @@ Begun = tuple[Tensor, Tensor | None]  # the layer's input and its `low`; with a 
 
 
 class Closing(NamedTuple):
-    """An `Ending`, on a matrix."""
+    """`residual + scale * norm(projection(x))` on a matrix, forward and backward."""
 
     projection: Projection
     norm: Norm | None
@@ -55,7 +55,10 @@ class Closing(NamedTuple):
             results = self.projection.multiply(*begun, pieces, out_dtype=dtype)
         else:
             results = map_rows(begun[0], [RmsNorm(*self.norm), *pieces], dtype)
-        return results if next_norm is None else [results[2], *results[:2]]
+        if next_norm is None:
+            return results
+        weighted_rows, row_squares, result = results
+        return [result, weighted_rows, row_squares]
 
     def backward(
         self, backward: Backward, x: Tensor | None, grad: Tensor

@@ -1,7 +1,8 @@
-"""An MLP, with the norm before it and the residual after, and no kernel but its GEMMs.
+"""An MLP, with the norm before it and the residual after.
 
 The first GEMM's epilogue applies the activation. In backward, the epilogue of the second layer's
-input gradient applies its derivative, and writes the result over the saved pre-activation.
+input gradient applies its derivative, and writes the result over the saved pre-activation. The
+only other kernel is the norm's pass, where the sublayer before has not folded it.
 """
 
 from collections.abc import Sequence

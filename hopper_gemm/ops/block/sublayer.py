@@ -64,7 +64,7 @@ class Backward:
 
 
 class Sublayer(Protocol):
-    """A named tuple, with its tensors in tuples at any depth."""
+    """An MLP or one side of attention: a named tuple, with its tensors in tuples at any depth."""
 
     def begin(self, kept: Kept | None) -> Any:
         """Runs all that backward needs, into `kept` unless that is None. `finish` gets the rest."""

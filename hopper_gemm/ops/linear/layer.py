@@ -216,7 +216,13 @@ def _activated_backward(
 
 
 plain_linear = operator(
-    "linear", _plain_forward, _plain_fake, _plain_save, _plain_backward, 4, _plain_result
+    "linear",
+    _plain_forward,
+    _plain_fake,
+    _plain_save,
+    _plain_backward,
+    tensors=4,
+    describe=_plain_result,
 )
 activated_linear = operator(
     "activated_linear",

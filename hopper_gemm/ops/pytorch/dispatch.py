@@ -169,6 +169,7 @@ def operator(
         way = way_for(*arguments[:tensors])
         if way == DIRECT:
             return forward(*arguments)
+        # The usual case: no hook on saved tensors, and no pipeline schedule that drops our nodes.
         if way == RECORDED and not saved_tensor_hooks(True) and NODE_DROPPER not in sys.modules:
             return apply(*arguments)
         # A compiler drops an unused GEMM itself.
