@@ -46,6 +46,7 @@ try:
     is_zero_tensor = torch.Tensor._is_zerotensor  # all zeros, with no memory
     is_batched: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor
     version_of = operator.attrgetter(_checked(torch.Tensor, "_version"))
+    keeping_version = torch.autograd.grad_mode._unsafe_preserve_version_counter
     # The subclasses that pass our operators on, each with the attribute for the tensor it holds.
     WRAPPERS: dict[str, str] = {}
     if torch.distributed.is_available():

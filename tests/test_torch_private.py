@@ -117,6 +117,14 @@ def _():
     assert private.version_of(x.add_(1)) > before
 
 
+@checks("keeping_version")
+def _():
+    before = private.version_of(x := torch.ones(2))
+    with private.keeping_version(x):
+        x.add_(1)
+    assert private.version_of(x) == before
+
+
 @checks("WRAPPERS")
 def _():
     from torch.distributed._functional_collectives import AsyncCollectiveTensor

@@ -22,7 +22,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _logger = logging.getLogger("hopper_gemm")
 _HEADS = ("lm_head", "score", "classifier", "classification_head", "qa_outputs", "v_head")
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+_GATES = ("gate", "shared_expert_gate")  # routers, where they stand beside experts
 
 
 def convert(
@@ -51,13 +51,15 @@ def convert(
     skipped = skipped_modules(model, skip)
     chosen = [module for module in _parts_first(model) if module not in skipped]
     classes = replacements(model)
+    if any(isinstance(module, (*classes.values(), Converted)) for module in skipped):
+        _logger.warning("hopper-gemm: skip names modules that are ours already. Call revert first.")
     for module in chosen:
         if type(module) in classes:
             _set_class(module, classes[type(module)])
         else:
             _give_role(module, ROLES)
     if fuse_loss:
-        _fuse_losses(chosen)
+        _fuse_losses(chosen, skipped)
     if float8:
         sensitive = {module for part in _sensitive_parts(model) for module in part.modules()}
         for module in chosen:
@@ -134,8 +136,11 @@ def _give_role(module: nn.Module, roles: Roles) -> str:
     return ""
 
 
-def _fuse_losses(modules: list[nn.Module]) -> None:
-    reasons = [_give_role(module, (CausalLM,)) for module in modules]
+def _fuse_losses(modules: list[nn.Module], skipped: set[nn.Module]) -> None:
+    reasons = [
+        "its head is skipped" if _head_of(module) in skipped else _give_role(module, (CausalLM,))
+        for module in modules
+    ]
     if not any(isinstance(module, CausalLM) for module in modules):
         why = next(filter(None, reasons), "it has no causal model of transformers, with its head")
         _logger.warning("hopper-gemm: the model's loss is not fused: %s", why)
@@ -156,19 +161,23 @@ def _set_recipe(layer: nn.Module, recipe: str) -> None:
         _set_class(layer, Float8Linear if recipe else Linear)
 
 
+def _head_of(module: Any) -> nn.Module | None:
+    head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None
+    return head if isinstance(head, nn.Module) else None
+
+
 def _sensitive_parts(model: nn.Module) -> Iterator[nn.Module]:
     """The heads, routers and adapters, which stay out of FP8."""
     module: Any
     for module in model.modules():
         if isinstance(module, LinearCrossEntropyLoss):
             yield module
-        if hasattr(module, "get_output_embeddings"):
-            head = module.get_output_embeddings()
-            if isinstance(head, nn.Module):
-                yield head
+        if (head := _head_of(module)) is not None:
+            yield head
         for name, child in module.named_children():
             is_adapter = name.startswith("lora_") or (
                 hasattr(type(module), "get_base_layer") and name != "base_layer"
             )
-            if is_adapter or name in _HEADS or (name in _ROUTERS and hasattr(module, "experts")):
+            is_router = name == "router" or (name in _GATES and hasattr(module, "experts"))
+            if is_adapter or is_router or name in _HEADS:
                 yield child

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import ALL_ATTENTION_FUNCTIONS, apply_rotary_pos_emb
 
@@ -136,6 +137,91 @@ def test_a_layers_unseen_branch_is_right(asked):
     stock, ours = with_class(LAYER, Steered)
     assert hg.nn.conversion_report(ours).blocks == [LAYER]
     assert_near(step(ours, step=asked), step(stock, step=asked))
+
+
+class TripledGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, grad: 3 * grad)
+
+
+def with_tripled_gradient(x):
+    return TripledGradient.apply(x)
+
+
+def frozen(module, x):
+    with torch.no_grad():
+        return module(x)
+
+
+def attended(layer, x, position_embeddings, attention_mask):
+    return x + layer.self_attn(layer.input_layernorm(x), position_embeddings, attention_mask)[0]
+
+
+HELPERS = types.SimpleNamespace(freeze=frozen)  # out of sight of whatever reads the code
+
+
+class InAContext(modeling_llama.LlamaDecoderLayer):
+    def forward(self, x, position_embeddings=None, attention_mask=None, step=None, **kwargs):
+        x = attended(self, x, position_embeddings, attention_mask)
+        with torch.set_grad_enabled(step is None):
+            result = self.mlp(self.post_attention_layernorm(x))
+        return x + result
+
+
+class ThroughAFunction(modeling_llama.LlamaDecoderLayer):
+    def forward(self, x, position_embeddings=None, attention_mask=None, **kwargs):
+        x = attended(self, x, position_embeddings, attention_mask)
+        return x + self.mlp(with_tripled_gradient(self.post_attention_layernorm(x)))
+
+
+class ThroughAHelper(modeling_llama.LlamaDecoderLayer):
+    def forward(self, x, position_embeddings=None, attention_mask=None, **kwargs):
+        x = attended(self, x, position_embeddings, attention_mask)
+        return x + HELPERS.freeze(self.mlp, self.post_attention_layernorm(x))
+
+
+class Checkpointed(modeling_llama.LlamaDecoderLayer):
+    def forward(self, x, position_embeddings=None, attention_mask=None, step=None, **kwargs):
+        x = attended(self, x, position_embeddings, attention_mask)
+        normed = self.post_attention_layernorm(x)
+        return x + (checkpoint(self.mlp, normed, use_reentrant=True) if step else self.mlp(normed))
+
+
+class Decorated(modeling_llama.LlamaDecoderLayer):
+    @torch.autocast("cpu", BF16)
+    def forward(self, x, position_embeddings=None, attention_mask=None, **kwargs):
+        return self.mlp(attended(self, x, position_embeddings, attention_mask))
+
+
+@pytest.mark.parametrize(
+    "kind", [InAContext, ThroughAFunction, ThroughAHelper, Checkpointed, Decorated]
+)
+def test_a_layer_that_steers_autograd_keeps_its_own_code(kind):
+    stock, ours = with_class(LAYER, kind)
+    got, want = (step(model, step="asked") for model in (ours, stock))
+    assert_near(got, want, 0.05 if kind is Decorated else 1e-4)
+    assert LAYER in hg.nn.conversion_report(ours).unfused
+
+
+@pytest.mark.parametrize("part", ["mlp", "input_layernorm", "self_attn.q_norm", "self_attn.o_proj"])
+def test_a_function_may_take_a_parts_place(part):
+    models = pair("qwen3", num_hidden_layers=1, head_dim=64, num_attention_heads=4)
+    for model in models:
+        owner, _, name = f"{LAYER}.{part}".rpartition(".")
+        delattr(model.get_submodule(owner), name)
+        setattr(model.get_submodule(owner), name, torch.tanh)
+    assert_near(*map(step, models))
+    assert not hg.nn.conversion_report(models[1]).blocks
+
+
+def test_an_optimizer_may_step_during_backward():
+    models = pair("llama")
+    for model in models:
+        for weight in model.parameters():
+            optimizer = torch.optim.SGD([weight], lr=0.1)
+            weight.register_post_accumulate_grad_hook(lambda _, own=optimizer: own.step())
+        step(model)
+    assert_near(*(list(model.parameters()) for model in models))
 
 
 @pytest.mark.parametrize("part", ["mlp", "input_layernorm", "self_attn"])
@@ -343,6 +429,18 @@ def test_skip_leaves_modules_as_they_are(name):
         kinds = ([type(x) for x in model.get_submodule(part).modules()] for model in (ours, stock))
         assert next(kinds) == next(kinds)
     assert ("model.layers.1.self_attn" in hg.nn.conversion_report(ours).attention) == (left != [""])
+
+
+def test_a_skipped_head_keeps_its_logits(caplog):
+    model = hg.nn.convert(build("llama"), fuse_loss=True, skip="lm_head")
+    assert model(**batch(model)).logits is not None and "its head is skipped" in caplog.text
+
+
+def test_skip_says_that_it_undoes_nothing(caplog):
+    model = hg.nn.convert(build("llama"), skip="lm_head")
+    assert "revert" not in caplog.text
+    hg.nn.convert(model, skip="mlp")
+    assert "Call revert first" in caplog.text
 
 
 @pytest.mark.parametrize(

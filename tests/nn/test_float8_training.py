@@ -106,3 +106,11 @@ def test_an_unknown_recipe_changes_nothing():
     with pytest.raises(ValueError, match=r"float8 is 'tensor'.*'tile'"):
         hg.nn.convert(model, float8="tensor")
     assert type(model) is nn.Linear
+
+
+def test_a_router_stays_out_of_fp8():
+    layers = {name: torch.nn.Linear(16, 16) for name in ("router", "gate", "up")}
+    model = hg.nn.convert(torch.nn.ModuleDict(layers), float8=True)
+    assert hg.nn.conversion_report(model).float8 == ["gate", "up"]
+    model["experts"] = torch.nn.ModuleList()
+    assert hg.nn.conversion_report(hg.nn.convert(hg.nn.revert(model), float8=True)).float8 == ["up"]

@@ -1,8 +1,11 @@
 """What holds for every op, and for each of its tensors."""
 
+import sys
+
 import pytest
 import torch
 
+from hopper_gemm.ops.pytorch import dispatch, pipelining
 from tests.calls import NAMES, every_op
 from tests.helpers import BF16, assert_same
 
@@ -17,6 +20,14 @@ def test_each_tensor_may_have_its_negative_bit_set(device, name):
         tensors = list(call.tensors)
         tensors[index] = torch._neg_view(-tensor)
         assert_same(call.run(tensors), want)
+
+
+def test_it_trains_beside_a_pipeline_schedule_that_drops_nodes(monkeypatch, name):
+    call = every_op("cpu")[name]
+    want = call.run()
+    for module in (dispatch, pipelining):
+        monkeypatch.setattr(module, "NODE_DROPPER", sys.__name__)
+    assert_same(call.run(), want)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, BF16], ids=str)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from hopper_gemm.nn.roles.converted import UnrecognisedError
+from hopper_gemm.torch_private import SUBMODULES
 
 
 class StandIn:
@@ -41,6 +42,12 @@ class Part:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(getattr(self._owner, self._name), name)
+
+
+def part_of(module: nn.Module, name: str) -> Any:
+    """`getattr`, but quicker for a submodule. A plain function may have taken one's place."""
+    parts = getattr(module, SUBMODULES)
+    return parts[name] if name in parts else getattr(module, name)
 
 
 def methods_of(module: nn.Module) -> tuple[str, ...]:

@@ -13,6 +13,9 @@ from hopper_gemm.nn.roles.converted import UnrecognisedError
 Function = Callable[..., Any]
 
 _DICTS = ("kwargs", "is_updated")  # what a `forward` of `transformers` sets an item of
+# A lazy value would pass through these uncomputed, and miss what they do to its gradient.
+_AUTOGRAD_NAMES = ("apply", "checkpoint", "_gradient_checkpointing_func", "set_grad_enabled")
+_ENTERS_A_CONTEXT = ("BEFORE_WITH", "LOAD_SPECIAL")  # the second from Python 3.14
 
 
 def parameter_names(forward: Function) -> list[str]:
@@ -37,6 +40,7 @@ def is_straight(function: Function) -> bool:
 @functools.cache
 def check_substitutable(function: Function) -> None:
     """Raises if any branch of the function could tell stand-ins and lazy values from real ones."""
+    _check_autograd_is_plain(function, set())
     steps = list(dis.get_instructions(inspect.unwrap(function)))
     for index, (step, following) in enumerate(itertools.pairwise(steps)):
         name = step.argval if step.opcode in dis.hasname else ""
@@ -50,8 +54,27 @@ def check_substitutable(function: Function) -> None:
         if step.opname == "STORE_ATTR":
             raise UnrecognisedError(f"its code sets {name}")
         asks_type = name in ("isinstance", "type") and following.argval == "self"
-        if asks_type or name in ("super", "Tensor", "is_tensor"):
+        if asks_type or name in ("super", "Tensor", "is_tensor", "append"):
             raise UnrecognisedError(f"its code uses {name}")
+
+
+def _check_autograd_is_plain(function: Any, seen: set[Function]) -> None:
+    """Raises if the function, a decorator, or a helper of the user's may change how ops are run."""
+    if type(function) is not FunctionType or function in seen:
+        return
+    seen.add(function)
+    inner = getattr(function, "__wrapped__", None)
+    _check_autograd_is_plain(inner, seen)
+    if inner and function.__globals__.get("__name__", "").startswith("transformers."):
+        return  # its checkpointing does not act on a stand-in
+    if any(step.opname in _ENTERS_A_CONTEXT for step in dis.get_instructions(function)):
+        raise UnrecognisedError("its code enters a context, such as torch.no_grad")
+    for name in function.__code__.co_names:
+        value = function.__globals__.get(name)
+        if name in _AUTOGRAD_NAMES or getattr(value, "__name__", None) in _AUTOGRAD_NAMES:
+            raise UnrecognisedError(f"its code uses {name}")
+        if not str(getattr(value, "__module__", "")).startswith(("torch.", "transformers.")):
+            _check_autograd_is_plain(value, seen)
 
 
 def with_globals(function: Any, changes: dict[str, Any]) -> Function:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 
 from hopper_gemm.nn.lazy.stand_in import Part
@@ -18,6 +19,8 @@ class Symbol:
     """A value in a trace. It allows only what the blocks that we fuse do between their parts."""
 
     def __init__(self, trace: "Trace", *term: Any) -> None:
+        if not torch.is_grad_enabled():
+            raise UnrecognisedError("it runs a part without gradients")
         self.trace, self.term = trace, term
         trace.terms.append(term)
 
@@ -66,6 +69,7 @@ class Trace:
         self.terms: list[Term] = []
         self.parts = {name: Part(module, name, self._call) for name, _ in module.named_children()}
 
+    @torch.enable_grad()
     def run(self, stand_in: object) -> Any:
         """Gives a symbol to each argument that has no default."""
         forward = type(self.module).forward

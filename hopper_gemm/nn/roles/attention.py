@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from hopper_gemm.nn.layers import base_layer, features, is_layer, layer_of
 from hopper_gemm.nn.lazy.branches import Branch, ResidualStream, branch_of, dropped, unfolded
 from hopper_gemm.nn.lazy.projected import Projected
-from hopper_gemm.nn.lazy.stand_in import Part, StandIn
+from hopper_gemm.nn.lazy.stand_in import Part, StandIn, part_of
 from hopper_gemm.nn.lazy.value import Lazy, computed
 from hopper_gemm.nn.obstacles import (
     call_obstacle,
@@ -203,7 +203,7 @@ class _Call:
         wiring, form = self.wiring, self.module._form
         norms: list[Norm] = []
         for name in wiring.norms:
-            module = self.parts[name]
+            module = self.parts.get(name)
             norm = module._for_gemm(x, wiring.size) if isinstance(module, Normalizer) else None
             if norm is None:
                 return None
@@ -216,7 +216,7 @@ class _Call:
         return Heads(wiring.size, wiring.counts, (norms[0], norms[1]) if norms else None, rotation)
 
     def part(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        wiring, module, result = self.wiring, self.parts[name], None
+        wiring, module, result = self.wiring, part_of(self.module, name), None
         if len(args) == 1 and not kwargs:
             [x] = args
             if name in wiring.inputs and self.results and x is self.value:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hopper_gemm.nn.layers import DROPOUTS, is_layer
 from hopper_gemm.nn.lazy.branches import Branch, ResidualStream, branch_of, dropped
-from hopper_gemm.nn.lazy.stand_in import Part, StandIn, refused_methods
+from hopper_gemm.nn.lazy.stand_in import Part, StandIn, part_of, refused_methods
 from hopper_gemm.nn.lazy.value import computed
 from hopper_gemm.nn.obstacles import call_obstacle, fusion_obstacle, layers_obstacle
 from hopper_gemm.nn.probing import code
@@ -101,12 +101,11 @@ class _Call:
 
     def __init__(self, block: Block) -> None:
         self.block, self.wiring = block, block._wiring
-        self.parts: dict[str, Any] = getattr(block, SUBMODULES)
-        next_norm = self.parts.get(self.wiring.next_norm)
+        next_norm = getattr(block, SUBMODULES).get(self.wiring.next_norm)
         self.stream = ResidualStream(next_norm if isinstance(next_norm, Normalizer) else None)
 
     def part(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module, result = self.parts[name], None
+        module, result = part_of(self.block, name), None
         if name in self.wiring.lazy:
             if isinstance(module, (Normalizer, Attention, MLP, Block)):
                 result = module._defer(self.stream, args, kwargs)

@@ -14,6 +14,7 @@ from hopper_gemm.nn.lazy.branches import (
     dropped,
     unfolded,
 )
+from hopper_gemm.nn.lazy.stand_in import part_of
 from hopper_gemm.nn.obstacles import (
     activation_name,
     call_obstacle,
@@ -53,8 +54,7 @@ class MLP(nn.Module):
 
     def _parts_obstacle(self, x: Tensor | None) -> str:
         first, activation, last, is_gated, _ = self._wiring
-        parts = getattr(self, SUBMODULES)
-        function = parts[activation] if activation in parts else getattr(self, activation)
+        function = part_of(self, activation)
         name = activation_name(function)
         if not name or (is_gated and name not in _GATES):
             return f"its activation, {type(function).__name__}, has no fused form"

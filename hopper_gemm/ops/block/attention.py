@@ -1,7 +1,7 @@
 """The two sides of attention, each one GEMM forward."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from hopper_gemm.ops.block.heads import HeadSteps
 from hopper_gemm.ops.block.opening import Opening, can_fold
 from hopper_gemm.ops.block.parts import Ending, Folded, Heads, Layer, Norm
 from hopper_gemm.ops.block.product import product
-from hopper_gemm.ops.block.sublayer import Backward, Grads, Kept
+from hopper_gemm.ops.block.sublayer import Backward, Grads, Kept, Unsaved
 from hopper_gemm.ops.pytorch.autocast import autocast
 from hopper_gemm.ops.pytorch.dispatch import is_plain
 from hopper_gemm.ops.rows.map_rows import map_rows
@@ -57,11 +57,9 @@ def attention_output(
     # Here a row's squares are added tile by tile, so their bits depend on the plan. A compiled
     # graph cannot know whether that will be allowed when it runs.
     may_fold = is_plain(x) and not limits().batch_invariant
-    if next_norm is not None and may_fold and can_fold(stream, closing.projection.dtype, float8):
-        next_norm = next_norm._replace(weight=next_norm.weight.detach())
-    else:
+    if not (may_fold and can_fold(stream, closing.projection.dtype, float8)):
         next_norm = None
-    result, *folded = sublayer.run(_AttentionOutput(x, closing, next_norm), residual)
+    result, *folded = sublayer.run(_AttentionOutput(x, closing, Unsaved(next_norm)), residual)
     return result.view(*attended.shape[:-1], result.shape[1]), Folded(*folded) if folded else None
 
 
@@ -121,9 +119,10 @@ class _AttentionInput(NamedTuple):
         saved_parts = [None] * 3 if saved is None else steps.split(saved)
         biases = [] if bias is None or not opening.is_folded else steps.split(bias.view(1, -1))
         dot_count = opening.is_folded + bool(biases)
-        dots = x.new_empty(dot_count, x.shape[0], heads, dtype=torch.float32)
+        dots: Any = x.new_empty(dot_count, x.shape[0], heads, dtype=torch.float32)
         unfolding = opening.unfolding(kept["squares"][:, None]) if opening.is_folded else []
-        of_norms = []
+        writes_in_place = is_plain(x, *grads)  # a tracer would guard on the views' sizes
+        of_norms, parts = [], []
         for which, (grad, out, own) in enumerate(
             zip(grads, steps.split(packed), saved_parts, strict=True)
         ):
@@ -137,11 +136,15 @@ class _AttentionInput(NamedTuple):
             norm = steps.norm(which)
             has_sums = norm is not None and norm.weight.requires_grad
             own_dots = dots.split_with_sizes(steps.counts, 2)[which].unbind()
-            results = map_rows(grad, pieces, dtype, [out, *[None] * has_sums, *own_dots])
+            outs = [out, *[None] * has_sums, *own_dots] if writes_in_place else []
+            results = map_rows(grad, pieces, dtype, outs)
             of_norms += results[1 : 1 + has_sums]
+            parts.append([results[0], *results[1 + has_sums :]])
+        if not writes_in_place:
+            packed, *dots = (torch.cat(each, 1) for each in zip(*parts, strict=True))
         if not opening.is_folded:
-            return packed, None, of_norms
-        return packed, (dots[0] - dots[1] if biases else dots[0]).sum(1), of_norms
+            return packed.flatten(1), None, of_norms
+        return packed.flatten(1), (dots[0] - dots[1] if biases else dots[0]).sum(1), of_norms
 
     def _bias_gradient(self, kept: Kept, grad: Tensor) -> Tensor:
         """The columns' sums, once the factors of a folded norm have been taken out again."""
@@ -155,13 +158,13 @@ class _AttentionInput(NamedTuple):
 class _AttentionOutput(NamedTuple):
     x: Tensor
     closing: Closing
-    next_norm: Norm | None
+    next_norm: Unsaved[Norm]  # an optimizer may update it before this backward pass
 
     def begin(self, kept: Kept | None) -> Begun:
         return self.closing.begin(self.x, {} if kept is None else kept)
 
     def finish(self, begun: Begun, residual: Tensor | None) -> list[Tensor]:
-        return self.closing.finish(begun, residual, self.next_norm)
+        return self.closing.finish(begun, residual, self.next_norm.take())
 
     def backward(self, grads: Grads, backward: Backward) -> None:
         grad, low_grad = self.closing.backward(backward, self.x, grads[0])

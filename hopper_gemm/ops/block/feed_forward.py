@@ -18,7 +18,7 @@ from hopper_gemm.ops.block import sublayer
 from hopper_gemm.ops.block.closing import Begun, Closing
 from hopper_gemm.ops.block.opening import Opening
 from hopper_gemm.ops.block.parts import Ending, Folded, Layer, Norm
-from hopper_gemm.ops.block.sublayer import Backward, Grads, Kept, tensors_in
+from hopper_gemm.ops.block.sublayer import Backward, Grads, Kept, Unsaved, tensors_in
 from hopper_gemm.ops.linear.activations import ACTIVATIONS, GATED
 
 
@@ -43,20 +43,9 @@ def feed_forward(
     closing = Closing.of(ending, opening.x.shape[0], float8)
     adds_input = residual is x and opening.x.dtype == x.dtype
     residual = None if adds_input or residual is None else residual.reshape(-1, residual.shape[-1])
-    mlp = _FeedForward(opening, activation, closing, adds_input, _Hint(folded))
+    mlp = _FeedForward(opening, activation, closing, adds_input, Unsaved(folded))
     [result] = sublayer.run(mlp, residual)
     return result.view(*x.shape[:-1], result.shape[1])
-
-
-class _Hint:
-    """A `Folded`, out of autograd's sight: backward does not need it, so it is used up."""
-
-    def __init__(self, folded: Folded | None) -> None:
-        self._folded = folded
-
-    def take(self) -> Folded | None:
-        folded, self._folded = self._folded, None
-        return folded
 
 
 class _FeedForward(NamedTuple):
@@ -64,14 +53,14 @@ class _FeedForward(NamedTuple):
     activation: str
     closing: Closing
     adds_input: bool  # the residual is `x`, so its gradient joins that of `x` in an epilogue
-    hint: _Hint
+    folded: Unsaved[Folded]
 
     def begin(self, kept: Kept | None) -> Begun:
         keeps = kept is not None and any(x.requires_grad for x in tensors_in(self.opening))
         kept = {} if kept is None else kept
         pieces: list[Epilogue] = [Keep()] if keeps else []
         pieces.append(ACTIVATIONS[self.activation].piece())
-        hidden, *pre = self.opening.forward(pieces, kept, self.hint.take())
+        hidden, *pre = self.opening.forward(pieces, kept, self.folded.take())
         if keeps:
             [kept["pre"]] = pre
         projection = self.closing.projection

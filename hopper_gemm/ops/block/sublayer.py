@@ -7,7 +7,7 @@ schedules that split the backward pass need.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -61,6 +61,17 @@ class Backward:
 
     def _index(self, tensor: Tensor) -> int:
         return next(index for index, own in enumerate(self._tensors) if own is tensor)
+
+
+class Unsaved(Generic[Result]):
+    """A part of a sublayer that only its forward pass reads. Autograd does not see or save it."""
+
+    def __init__(self, part: Result | None) -> None:
+        self._part = part
+
+    def take(self) -> Result | None:
+        part, self._part = self._part, None
+        return part
 
 
 class Sublayer(Protocol):

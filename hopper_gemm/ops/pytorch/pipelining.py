@@ -11,6 +11,8 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
+from hopper_gemm.torch_private import keeping_version
+
 # The module that may drop them, once it has been imported; or none.
 NODE_DROPPER = (
     "torch.distributed.pipelining" if Version(torch.__version__).release < (2, 13) else ""
@@ -23,7 +25,8 @@ def kept_alive(result: Any) -> Any:
         return result
     first = result[0] if isinstance(result, tuple) else result
     if first.grad_fn is not None:
-        _Anchor.apply(first, first.view_as(first).grad_fn)
+        with keeping_version(first):  # the `Function` may have saved it
+            _Anchor.apply(first, first.view_as(first).grad_fn)
     return result
 
 
