@@ -12,11 +12,26 @@ from pathlib import Path
 from hopper_gemm.bench import machine, table
 from hopper_gemm.bench.runner import open_runner
 from hopper_gemm.runtime import files
-from perf import bars, classifier_bars, energy, float8_bars, host, model_bars, peer_bars, sharing
+from perf import (
+    bars,
+    classifier_bars,
+    energy,
+    float8_bars,
+    host,
+    model_bars,
+    peer_bars,
+    row_bars,
+    sharing,
+)
 from perf.bar import Bar
 
-_QUICK = [host.overheads, float8_bars.accuracy, float8_bars.quantizing, bars.others, bars.squares]
-_QUICK += [
+_QUICK = [
+    host.overheads,
+    float8_bars.accuracy,
+    float8_bars.quantizing,
+    row_bars.rows,
+    bars.others,
+    bars.squares,
     sharing.sharing,
     bars.layers,
     float8_bars.float8,

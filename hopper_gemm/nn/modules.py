@@ -59,9 +59,9 @@ class Float8Linear(Linear):
 
     Each operand is scaled from its own values as it is used: there is nothing to calibrate, and
     the state dict is `torch.nn.Linear`'s. `recipe` says what shares a scale. By default it is a
-    "row", and a token's result depends on no other token. A "block" is 1x128 (in the weight,
-    128x128). A "tile" of 256x256 shares a scale among 256 tokens, so a causal model sees its
-    future.
+    "token", whose result then depends on no other; only the weight's gradient takes tiles. With
+    "row" that takes rows too. A "block" is 1x128 (in the weight, 128x128). A "tile" of 256x256
+    shares a scale among 256 tokens, so a causal model sees its future.
     """
 
     def __init__(
