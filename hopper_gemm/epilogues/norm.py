@@ -101,16 +101,6 @@ class Unfold(Epilogue):
         return (self.squares * self.inverse_width + self.eps).rsqrt()
 
 
-class Dot(Epilogue):
-    """Returns each row's dot product with `other` too."""
-
-    other: torch.Tensor
-    outputs = ("row_sum",)
-
-    def apply(self, x: Any) -> Any:
-        return x, x * self.other
-
-
 class FoldedNormGrad(Unfold):
     """Takes the gradient of a folded norm's weighted rows to that of its `input`.
 

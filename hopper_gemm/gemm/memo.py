@@ -47,9 +47,11 @@ def recall(
         unreadable = error
     else:
         if prepared is None:
-            prepared = prepare(subject, stream.context.card, Settings(*settings))
             if rehearsal.covers(tensors[0]):
+                given = rehearsal.current().settings or Settings(*settings)
+                prepared = prepare(subject, stream.context.card, given)
                 return prepared, rehearsal.made_up_addresses(tensors)
+            prepared = prepare(subject, stream.context.card, Settings(*settings))
             if len(_prepared) >= _MAX_REMEMBERED:
                 forget()
             _prepared[key] = prepared

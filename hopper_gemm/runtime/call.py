@@ -46,8 +46,20 @@ class _Place(NamedTuple):
 
 
 class _Launch(NamedTuple):
-    function: Callable[..., None]  # with the arguments that never change
+    kernel: compiler.Kernel
+    fixed: Sequence[Any]  # the arguments that never change
     places: list[_Place]
+
+    def bound(self) -> Callable[..., None]:
+        return functools.partial(cache.launcher(self.kernel), *map(compiler.freeze, self.fixed))
+
+
+class RehearsedCall(NamedTuple):
+    """A call that was made in a rehearsal."""
+
+    builder: "CallBuilder"
+    scalars: Sequence[float]
+    results: list[Tensor]
 
 
 _NULL, _STREAM = _Place("null"), _Place("stream")
@@ -61,13 +73,13 @@ class CallBuilder:
         self._results: list[_Allocation] = []
         self._scratch_bytes = {"scratch": 0, "zeros": 0}
         self._launches: list[_Launch] = []
-        self._rehearsed: list[compiler.Kernel] | None = None  # in the place of `_launches`
+        self._rehearsed: list[Tensor] = []  # in a rehearsal, the given tensors themselves
         self._places: dict[torch.UntypedStorage, _Place] = {}
 
     def given(self, tensor: Tensor) -> Tensor:
         """A stand-in for the caller's next tensor. Each call brings their addresses, in order."""
-        if self._rehearsed is None and rehearsal.covers(tensor):
-            self._rehearsed = []
+        if self._rehearsed or rehearsal.covers(tensor):
+            self._rehearsed.append(tensor)
         first = address_of(tensor) % TMA_ALIGNMENT // tensor.element_size()  # keeps its alignment
         place = _Place(("given", self._given), -first * tensor.element_size())
         self._given += 1
@@ -103,18 +115,44 @@ class CallBuilder:
         places = [_NULL if x is None else self._place_of(x) for x in tensors]
         if takes_scalars:
             places += [_Place(("scalar", index)) for index in range(self._scalars)]
-        if self._rehearsed is not None:
-            self._rehearsed.append(kernel)
-            return
-        function = functools.partial(cache.launcher(kernel), *map(compiler.freeze, fixed))
-        self._launches.append(_Launch(function, [*places, _STREAM]))
+        self._launches.append(_Launch(kernel, fixed, [*places, _STREAM]))
+
+    def adopt(self, tensor: Tensor, stand_in: Tensor) -> None:
+        """Takes the storage of a meta tensor for that of a stand-in."""
+        self._places[tensor.untyped_storage()] = self._places[stand_in.untyped_storage()]
+
+    def knows(self, *tensors: Tensor) -> bool:
+        """Whether each is a view of a stand-in."""
+        return all(x.untyped_storage() in self._places for x in tensors)
+
+    def include(self, call: RehearsedCall) -> bool:
+        """Adds a call's launches, if this builder knows its tensors. Its scalars come last."""
+        other = call.builder
+        if not self.knows(*other._rehearsed):
+            return False
+        starts: dict[Any, _Place] = {}
+        for name, tensors in {"given": other._rehearsed, "result": call.results}.items():
+            starts |= {(name, index): self._place_of(x) for index, x in enumerate(tensors)}
+        for index in range(other._scalars):
+            starts["scalar", index] = _Place(("scalar", self._scalars + index))
+        self._scalars += other._scalars
+        for name, size in other._scratch_bytes.items():
+            starts[name] = _Place(name, self._scratch_bytes[name])
+            self._scratch_bytes[name] += size
+
+        def moved(place: _Place) -> _Place:
+            start = starts.get(place.buffer, _Place(place.buffer))
+            return _Place(start.buffer, start.offset + place.offset)
+
+        self._launches += [x._replace(places=list(map(moved, x.places))) for x in other._launches]
+        return True
 
     def build(self) -> "Call":
         """The call. When it runs, it lists each buffer's address and then those of the views that
         start within one, and each launch picks its arguments from that list by their indices.
         """
-        if self._rehearsed is not None:
-            return _RehearsedCall(self._results, self._rehearsed)
+        if self._rehearsed:
+            return _Rehearsing(self)
         used = dict.fromkeys(place for launch in self._launches for place in launch.places)
         has_counters = _Place("counters") in used
         # In the order in which `Call` lists their values.
@@ -127,8 +165,8 @@ class CallBuilder:
         inner = [place for place in used if place.offset]
         table = [*map(_Place, buffers), *inner]
         launches = [
-            (function, operator.itemgetter(*map(table.index, places)))
-            for function, places in self._launches
+            (launch.bound(), operator.itemgetter(*map(table.index, launch.places)))
+            for launch in self._launches
         ]
         offsets = [(buffers.index(place.buffer), place.offset) for place in inner]
         scratch, zeros = self._scratch_bytes["scratch"], self._scratch_bytes["zeros"]
@@ -190,18 +228,22 @@ class Call:
         return results
 
 
-class _RehearsedCall(Call):
+class _Rehearsing(Call):
     """A call that only lists its kernels, and returns meta tensors."""
 
-    def __init__(self, results: list[_Allocation], kernels: list[compiler.Kernel]) -> None:
-        self._results, self._kernels = results, kernels
+    def __init__(self, builder: CallBuilder) -> None:
+        self._builder = builder
 
     def run(self, stream: Stream, addresses: list[int], request: HasScalars) -> list[Tensor]:
-        rehearsal.current().kernels.extend(self._kernels)
-        return [
+        builder, current = self._builder, rehearsal.current()
+        results = [
             torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-            for shape, strides, dtype in self._results
+            for shape, strides, dtype in builder._results
         ]
+        current.kernels += [launch.kernel for launch in builder._launches]
+        if current.calls is not None:
+            current.calls.append(RehearsedCall(builder, request.scalars, results))
+        return results
 
 
 def launch_on(device: int, kernel: compiler.Kernel, *arguments: Any) -> None:

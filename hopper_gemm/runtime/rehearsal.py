@@ -8,6 +8,7 @@ planned as always, but nothing is compiled, remembered or launched. Their result
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -23,6 +24,8 @@ class Rehearsal:
     def __init__(self, card: Card) -> None:
         self.card, self.context = card, self
         self.kernels: list[Kernel] = []  # one for each launch, in order
+        self.calls: list[Any] | None = None  # a list, to be given each `RehearsedCall` too
+        self.settings: Any = None  # to plan by, in the place of the process's own
 
 
 class _Thread(threading.local):

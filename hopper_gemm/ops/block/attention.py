@@ -1,21 +1,19 @@
 """The two sides of attention, each one GEMM forward."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hopper_gemm.epilogues.base import Epilogue
-from hopper_gemm.epilogues.norm import Dot
 from hopper_gemm.epilogues.taps import Keep
 from hopper_gemm.gemm.settings import limits
 from hopper_gemm.ops.block import sublayer
 from hopper_gemm.ops.block.closing import Begun, Closing
+from hopper_gemm.ops.block.decoding import is_decoding, joined_when_decoding
 from hopper_gemm.ops.block.heads import HeadSteps
 from hopper_gemm.ops.block.opening import Opening, can_fold
 from hopper_gemm.ops.block.parts import Ending, Folded, Heads, Layer, Norm
-from hopper_gemm.ops.block.product import product
 from hopper_gemm.ops.block.sublayer import Backward, Grads, Kept, Unsaved
 from hopper_gemm.ops.pytorch.autocast import autocast
 from hopper_gemm.ops.pytorch.dispatch import is_plain
@@ -24,6 +22,7 @@ from hopper_gemm.torch_private import is_any_autocast_enabled
 
 
 @torch.compiler.allow_in_graph
+@joined_when_decoding
 def attention_input(
     x: Tensor, norm: Norm | None, layers: Sequence[Layer], heads: Heads, float8: str = ""
 ) -> tuple[Tensor, ...]:
@@ -40,6 +39,7 @@ def attention_input(
 
 
 @torch.compiler.allow_in_graph
+@joined_when_decoding
 def attention_output(
     attended: Tensor,
     ending: Ending,
@@ -55,8 +55,9 @@ def attention_output(
         residual = residual.reshape(-1, residual.shape[-1])
     stream = x.dtype if residual is None else residual.dtype
     # Here a row's squares are added tile by tile, so their bits depend on the plan. A compiled
-    # graph cannot know whether that will be allowed when it runs.
-    may_fold = is_plain(x) and not limits().batch_invariant
+    # graph cannot know whether that will be allowed when it runs. In decoding, to add them up
+    # would cost a launch, as the norm's own pass does.
+    may_fold = is_plain(x) and not limits().batch_invariant and not is_decoding(x)
     if not (may_fold and can_fold(stream, closing.projection.dtype, float8)):
         next_norm = None
     result, *folded = sublayer.run(_AttentionOutput(x, closing, Unsaved(next_norm)), residual)
@@ -79,10 +80,8 @@ class _AttentionInput(NamedTuple):
                 map_rows(part, pieces, part.dtype)[0] if (pieces := steps.forward(which)) else part
                 for which, part in enumerate(steps.split(packed))
             ]
-        if pre and (keeps or opening.is_folded):
-            kept["pre"] = pre[0]
-        elif opening.is_folded:
-            kept["rotated"] = packed  # attention keeps it too
+        if keeps:
+            [kept["pre"]] = pre
         return [part.flatten(1) for part in parts]
 
     def finish(self, begun: list[Tensor], residual: Tensor | None) -> list[Tensor]:
@@ -90,15 +89,13 @@ class _AttentionInput(NamedTuple):
 
     def backward(self, grads: Grads, backward: Backward) -> None:
         *of_heads, of_residual = grads
-        grad, dots, of_norms = backward.once(
-            "heads", lambda: self._through(backward.kept, of_heads)
-        )
+        grad, of_norms = backward.once("heads", lambda: self._through(backward.kept, of_heads))
         for weight, gradient in zip(self._trained_norm_weights(), of_norms, strict=True):
             backward.add(weight, gradient)
         bias = self.opening.projection.bias
         if bias is not None and backward.wants(bias):
-            backward.add(bias, self._bias_gradient(backward.kept, grad))
-        self.opening.backward(backward, grad, dots, of_residual)
+            backward.add(bias, grad.sum(0))
+        self.opening.backward(backward, grad, None, of_residual)
 
     def plain(self) -> list[Tensor]:
         parts = enumerate(self.steps.split(self.opening.plain()))
@@ -107,52 +104,25 @@ class _AttentionInput(NamedTuple):
     def _trained_norm_weights(self) -> list[Tensor]:
         return [norm.weight for norm in self.steps.norms or () if norm.weight.requires_grad]
 
-    def _through(self, kept: Kept, grads: Grads) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-        """The gradient of the packed projection, its dots, and the gradients of the heads' norms.
+    def _through(self, kept: Kept, grads: Grads) -> tuple[Tensor, list[Tensor]]:
+        """The gradient of the packed projection, and those of the heads' norms.
 
         Attention's backward pass is not ours, so this takes the row kernel, which packs them too.
         """
-        opening, steps, bias = self.opening, self.steps, self.opening.projection.bias
-        x, dtype, heads = opening.x, opening.projection.dtype, sum(steps.counts)
-        packed = x.new_empty(x.shape[0], heads * steps.size, dtype=dtype)
-        saved = kept.get("pre", kept.get("rotated"))
-        saved_parts = [None] * 3 if saved is None else steps.split(saved)
-        biases = [] if bias is None or not opening.is_folded else steps.split(bias.view(1, -1))
-        dot_count = opening.is_folded + bool(biases)
-        dots: Any = x.new_empty(dot_count, x.shape[0], heads, dtype=torch.float32)
-        unfolding = opening.unfolding(kept["squares"][:, None]) if opening.is_folded else []
+        x, steps, dtype = self.opening.x, self.steps, self.opening.projection.dtype
+        packed = x.new_empty(x.shape[0], sum(steps.counts) * steps.size, dtype=dtype)
+        before_norms = steps.split(kept["pre"]) if "pre" in kept else [None] * 3
         writes_in_place = is_plain(x, *grads)  # a tracer would guard on the views' sizes
         of_norms, parts = [], []
-        for which, (grad, out, own) in enumerate(
-            zip(grads, steps.split(packed), saved_parts, strict=True)
+        for which, (grad, out, pre) in enumerate(
+            zip(grads, steps.split(packed), before_norms, strict=True)
         ):
             grad = torch.zeros_like(out) if grad is None else grad.reshape(out.shape)
-            pieces: list[Epilogue] = steps.backward(which, own)
-            if own is not None and "rotated" in kept:  # a rotation changes no dot product
-                pieces = [*unfolding, Dot(own), *pieces]
-            elif own is not None and unfolding:
-                pieces += [*unfolding, Dot(own)]
-            pieces += [Dot(biases[which])] if biases else []
-            norm = steps.norm(which)
-            has_sums = norm is not None and norm.weight.requires_grad
-            own_dots = dots.split_with_sizes(steps.counts, 2)[which].unbind()
-            outs = [out, *[None] * has_sums, *own_dots] if writes_in_place else []
-            results = map_rows(grad, pieces, dtype, outs)
-            of_norms += results[1 : 1 + has_sums]
-            parts.append([results[0], *results[1 + has_sums :]])
-        if not writes_in_place:
-            packed, *dots = (torch.cat(each, 1) for each in zip(*parts, strict=True))
-        if not opening.is_folded:
-            return packed.flatten(1), None, of_norms
-        return packed.flatten(1), (dots[0] - dots[1] if biases else dots[0]).sum(1), of_norms
-
-    def _bias_gradient(self, kept: Kept, grad: Tensor) -> Tensor:
-        """The columns' sums, once the factors of a folded norm have been taken out again."""
-        x, norm = self.opening.x, self.opening.norm
-        if norm is None or not self.opening.is_folded:
-            return grad.sum(0)
-        roots = (kept["squares"] / x.shape[1] + norm.eps).sqrt().to(grad.dtype)
-        return product([roots.view(1, -1)], [grad])[0].view(-1)
+            outs = [out] if writes_in_place else []
+            part, *of_norm = map_rows(grad, steps.backward(which, pre), dtype, outs)
+            parts.append(part)
+            of_norms += of_norm
+        return packed if writes_in_place else torch.cat(parts, 1).flatten(1), of_norms
 
 
 class _AttentionOutput(NamedTuple):

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from hopper_gemm.epilogues.add import Residual
 from hopper_gemm.epilogues.base import Epilogue
-from hopper_gemm.epilogues.norm import RmsNorm
+from hopper_gemm.epilogues.norm import RmsNorm, Squares, Weighted
 from hopper_gemm.epilogues.scale import Scale
 from hopper_gemm.epilogues.taps import Keep
-from hopper_gemm.ops.block.opening import folding, norm_gradient
+from hopper_gemm.ops.block.opening import norm_gradient
 from hopper_gemm.ops.block.parts import Ending, Norm
 from hopper_gemm.ops.block.projection import Projection
 from hopper_gemm.ops.block.sublayer import Backward, Kept
@@ -49,8 +49,7 @@ class Closing(NamedTuple):
             pieces = [Residual(residual, self.scale)]
             dtype = torch.promote_types(dtype, residual.dtype)
         if next_norm is not None:
-            squares, weighted = folding(next_norm)
-            pieces += [squares, Keep(), weighted]
+            pieces += [Squares(), Keep(), Weighted(next_norm.weight, next_norm.offset)]
         if self.norm is None:
             results = self.projection.multiply(*begun, pieces, out_dtype=dtype)
         else:

@@ -16,6 +16,7 @@ from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.epilogues.taps import ColumnSum, Keep
 from hopper_gemm.ops.block import sublayer
 from hopper_gemm.ops.block.closing import Begun, Closing
+from hopper_gemm.ops.block.decoding import joined_when_decoding
 from hopper_gemm.ops.block.opening import Opening
 from hopper_gemm.ops.block.parts import Ending, Folded, Layer, Norm
 from hopper_gemm.ops.block.sublayer import Backward, Grads, Kept, Unsaved, tensors_in
@@ -23,6 +24,7 @@ from hopper_gemm.ops.linear.activations import ACTIVATIONS, GATED
 
 
 @torch.compiler.allow_in_graph
+@joined_when_decoding
 def feed_forward(
     x: Tensor,
     norm: Norm | None,
@@ -39,7 +41,7 @@ def feed_forward(
     both. `folded` is what `attention_output` gave for this `x` and `norm`.
     """
     has_bias = any(layer.bias is not None for layer in first)
-    opening = Opening.of(x, norm, first, float8, may_fold=not has_bias)
+    opening = Opening.of(x, norm, first, float8, may_fold=folded is not None and not has_bias)
     closing = Closing.of(ending, opening.x.shape[0], float8)
     adds_input = residual is x and opening.x.dtype == x.dtype
     residual = None if adds_input or residual is None else residual.reshape(-1, residual.shape[-1])

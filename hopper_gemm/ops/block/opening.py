@@ -14,9 +14,7 @@ from hopper_gemm.epilogues.norm import (
     RmsNorm,
     RmsNormGrad,
     RmsNormGrads,
-    Squares,
     Unfold,
-    Weighted,
 )
 from hopper_gemm.ops.block.parts import Folded, Layer, Norm
 from hopper_gemm.ops.block.projection import Projection
@@ -32,11 +30,6 @@ def can_fold(stream: torch.dtype, weights: torch.dtype, float8: str) -> bool:
     return stream == weights != torch.float16 and not float8
 
 
-def folding(norm: Norm) -> tuple[Epilogue, Epilogue]:
-    """The pieces that give a `Folded`'s squares, and its weighted rows."""
-    return Squares(), Weighted(norm.weight, norm.offset)
-
-
 def norm_gradient(norm: Norm, x: Tensor) -> Epilogue:
     """The piece for the backward pass of a whole norm, with its weight's gradient if it has one."""
     piece = RmsNormGrads if norm.weight.requires_grad else RmsNormGrad
@@ -46,8 +39,8 @@ def norm_gradient(norm: Norm, x: Tensor) -> Epilogue:
 class Opening(NamedTuple):
     """`projection(norm(x))`, on a matrix.
 
-    A folded norm saves only `x`, and its backward pass is the epilogue of the input's gradient.
-    Any other takes a pass of the row kernel each way.
+    A norm that the sublayer before has folded saves only `x`, and its backward pass is the
+    epilogue of the input's gradient. Any other takes a pass of the row kernel each way.
     """
 
     x: Tensor
@@ -57,7 +50,7 @@ class Opening(NamedTuple):
 
     @staticmethod
     def of(
-        x: Tensor, norm: Norm | None, layers: Sequence[Layer], float8: str, may_fold: bool = True
+        x: Tensor, norm: Norm | None, layers: Sequence[Layer], float8: str, may_fold: bool = False
     ) -> "Opening":
         if norm is None and is_any_autocast_enabled():
             x = autocast(x)
@@ -71,8 +64,8 @@ class Opening(NamedTuple):
     ) -> list[Tensor]:
         """The projection through `pieces`, and their further outputs."""
         operand, norm = self.x, self.norm
-        if norm is not None and self.is_folded:
-            operand, squares = folded or map_rows(operand, folding(norm), operand.dtype)
+        if folded is not None and self.is_folded:
+            operand, squares = folded
             kept["squares"] = squares.view(-1, 1)
         elif norm is not None:
             [operand] = map_rows(operand, [RmsNorm(*norm)], self.projection.dtype)
@@ -93,7 +86,7 @@ class Opening(NamedTuple):
         """Adds every gradient but the bias's. That of `x` includes `of_residual`.
 
         With a folded norm, `grad` has been through `unfolding`, and `dots` is each row's dot
-        product of that with the projection's result, less its bias.
+        product of that with the projection's result.
         """
         projection, norm, kept = self.projection, self.norm, backward.kept
         low_grad = backward.once("opening's low", lambda: projection.low_gradient(grad))

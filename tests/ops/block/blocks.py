@@ -36,6 +36,22 @@ class Kind(NamedTuple):
     dropout: float = 0.0
 
 
+KINDS = {
+    "llama": Kind(),
+    "qwen2": Kind(head=64, biases=True),
+    "qwen3": Kind(head_norms=True),
+    "gemma3": Kind(norms="both", head_norms=True, offset=1.0, activation="geglu_tanh"),
+    "phi3": Kind(head=96, packed=True),
+    "olmo2": Kind(norms="after", turning=0),
+    "granite": Kind(scale=0.22, interleaved=True),
+    "gpt2": Kind(norms="", turning=0, biases=True, packed=True, transposed=True, activation="gelu"),
+    "partly turned": Kind(head=80, turning=20, head_norms=True, biases=True, activation="relu2"),
+    "lora": Kind(ranks=(16,) * 7),
+    "some lora": Kind(ranks=(4, 0, 8, 0, 0, 8, 0)),
+    "lora with dropout": Kind(ranks=(8,) * 7, dropout=0.25),
+}
+
+
 class Block(NamedTuple):
     norms: tuple  # before attention, and before the MLP
     qkv: tuple

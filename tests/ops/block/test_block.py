@@ -10,22 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hopper_gemm as hg
 from tests.helpers import BF16, FP16, FP32
-from tests.ops.block.blocks import WIDTH, Kind, defined, new_block, ours
+from tests.ops.block.blocks import KINDS, WIDTH, defined, new_block, ours
 
-KINDS = {
-    "llama": Kind(),
-    "qwen2": Kind(head=64, biases=True),
-    "qwen3": Kind(head_norms=True),
-    "gemma3": Kind(norms="both", head_norms=True, offset=1.0, activation="geglu_tanh"),
-    "phi3": Kind(head=96, packed=True),
-    "olmo2": Kind(norms="after", turning=0),
-    "granite": Kind(scale=0.22, interleaved=True),
-    "gpt2": Kind(norms="", turning=0, biases=True, packed=True, transposed=True, activation="gelu"),
-    "partly turned": Kind(head=80, turning=20, head_norms=True, biases=True, activation="relu2"),
-    "lora": Kind(ranks=(16,) * 7),
-    "some lora": Kind(ranks=(4, 0, 8, 0, 0, 8, 0)),
-    "lora with dropout": Kind(ranks=(8,) * 7, dropout=0.25),
-}
 TOKENS = 2, 75
 
 
@@ -168,7 +154,7 @@ def test_a_retained_graph_gives_the_same_gradients_twice(device):
     assert torch.equal(2 * first[0], doubled[0])
 
 
-def test_a_folded_norm_saves_no_normalised_copy():
+def test_the_mlp_saves_no_normalised_copy():
     case, storages = Case("llama", "cpu", BF16), set()
 
     def keep(tensor):
@@ -178,7 +164,8 @@ def test_a_folded_norm_saves_no_normalised_copy():
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         ours(case.block, case.x)
-    assert len(storages) == 3  # the input, what attention gave, and the stream between the two
+    # The input and its norm, what attention gave, and the stream before the MLP.
+    assert len(storages) == 4
 
 
 def test_weights_that_share_a_gemm_take_their_gradients_without_a_copy():
