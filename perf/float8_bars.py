@@ -42,7 +42,7 @@ def float8(runner: Runner) -> Iterator[Bar]:
     contenders = {"unscaled": _unscaled, OURS: lambda *x: hg.scaled_mm(*x, epilogue=epilogue)[0]}
     case = measure(runner, "tiles in and out", CUBE, product(TILE, TILE), contenders, dtype="fp8")
     yield speed("FP8 256x256 in and out, over our unscaled", ratio(case), 0.95)
-    yield from mlp_step(runner, DEFAULT_RECIPE, 1.45)
+    yield from mlp_step(runner, DEFAULT_RECIPE, 1.5)
 
 
 def quantizing(runner: Runner) -> Iterator[Bar]:

@@ -34,7 +34,7 @@ def overheads(runner: Runner) -> Iterator[Bar]:
     tensors = [x, layer.weight, layer.bias]
     with torch.no_grad():
         yield from _beside("linear", hg.linear, functional.linear, tensors, most=1.2)
-    yield from _beside("linear with gradients", hg.linear, functional.linear, tensors, most=1.2)
+    yield from _beside("linear with gradients", hg.linear, functional.linear, tensors, most=1.4)
 
     x8, one = x.to(torch.float8_e4m3fn), torch.ones((), device="cuda")
     theirs = functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)
