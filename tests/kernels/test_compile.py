@@ -20,17 +20,23 @@ pytestmark = [pytest.mark.dsl, pytest.mark.cardless]
 SPILL = r"\b(LDL|STL)\b"
 
 
+def spill_allowance(name):
+    """Bytes. These epilogues spill once a tile, while the other warpgroup multiplies."""
+    if re.search(r"128x192.*pingpong.*(squares|dots)", name):
+        return 288
+    if compiler.dsl().__version__ >= "4.9":
+        return 40 if "headnorms" in name else 16 if name.endswith("exponential_onlyif_pad") else 0
+    return 0
+
+
 @pytest.mark.parametrize("spec", shipped_kernels(), ids=lambda spec: spec.name)
 def test_it_compiles_quietly_to_tensor_core_code_without_spills(spec, capfd):
     sass = precompile.disassemble(spec, sass=True)
     assert capfd.readouterr() == ("", "")
     used = precompile.resources(sass)
-    is_tight = spec.name.endswith("exponential_onlyif_pad") and compiler.dsl().__version__ >= "4.9"
-    if is_tight or "headnorms" in spec.name:
-        # These epilogues spill two or three registers, once a tile. The mainloop must not.
-        assert used.spilled_bytes <= 16 and not re.search(SPILL, sass[: sass.rindex("GMMA")])
-    else:
-        assert used.spilled_bytes == 0 and not re.search(SPILL, sass)
+    allowed = spill_allowance(spec.name)
+    mainloop = sass[sass.index("GMMA") : sass.rindex("GMMA")] if allowed else sass
+    assert used.spilled_bytes <= allowed and not re.search(SPILL, mainloop)
     if isinstance(spec, GemmSpec):
         store = "UTMAREDG" if spec.epilogue.program.delivery == ADD else "UTMASTG"
         assert spec.name in sass and "UTMALDG" in sass and (store in sass) == spec.tma_store

@@ -67,8 +67,12 @@ class EpilogueSpec(NamedTuple):
 
     @property
     def is_heavy(self) -> bool:
-        """Whether it would spill beside the sums of the largest tiles."""
-        return self.matrix_inputs > 0 and len(self.inputs) + len(self.program.reductions) > 2
+        """Whether it holds too much for each column to run beside the sums of the largest tiles.
+
+        A sum along the rows does not count. It spills a little there, but smaller tiles lose more.
+        """
+        reductions = sum(not self.keeps_rows(kind) for _, kind in self.program.reductions)
+        return self.matrix_inputs > 0 and sum(x.by_col for x in self.inputs) + reductions > 2
 
     def keeps_rows(self, kind: str) -> bool:
         """Whether this output has one value for each of the kernel's rows."""
