@@ -20,7 +20,7 @@ import hopper_gemm as hg
 from hopper_gemm.bench.meter import Contender
 from hopper_gemm.bench.model import contenders, measuring
 from hopper_gemm.bench.model.building import Setup, build, twin
-from hopper_gemm.bench.model.contenders import COMPILED, LIGER, OURS, OURS_COMPILED
+from hopper_gemm.bench.model.contenders import COMPILED, EAGER, LIGER, OURS, OURS_COMPILED
 from hopper_gemm.bench.runner import BASELINE, Runner
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
@@ -110,7 +110,7 @@ def model_loss(runner: Runner) -> Iterator[Bar]:
 def _against_liger(
     runner: Runner, title: str, setup: Setup, least: float, most_memory: float = math.inf
 ) -> Iterator[Bar]:
-    case = measuring.measure(runner, setup, [LIGER, OURS], LONG)
+    case = measuring.measure(runner, setup, [LIGER, OURS, EAGER], LONG)
     peaks = {result.contender: result.peak_bytes for result in case.measurements}
     memory = (peaks.get(OURS) or math.nan) / (peaks.get(LIGER) or math.nan)
     yield speed(f"{title}, a step, over Liger", ratio(case), least)
