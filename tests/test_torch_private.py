@@ -386,9 +386,9 @@ def test_a_missing_name_is_named_with_the_versions(monkeypatch, owner, name):
         runpy.run_path(private.__file__)
 
 
-# Named tuples', `os`'s and Accelerate's.
+# Named tuples', `os`'s, Accelerate's and that of `transformers`.
 NOT_PYTORCHS = {"_asdict", "_fields", "_make", "_replace", "_exit", "_hf_hook", "_old_forward"}
-NOT_PYTORCHS |= {"_original_forward"}
+NOT_PYTORCHS |= {"_original_forward", "_gradient_checkpointing_func"}
 
 
 def is_private(name):

@@ -184,10 +184,13 @@ def test_a_family_compiles_to_one_graph(family):
 def test_layers_that_are_compiled_one_by_one_share_a_graph():
     torch._dynamo.reset()
     (stock, ours), graphs = pair("qwen3", num_hidden_layers=3, use_cache=False), []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
     for layer in ours.model.layers:
-        layer.forward = torch.compile(
-            layer.forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
-        )
+        layer.forward = torch.compile(layer.forward, fullgraph=True, backend=backend)
     assert_near(step(ours), step(stock))
     assert len(graphs) == 1 and "attention_input" in graphs[0].code
 

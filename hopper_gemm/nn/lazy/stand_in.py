@@ -1,6 +1,7 @@
 """What a stock `forward` runs against, in place of its module and its parts."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -24,11 +25,22 @@ class StandIn:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
 
-    # Dynamo cannot take the signature of a method that has annotations, and BERT asks for it.
-    def feed_forward_chunk(self, attention_output):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201
+    @property
+    def feed_forward_chunk(self) -> Callable[..., Any]:
         """The second half of BERT's layer. Any other method gets the module itself."""
-        kind: Any = type(self._module)
-        return kind.feed_forward_chunk(self, attention_output)
+        return _FeedForwardChunk(type(self._module), self)
+
+
+class _FeedForwardChunk:
+    """A bound method. BERT asks for its signature, and Dynamo cannot find a real one's here."""
+
+    __signature__ = inspect.signature(lambda attention_output: None)
+
+    def __init__(self, kind: Any, stand_in: StandIn) -> None:
+        self._kind, self._stand_in = kind, stand_in
+
+    def __call__(self, attention_output: Any) -> Any:
+        return self._kind.feed_forward_chunk(self._stand_in, attention_output)
 
 
 class Part:
