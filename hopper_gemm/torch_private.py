@@ -5,6 +5,7 @@ Dynamo knows them by identity. An attribute that must be read afresh is given as
 `getattr`.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -121,6 +122,19 @@ def bare_apply(function: Any) -> Any:
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """`torch.compiler.disable` in place, without the microsecond that its wrapper costs a call."""
     _frames.set_code_exec_strategy(function.__code__, _SKIP_ALL)
+
+
+@functools.cache
+def shorten_inductors_log() -> None:
+    """Has Inductor describe an operator that it cannot lower by its name alone.
+
+    PyTorch 2.11 spells out each argument's whole ancestry, even with the log off. In a model that
+    is a chain of our operators, the time for that grows exponentially with the depth.
+    """
+    if torch.__version__ < "2.13":
+        from torch._inductor.exc import OperatorIssue
+
+        OperatorIssue.operator_str = staticmethod(lambda target, *_: f"  target: {target}")  # type: ignore[method-assign]
 
 
 def has_hooks(module: nn.Module) -> bool:

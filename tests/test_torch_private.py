@@ -255,6 +255,15 @@ def _():
     assert torch.compile(lambda x: untraced(x), backend="eager")(torch.zeros(())) == 0
 
 
+@checks("shorten_inductors_log")
+def _():
+    from torch._inductor.exc import MissingOperatorWithoutDecomp
+
+    private.shorten_inductors_log()
+    message = MissingOperatorWithoutDecomp.operator_str("op", ["ancestry"], {})
+    assert "op" in message and ("ancestry" in message) == (torch.__version__ >= "2.13")
+
+
 @checks("SCALED_MM")
 def _():
     assert getattr(torch.ops.aten, private.SCALED_MM).overloads() == ["default", "out"]

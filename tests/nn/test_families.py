@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import hopper_gemm as hg
-from tests.helpers import BF16, assert_same
+from tests.helpers import BF16, assert_same, run_python
 from tests.nn.families import CAUSAL, FAMILIES, assert_near, batch, build, pair, step, watch
 
 ENDING, MLP = "attention_output residual", "feed_forward norm residual"
@@ -179,6 +179,23 @@ def test_a_family_compiles_to_one_graph(family):
     ours(**batch(ours), output_hidden_states=family == "phi3")  # which leaves hooks
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     assert_near(step(ours, compiled), step(stock))
+
+
+@pytest.mark.gpu
+def test_inductor_compiles_a_deep_model():
+    """In a new process, since what goes wrong is at Inductor's first sight of an operator."""
+    code = """
+        import signal, torch, hopper_gemm as hg
+        from tests.nn.families import build
+        signal.alarm(300)  # or a failure would run for ever
+        model = build("llama", num_hidden_layers=6, use_cache=False).to("cuda", torch.bfloat16)
+        hg.nn.convert(model, fuse_loss=True)
+        tokens = torch.arange(32, device="cuda").view(2, 16)
+        got, want = (x(tokens, labels=tokens).loss for x in (torch.compile(model), model))
+        got.backward()
+        print(torch.allclose(got, want, rtol=0.01))
+    """
+    assert run_python(code, TORCHINDUCTOR_FORCE_DISABLE_CACHES=1) == "True"
 
 
 def test_layers_that_are_compiled_one_by_one_share_a_graph():

@@ -25,6 +25,7 @@ from hopper_gemm.torch_private import (
     is_jit_tracing,
     is_zero_tensor,
     saved_tensor_hooks,
+    shorten_inductors_log,
     will_execute_node,
 )
 
@@ -116,7 +117,10 @@ def rehearsable(registered: CustomOpDef, forward: Callable[..., Any]) -> CustomO
 
     def register(fake: Callable[..., Any]) -> Callable[..., Any]:
         def on_meta(*arguments: Any, **keywords: Any) -> Any:
-            return (forward if rehearsal.is_active() else fake)(*arguments, **keywords)
+            if rehearsal.is_active():
+                return forward(*arguments, **keywords)
+            shorten_inductors_log()  # a compiler may be tracing us
+            return fake(*arguments, **keywords)
 
         register_fake(on_meta)
         return fake
