@@ -80,6 +80,13 @@ def fill(kernel: Kernel, waits: bool = True) -> Callable[..., None] | None:
         return compiled
 
 
+def wait_for(kernel: Kernel) -> None:
+    """Returns when no other process is compiling a kernel, or one has taken too long."""
+    path = entry_path(kernel)
+    if not is_whole(path) and (lock := locks.acquire(lock_path(path), _patience_seconds)):
+        lock.close()
+
+
 def is_writable() -> bool:
     """Whether the folder takes entries, or could be made."""
     nearest = next(x for x in (folder(), *folder().absolute().parents) if os.path.exists(x))

@@ -34,11 +34,17 @@ def main(parent: int) -> None:
     if os.getppid() != parent:  # it has ended already
         return
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent may catch Ctrl-C and carry on
+    urgent: list[Kernel] = []
     for line in _lines():
         # A call that needs this kernel will compile it again, and meet the error itself.
         with contextlib.suppress(Exception):
             kernel, is_urgent = pickle.loads(bytes.fromhex(line.decode()))
-            if not is_urgent:
+            if is_urgent:
+                urgent.append(kernel)
+            else:
+                # Niceness is not enough: cores may share their units, or a container's quota.
+                while urgent:
+                    cache.wait_for(urgent.pop())
                 os.nice(max(0, _NICENESS - os.nice(0)))
             compiled = cache.fill(kernel, waits=False)
             if compiled is not None and not cache.is_whole(cache.entry_path(kernel)):

@@ -148,6 +148,21 @@ def test_only_the_urgent_kernels_are_compiled_at_the_programs_priority(machine):
     assert [niceness[x] for x in range(12)] == [os.nice(0)] * 6 + [max(10, os.nice(0))] * 6
 
 
+def test_the_other_kernels_wait_for_the_urgent_ones(machine):
+    code = """
+from hopper_gemm.runtime import locks
+with locks.acquire(cache.lock_path(cache.entry_path(kernels[0]))):  # as a slow worker would
+    thread = background.start(batches)
+    while not all(cache.is_whole(cache.entry_path(x)) for x in kernels[1:6]):
+        time.sleep(0.01)
+    time.sleep(0.5)
+    print(sum(cache.is_whole(cache.entry_path(x)) for x in kernels[6:]))
+thread.join()
+print(sum(cache.is_whole(cache.entry_path(x)) for x in kernels[6:]))
+"""
+    assert output_of(machine.start(code)).split() == ["0", "6"]
+
+
 ENDINGS = {
     "exit": ("", 0),
     "exception": ("1 / 0", 1),
