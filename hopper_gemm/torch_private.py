@@ -134,7 +134,7 @@ def shorten_inductors_log() -> None:
     if torch.__version__ < "2.13":
         from torch._inductor.exc import OperatorIssue
 
-        OperatorIssue.operator_str = staticmethod(lambda target, *_: f"  target: {target}")  # type: ignore[method-assign]
+        OperatorIssue.operator_str = staticmethod(lambda target, *_: f"  target: {target}")  # type: ignore[assignment]
 
 
 def has_hooks(module: nn.Module) -> bool:
