@@ -121,14 +121,10 @@ class CallBuilder:
         """Takes the storage of a meta tensor for that of a stand-in."""
         self._places[tensor.untyped_storage()] = self._places[stand_in.untyped_storage()]
 
-    def knows(self, *tensors: Tensor) -> bool:
-        """Whether each is a view of a stand-in."""
-        return all(x.untyped_storage() in self._places for x in tensors)
-
     def include(self, call: RehearsedCall) -> bool:
-        """Adds a call's launches, if this builder knows its tensors. Its scalars come last."""
+        """Adds a call's launches, if its tensors view our stand-ins. Its scalars go last."""
         other = call.builder
-        if not self.knows(*other._rehearsed):
+        if not all(x.untyped_storage() in self._places for x in other._rehearsed):
             return False
         starts: dict[Any, _Place] = {}
         for name, tensors in {"given": other._rehearsed, "result": call.results}.items():

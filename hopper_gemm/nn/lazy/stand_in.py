@@ -28,7 +28,7 @@ class StandIn:
     @property
     def feed_forward_chunk(self) -> Callable[..., Any]:
         """The second half of BERT's layer. Any other method gets the module itself."""
-        return _FeedForwardChunk(type(self._module), self)
+        return _FeedForwardChunk(self)
 
 
 class _FeedForwardChunk:
@@ -36,11 +36,12 @@ class _FeedForwardChunk:
 
     __signature__ = inspect.signature(lambda attention_output: None)
 
-    def __init__(self, kind: Any, stand_in: StandIn) -> None:
-        self._kind, self._stand_in = kind, stand_in
+    def __init__(self, stand_in: StandIn) -> None:
+        self._stand_in = stand_in
 
     def __call__(self, attention_output: Any) -> Any:
-        return self._kind.feed_forward_chunk(self._stand_in, attention_output)
+        kind: Any = type(self._stand_in._module)
+        return kind.feed_forward_chunk(self._stand_in, attention_output)
 
 
 class Part:

@@ -1,12 +1,13 @@
 """A block's ops on a few tokens without gradients, where the host's time is all that counts."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, is_grad_enabled
 
 from hopper_gemm.gemm import joining
+from hopper_gemm.ops.block.sublayer import filled
 from hopper_gemm.ops.pytorch.dispatch import DIRECT, is_plain, way_for
 from hopper_gemm.torch_private import is_any_autocast_enabled
 
@@ -32,7 +33,7 @@ def joined_when_decoding(op: Op) -> Op:
             return op(*arguments)
 
         def on(stand_ins: Sequence[Tensor]) -> joining.Outputs:
-            result = op(*_with_tensors(arguments, iter(stand_ins)))
+            result = op(*filled(arguments, stand_ins, Tensor))
             return result if isinstance(result, tuple) else [result]
 
         tensors: list[Tensor] = []
@@ -61,11 +62,3 @@ def _take_apart(parts: Sequence[Any], tensors: list[Tensor], key: list[Any]) -> 
             key.append(Tensor)
         else:
             key.append(part)
-
-
-def _with_tensors(part: Any, tensors: Iterator[Tensor]) -> Any:
-    """The same parts, with the next of `tensors` in the place of each tensor."""
-    if not isinstance(part, (tuple, list)):
-        return next(tensors) if isinstance(part, Tensor) else part
-    parts = [_with_tensors(each, tensors) for each in part]
-    return type(part)(parts) if type(part) in (tuple, list) else type(part)(*parts)

@@ -109,26 +109,27 @@ def run(sublayer: Sublayer, residual: Tensor | None, differentiable: int = 1) ->
 def tensors_in(part: Any) -> Iterator[Tensor]:
     if isinstance(part, Tensor):
         yield part
-    elif isinstance(part, tuple):
+    elif isinstance(part, (tuple, list)):
         for each in part:
             yield from tensors_in(each)
 
 
 def _mapped(part: Any, kind: type, replace: Callable[[], Any]) -> Any:
-    """The same tuples, with a replacement for each instance of `kind`, in order."""
-    if not isinstance(part, tuple):
+    """The same tuples and lists, with a replacement for each instance of `kind`, in order."""
+    if not isinstance(part, (tuple, list)):
         return replace() if isinstance(part, kind) else part
     parts = [_mapped(each, kind, replace) for each in part]
-    return tuple(parts) if type(part) is tuple else type(part)(*parts)
+    return type(part)(parts) if type(part) in (tuple, list) else type(part)(*parts)
 
 
 class _Gap:
     """Stands for a tensor, which only `save_for_backward` may hold."""
 
 
-def _filled(outline: Any, tensors: Sequence[Tensor]) -> Any:
+def filled(outline: Any, tensors: Sequence[Tensor], kind: type = _Gap) -> Any:
+    """The outline, with the next of `tensors` in the place of each instance of `kind`."""
     rest = iter(tensors)
-    return _mapped(outline, _Gap, lambda: next(rest))
+    return _mapped(outline, kind, lambda: next(rest))
 
 
 class _Parcel(NamedTuple):
@@ -170,7 +171,7 @@ class _Begin(torch.autograd.Function):
         del saved
         if needs_pytorchs_backward(*parcel.grads):
             gradients = gradients_of(
-                lambda *own: _filled(ctx.outline, own).plain(), tensors, needed, parcel.grads
+                lambda *own: filled(ctx.outline, own).plain(), tensors, needed, parcel.grads
             )
             return None, None, None, *gradients
         is_last = not torch.compiler.is_dynamo_compiling() and not backward_keeps_graph()
@@ -181,7 +182,7 @@ class _Begin(torch.autograd.Function):
             ctx.parcels[_UNFINISHED] = parcel
         if parcel.memo or _UNFINISHED in ctx.parcels:
             backward.memo = parcel.memo
-        _filled(ctx.outline, tensors).backward(parcel.grads, backward)
+        filled(ctx.outline, tensors).backward(parcel.grads, backward)
         return None, None, None, *backward.gradients
 
 
