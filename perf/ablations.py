@@ -61,5 +61,5 @@ def leaving_out(*parts: str) -> contextlib.ExitStack:
 @functools.cache
 def launcher_without(parts: tuple[str, ...], spec: GemmSpec) -> Callable[..., None]:
     with leaving_out(*parts):
-        launcher: Callable[..., None] = compiler.build(dataclasses.replace(spec))
+        launcher: Callable[..., None] = compiler.build(dataclasses.replace(spec), is_callable=True)
         return launcher

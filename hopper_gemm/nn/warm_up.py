@@ -20,8 +20,10 @@ from hopper_gemm.runtime.compiler import Kernel
 from hopper_gemm.runtime.rehearsal import rehearsing
 
 _USUAL_TOKENS = (4096, 8192, 2048)  # in a training step
+_TRAINING_TOKENS = range(256, 16385)  # in a step on batches of any length
 _OCTAVES = 16  # lengths go from 1 to 2 to this power
 _POLL_SECONDS = 0.05
+_URGENT_SECONDS = 20  # the longest wait for the first kernels, of which one may fail to compile
 
 _logger = logging.getLogger("hopper_gemm")
 _warmed: set[Hashable] = set()  # a second model like the first, such as a reference, adds nothing
@@ -95,9 +97,10 @@ def _batches(modules: dict[Hashable, nn.Module], card: Card | None) -> Iterator[
     card = card or _likely_card()
     if card is None:
         return
-    scenes = list(_scenes(modules.values(), _QUICK))
+    scenes = dict.fromkeys(_scenes(modules.values(), _QUICK))
     with cache.head_start:
-        yield from (Batch(_attempt(x, card), is_urgent=True) for x in scenes if x.is_urgent)
+        urgent = [kernel for x in scenes if x.is_urgent for kernel in _attempt(x, card)]
+        yield Batch(urgent, is_urgent=True)
     compiler.dsl()  # the first call needs it too, and the workers are busy by now
 
     # The other rehearsals take seconds, so only the first run on a cache makes them.
@@ -105,6 +108,7 @@ def _batches(modules: dict[Hashable, nn.Module], card: Card | None) -> Iterator[
     if (known := cache.read_list(subject)) is not None:
         yield Batch(known)
         return
+    yield from _until_compiled(urgent)  # they would take the GIL from the first step
     found: dict[Kernel, None] = {}
     for scene in scenes:
         if not scene.is_urgent:
@@ -112,6 +116,14 @@ def _batches(modules: dict[Hashable, nn.Module], card: Card | None) -> Iterator[
             found.update(dict.fromkeys(kernels))
             yield Batch(kernels)
     cache.write_list(subject, list(found))
+
+
+def _until_compiled(kernels: list[Kernel]) -> Iterator[Batch]:
+    deadline = time.monotonic() + _URGENT_SECONDS
+    for kernel in kernels:
+        while not cache.has(kernel) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            yield Batch()
 
 
 def _attempt(scene: _Scene, card: Card) -> list[Kernel]:
@@ -146,6 +158,8 @@ def _scenes(modules: Iterable[nn.Module], density: _Density) -> Iterator[_Scene]
     for tokens in _USUAL_TOKENS:
         yield from (_Scene(guess, tokens, True, is_urgent=True) for guess in likely)
     yield from (_Scene(guess, _USUAL_TOKENS[0], True) for guess in others)
+    for tokens in _lengths(_THOROUGH.likely):
+        yield from (_Scene(guess, tokens, True) for guess in likely if tokens in _TRAINING_TOKENS)
     for guesses, per_octave in ((likely, density.likely), (others, density.others)):
         for tokens in _lengths(per_octave):
             yield from (_Scene(x, tokens, trains) for trains in (True, False) for x in guesses)

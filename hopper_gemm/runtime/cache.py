@@ -54,30 +54,34 @@ def launcher(kernel: Kernel) -> Callable[..., None]:
     if head_start.acquire(timeout=_HEAD_START_SECONDS):
         head_start.release()
     compiler.dsl()  # now, rather than after a wait for a worker
-    compiled = fill(kernel)
-    return _load(path) or compiled or compiler.build(kernel)
+    if is_writable():
+        fill(kernel)
+    return _load(path) or compiler.build(kernel, is_callable=True)
 
 
-def fill(kernel: Kernel, waits: bool = True) -> Callable[..., None] | None:
-    """Compiles and stores a kernel, and returns it; or None, if another process has done that.
+def has(kernel: Kernel) -> bool:
+    return is_whole(entry_path(kernel))
+
+
+def fill(kernel: Kernel, waits: bool = True) -> bool:
+    """Compiles and stores a kernel. Returns False if another process has done that.
 
     Without `waits`, it is enough that another has begun.
     """
     global _patience_seconds
     path = entry_path(kernel)
     if is_whole(path):
-        return None
+        return False
     lock = locks.acquire(lock_path(path), _patience_seconds if waits else 0)
     if lock is None:
         if not waits:
-            return None
+            return False
         _patience_seconds = 0  # the compilers beside that one will have been stopped too
     with lock or contextlib.nullcontext():
         if is_whole(path):
-            return None
-        compiled: Callable[..., None] = compiler.build(kernel)
-        _store(compiled, path)
-        return compiled
+            return False
+        _store(compiler.build(kernel), path)
+        return True
 
 
 def wait_for(kernel: Kernel) -> None:
@@ -126,8 +130,8 @@ def traceable_sources() -> list[Path]:
     )
 
 
-def _store(compiled: Callable[..., None], path: Path) -> None:
-    """A read-only or full folder costs the next process a compilation, and nothing more."""
+def _store(compiled: object, path: Path) -> None:
+    """A read-only or full folder costs a compilation, and nothing more."""
     exported = path.parent / f".hopper-gemm-{uuid.uuid4().hex}.o"
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

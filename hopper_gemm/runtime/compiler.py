@@ -87,8 +87,8 @@ def toolchain() -> str:
     return f"{platform.machine()} {_versions()} {_has_old_driver()} {settings}"
 
 
-def build(kernel: Kernel, keep_cubin_in: Path | None = None) -> Any:
-    """Compiles, with or without a GPU."""
+def build(kernel: Kernel, keep_cubin_in: Path | None = None, is_callable: bool = False) -> Any:
+    """Compiles for `export`, with or without a GPU. To be callable too takes a third longer."""
     cute = dsl().cute
     module = importlib.import_module(f"hopper_gemm.kernels.{_MODULES[type(kernel)]}")
     arguments = (*module.signature(kernel), cute.runtime.make_fake_stream())
@@ -97,7 +97,9 @@ def build(kernel: Kernel, keep_cubin_in: Path | None = None) -> Any:
         # The compiler parses sys.argv, and would answer the program's own `-h` or `-d`.
         argv, sys.argv = sys.argv, sys.argv[:1]
         try:
-            return cute.compile(module.launch, *arguments, options=options)
+            return cute.compile(
+                module.launch, *arguments, options=options, no_jit_engine=not is_callable
+            )
         finally:
             sys.argv = argv
 

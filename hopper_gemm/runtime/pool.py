@@ -31,7 +31,9 @@ sys.modules.update(hopper_gemm=package, torch=None, jax=None)
 from hopper_gemm.runtime import worker
 worker.main(int(parent))
 """
-_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
+# Unless it is told the architecture, the DSL starts the driver to ask. That can take seconds, and
+# processes do it one after another.
+_ENVIRONMENT = {"CUTE_DSL_ARCH": "sm_90a", "CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Pool:

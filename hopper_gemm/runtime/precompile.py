@@ -22,7 +22,7 @@ class Resources(NamedTuple):
 
 def fill_cache(kernels: Iterable[Kernel]) -> int:
     """Compiles those that are not on disk yet, in parallel, and returns how many they were."""
-    missing = [k for k in dict.fromkeys(kernels) if not cache.is_whole(cache.entry_path(k))]
+    missing = [k for k in dict.fromkeys(kernels) if not cache.has(k)]
     with Pool() as pool:
         # This process works too, from the other end. So it meets any error itself, and finishes
         # whatever becomes of the workers.
@@ -31,7 +31,7 @@ def fill_cache(kernels: Iterable[Kernel]) -> int:
         for waits in (False, True):
             for kernel in reversed(missing):
                 pool.poll()
-                if cache.fill(kernel, waits) and not cache.is_whole(cache.entry_path(kernel)):
+                if cache.fill(kernel, waits) and not cache.has(kernel):
                     return len(missing)  # the folder takes no entry
     return len(missing)
 

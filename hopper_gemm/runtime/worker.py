@@ -46,8 +46,7 @@ def main(parent: int) -> None:
                 while urgent:
                     cache.wait_for(urgent.pop())
                 os.nice(max(0, _NICENESS - os.nice(0)))
-            compiled = cache.fill(kernel, waits=False)
-            if compiled is not None and not cache.is_whole(cache.entry_path(kernel)):
+            if cache.fill(kernel, waits=False) and not cache.has(kernel):
                 return  # the disk is full
 
 

@@ -45,7 +45,7 @@ def builds(tmp_path, monkeypatch):
     monkeypatch.setenv("HOPPER_GEMM_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "launcher", cache.launcher.__wrapped__)
     built, build = [], compiler.build
-    monkeypatch.setattr(compiler, "build", lambda kernel: built.append(kernel) or build(kernel))
+    monkeypatch.setattr(compiler, "build", lambda x, **more: built.append(x) or build(x, **more))
     return built
 
 
@@ -169,6 +169,13 @@ def test_a_damaged_entry_is_rebuilt(builds, damage):
     entry.write_bytes(damage(entry.read_bytes()))
     assert callable(cache.launcher(KERNEL))
     assert len(builds) == 2 and cache.is_whole(entry)
+
+
+@pytest.mark.gpu
+def test_compiling_beside_a_card_prints_nothing(builds, capfd):
+    [kernel, *_] = (x for x in shipped_kernels() if "terms" in x.name)
+    cache.launcher(kernel)
+    assert builds and capfd.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC], ids=["read-only", "full"])
