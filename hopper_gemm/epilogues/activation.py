@@ -1,8 +1,5 @@
 """What activations have in common: a derivative, and a gated form."""
 
-import dataclasses
-import functools
-import operator
 from typing import Any, ClassVar
 
 import torch
@@ -44,17 +41,3 @@ class GatedDerivative(Epilogue):
     def reference(self, x: torch.Tensor) -> Any:
         through_gate = self.derivative(self.gate).reference(x * self.up)
         return through_gate, x * self.activation().reference(self.gate)
-
-
-def with_dots(derivative: Any) -> Any:
-    """A derivative that also returns each row's dot product of its gradients with its fields."""
-
-    def apply(self: Any, x: Any) -> Any:
-        result = derivative.apply(self, x)
-        grads = result if derivative.outputs else (result,)
-        fields = [getattr(self, field.name) for field in dataclasses.fields(self)]
-        return *grads, functools.reduce(operator.add, map(operator.mul, grads, fields))
-
-    outputs = (*derivative.outputs, "row_sum")
-    members = {"apply": apply, "reference": Epilogue.reference, "outputs": outputs}
-    return type(f"{derivative.__name__}Dots", (derivative,), members)

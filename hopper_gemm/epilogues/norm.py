@@ -1,8 +1,4 @@
-"""RMSNorm: whole, for rows or heads; and folded, in pieces that lie on either side of a GEMM.
-
-A norm's factor for each row commutes with the next product. So one kernel writes `Weighted` rows
-and their `Squares`, and the GEMM that reads them applies the factor, by `Unfold`.
-"""
+"""RMSNorm, of whole rows for the row kernel, and of heads, which a GEMM's tile can hold."""
 
 from typing import Any
 
@@ -66,62 +62,3 @@ class HeadNorms(Epilogue):
         weight = self.of_query.where(self.queries_end > COLUMN, self.of_key)
         normed = x * _factor(x, self.size, self.eps) * (self.offset + weight)
         return normed.where(self.keys_end > COLUMN, x)
-
-
-class Squares(Epilogue):
-    """Returns each row's sum of squares too."""
-
-    outputs = ("row_sum",)
-
-    def apply(self, x: Any) -> Any:
-        return x, x * x
-
-
-class Weighted(Epilogue):
-    """`x * (offset + weight)`."""
-
-    weight: torch.Tensor
-    offset: float
-
-    def apply(self, x: Any) -> Any:
-        return x * (self.offset + self.weight)
-
-
-class Unfold(Epilogue):
-    """Applies a folded norm's factor for each row. In backward, it does the same to a gradient."""
-
-    squares: torch.Tensor
-    inverse_width: float
-    eps: float
-
-    def apply(self, x: Any) -> Any:
-        return x * self._factor()
-
-    def _factor(self) -> Any:
-        return (self.squares * self.inverse_width + self.eps).rsqrt()
-
-
-class FoldedNormGrad(Unfold):
-    """Takes the gradient of a folded norm's weighted rows to that of its `input`.
-
-    The factor's own gradient needs a sum over the row, which no tile holds. That sum is also the
-    dot product of the next GEMM's unfolded result with its gradient, and so is known: `dots`.
-    """
-
-    dots: torch.Tensor
-    input: torch.Tensor
-    weight: torch.Tensor
-    offset: float
-
-    def apply(self, x: Any) -> Any:
-        of_row = self._factor() * self.dots * self.inverse_width
-        return x * (self.offset + self.weight) - self.input * of_row
-
-
-class FoldedNormGrads(FoldedNormGrad):
-    """The same, and returns the weight's gradient too."""
-
-    outputs = ("column_sum",)
-
-    def apply(self, x: Any) -> Any:
-        return super().apply(x), x * self.input

@@ -5,7 +5,7 @@ allocates and launches. That suits code that does nothing but take views and cal
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -18,7 +18,7 @@ from hopper_gemm.runtime.streams import Stream
 from hopper_gemm.torch_private import version_of
 
 Tensor = torch.Tensor
-Outputs = Sequence[Tensor | None]
+Outputs = Sequence[Tensor]
 
 
 class Work(NamedTuple):
@@ -32,7 +32,7 @@ class Work(NamedTuple):
 class _Output(NamedTuple):
     """Where an output comes from."""
 
-    source: int  # among the given tensors, then None, then those that the call allocates
+    source: int  # among the given tensors, and then those that the call allocates
     view: tuple[Sequence[int], Sequence[int], int] | None = None  # `as_strided`'s arguments
 
 
@@ -54,7 +54,7 @@ def _run_on_gpu(stream: Stream, work: Work) -> Outputs | None:
     joined, addresses = memo.recall(_prepare, work, stream, work.key, work.tensors)
     if not joined:
         return None
-    sources: list[Any] = [*work.tensors, None, *joined.call.run(stream, addresses, joined)]
+    sources = [*work.tensors, *joined.call.run(stream, addresses, joined)]
     return [
         sources[source] if view is None else sources[source].as_strided(*view)
         for source, view in joined.outputs
@@ -78,10 +78,10 @@ def _prepare(work: Work, card: Card, settings: Settings) -> _Joined | tuple[()]:
     results = [x for call in calls for x in call.results]
     if any(map(version_of, [*given, *results])):  # something has written to one in place
         return ()
-    found = {id(x): _Output(index) for index, x in enumerate([*given, None])}
+    found = {id(x): _Output(index) for index, x in enumerate(given)}
     allocated = len(found)
     for result in results:
-        views = [x for x in outputs if x is not None and _share_memory(x, result)]
+        views = [x for x in outputs if _share_memory(x, result)]
         if not views:
             builder.adopt(result, builder.scratch(result.untyped_storage().nbytes()))
             continue

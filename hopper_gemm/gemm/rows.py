@@ -32,11 +32,11 @@ class RowsRequest(NamedTuple):
     inputs: Sequence[Tensor]  # they broadcast to `x`
     scalars: Sequence[float]
     out_dtype: torch.dtype
-    outs: Sequence[Tensor | None] = ()  # where to write matrices and row sums. None is allocated.
+    out: Tensor | None = None  # for the result
 
     def given(self) -> list[Tensor | None]:
-        """`outs`, with an entry for every result."""
-        return [*self.outs, *[None] * (len(self.recipe.outputs) - len(self.outs))]
+        """Where to write each output. None is allocated."""
+        return [self.out, *[None] * (len(self.recipe.outputs) - 1)]
 
 
 def check(request: RowsRequest) -> list[Result]:
@@ -67,14 +67,14 @@ def run(request: RowsRequest) -> list[Tensor]:
 
 
 def _run_on_gpu(stream: Stream, request: RowsRequest) -> list[Tensor]:
-    x, recipe, inputs, _, out_dtype, outs = request
-    options, tensors = (recipe, out_dtype), (x, *inputs, *outs)
+    x, recipe, inputs, _, out_dtype, out = request
+    options, tensors = (recipe, out_dtype), (x, *inputs, out)
     call, addresses = memo.recall(_prepare, request, stream, options, tensors)
     if not isinstance(call, Call):
         dense = [each.expand(x.shape).contiguous() for each in (x, *inputs)]
         return run(request._replace(x=dense[0], inputs=dense[1:]))
     allocated = iter(call.run(stream, addresses, request))
-    results = [next(allocated) if out is None else out for out in request.given()]
+    results = [next(allocated) if given is None else given for given in request.given()]
     return [
         result.sum(0) if slot.name == "column_sum" else result
         for slot, result in zip(recipe.outputs, results, strict=True)

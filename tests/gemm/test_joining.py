@@ -13,7 +13,7 @@ from tests.helpers import BF16, assert_same, exact, integers
 
 def two_products(x, w):
     first = hg.matmul(x, w)
-    return [hg.matmul(first[:, 64:], w[64:]), first[:, :64], x, None]
+    return [hg.matmul(first[:, 64:], w[64:]), first[:, :64], x]
 
 
 def launches_of(function, monkeypatch):
@@ -50,7 +50,7 @@ def test_each_call_takes_its_own_tensors():
         return joining.run(joining.Work(lambda given: two_products(*given), tensors, "two"))
 
     inputs = [(integers(8, 128), integers(128, 128)) for _ in range(3)]
-    for (x, w), (second, part, same, none) in zip(inputs, [run(*x) for x in inputs], strict=True):
+    for (x, w), (second, part, same) in zip(inputs, [run(*x) for x in inputs], strict=True):
         assert_same(part, exact(x, w)[:, :64])
         assert_same(second, exact(exact(x, w)[:, 64:], w[64:]))
-        assert same is x and none is None
+        assert same is x

@@ -1,7 +1,5 @@
 """The kernels that the package ships: one of each kind and tiling."""
 
-from dataclasses import replace
-
 import torch
 
 import hopper_gemm as hg
@@ -60,9 +58,7 @@ def block_kernels():
             result = hg.rms_norm(new(64, width), (width,), new(width) if width > 77 else None)
             if width > 77:
                 result.backward(torch.empty_like(result))
-    # Wider models get this tile for the epilogues that sum along rows.
-    summing = [x for x in kernels if "squares" in x.name or "dots" in x.name]
-    return kernels + [replace(x, tile_m=128, tile_n=192, pingpong=True) for x in summing]
+    return kernels
 
 
 def classifier_kernels():

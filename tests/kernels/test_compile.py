@@ -18,13 +18,10 @@ from tests.kernels.shipped import shipped_kernels
 pytestmark = [pytest.mark.dsl, pytest.mark.cardless]
 
 SPILL = r"\b(LDL|STL)\b"
-ROW_SUMS = r"128x192.*pingpong.*(squares|dots)"  # these also spill before the mainloop
 
 
 def spill_allowance(name):
     """Bytes. These epilogues spill once a tile, while the other warpgroup multiplies."""
-    if re.search(ROW_SUMS, name):
-        return 288
     if compiler.dsl().__version__ >= "4.9":
         return 40 if "headnorms" in name else 16 if name.endswith("exponential_onlyif_pad") else 0
     return 0
@@ -36,8 +33,7 @@ def test_it_compiles_quietly_to_tensor_core_code_without_spills(spec, capfd):
     assert capfd.readouterr() == ("", "")
     used = precompile.resources(sass)
     allowed = spill_allowance(spec.name)
-    start = sass.index("GMMA") if re.search(ROW_SUMS, spec.name) else 0
-    spill_free = sass[start : sass.rindex("GMMA")] if allowed else sass
+    spill_free = sass[: sass.rindex("GMMA")] if allowed else sass
     assert used.spilled_bytes <= allowed and not re.search(SPILL, spill_free)
     if isinstance(spec, GemmSpec):
         store = "UTMAREDG" if spec.epilogue.program.delivery == ADD else "UTMASTG"

@@ -99,10 +99,10 @@ def describe(name, arguments):
         _, before, layers, heads, _ = arguments
         parts = {"norm": before, "head_norms": heads.norms, "rope": heads.rotation}
     elif name == "attention_output":
-        _, ending, residual, _, _ = arguments
+        _, ending, residual, _ = arguments
         layers, parts = [ending.layer], {"post_norm": ending.norm, "residual": residual}
     elif name == "feed_forward":
-        _, before, layers, _, ending, residual, _, _ = arguments
+        _, before, layers, _, ending, residual, _ = arguments
         parts = {"norm": before, "post_norm": ending.norm, "residual": residual}
     if parts:
         parts["lora"] = any(layer.adapter for layer in layers) or None

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from hopper_gemm.plan.repack import RepackSpec
-from hopper_gemm.runtime import cache, compiler, locks, precompile
-from tests.helpers import ROOT, output_of, package_sources, start_python
+from hopper_gemm.runtime import cache, compiler, locks, pool, precompile
+from tests.helpers import ROOT, output_of, package_sources, run_python, start_python
 
 pytestmark = [
     pytest.mark.cardless,
@@ -270,6 +270,20 @@ def test_a_real_worker_makes_an_entry_that_this_process_loads(tmp_path, monkeypa
     assert "hopper-gemm: compiled 1 kernel" in errors
     monkeypatch.setattr(compiler, "build", None)
     assert callable(cache.launcher.__wrapped__(KERNEL))
+
+
+@pytest.mark.dsl
+def test_a_worker_does_not_start_the_driver():
+    code = """
+        from cuda.bindings import driver
+        from hopper_gemm.plan.repack import RepackSpec
+        from hopper_gemm.runtime import compiler
+        starts = []
+        driver.cuInit = lambda flags: starts.append(flags) or (driver.CUresult(100),)
+        compiler.build(RepackSpec(1, 2, True, True, True))
+        print(len(starts))
+    """
+    assert run_python(code, **pool._ENVIRONMENT) == "0"
 
 
 @pytest.mark.dsl

@@ -13,15 +13,15 @@ from hopper_gemm.nn.lazy.value import Lazy, computed
 from hopper_gemm.nn.obstacles import call_obstacle, is_ordinary, layers_obstacle
 from hopper_gemm.ops.block.attention import attention_output
 from hopper_gemm.ops.block.feed_forward import feed_forward
-from hopper_gemm.ops.block.parts import Ending, Folded, Layer, Norm
+from hopper_gemm.ops.block.parts import Ending, Layer, Norm
 from hopper_gemm.torch_private import SUBMODULES, is_any_autocast_enabled
 
 
 class Normed(Lazy):
     """`module(x)`, for an RMSNorm whose result may take the dtype of `x`."""
 
-    def __init__(self, x: Tensor, module: Any, rms: Norm, folded: Folded | None) -> None:
-        self.x, self.module, self.rms, self.folded = x, module, rms, folded
+    def __init__(self, x: Tensor, module: Any, rms: Norm) -> None:
+        self.x, self.module, self.rms = x, module, rms
 
     @property
     def shape(self) -> torch.Size:
@@ -34,11 +34,11 @@ class Normed(Lazy):
         return self.module(self.x)
 
 
-def unfolded(value: Any) -> tuple[Any, Norm | None, Folded | None]:
+def input_and_norm(value: Any) -> tuple[Any, Norm | None]:
     """A sublayer's input, and the norm that is still to be applied to it."""
     if isinstance(value, Normed) and value.known is None:
-        return value.x, value.rms, value.folded
-    return computed(value), None, None
+        return value.x, value.rms
+    return computed(value), None
 
 
 class Expansion(NamedTuple):
@@ -47,7 +47,6 @@ class Expansion(NamedTuple):
     norm: Norm | None
     layers: list[Layer]
     activation: str
-    folded: Folded | None
 
 
 class Hidden(Lazy):
@@ -63,10 +62,7 @@ class Hidden(Lazy):
 class ResidualStream:
     """The residual stream within one call of a block: what a sublayer leaves for a later op."""
 
-    def __init__(self, next_norm: Any = None) -> None:
-        self.next_norm = next_norm  # the module before the MLP
-        self.passed: tuple[Tensor, Tensor] | None = None  # `attention_input`'s `x`, in and out
-        self.normed: Normed | None = None  # `next_norm` of `attention_output`'s result
+    passed: tuple[Tensor, Tensor] | None = None  # `attention_input`'s `x`, in and out
 
 
 class Branch(Lazy):
@@ -134,17 +130,9 @@ class Branch(Lazy):
         stream, ending = self.stream, Ending(self.layer, norm, scale)
         if stream.passed is not None and residual is stream.passed[0]:
             residual = stream.passed[1]
-        if self.expansion is not None:
-            first_norm, layers, activation, folded = self.expansion
-            first = first_norm, layers, activation
-            return feed_forward(self.x, *first, ending, residual, folded, self.float8)
-        next_norm = None
-        if residual is not None and stream.next_norm is not None:
-            next_norm = stream.next_norm._for_gemm(residual, residual.shape[-1])
-        result, folded = attention_output(self.x, ending, residual, next_norm, self.float8)
-        if next_norm is not None:
-            stream.normed = Normed(result, stream.next_norm, next_norm, folded)
-        return result
+        if self.expansion is None:
+            return attention_output(self.x, ending, residual, self.float8)
+        return feed_forward(self.x, *self.expansion, ending, residual, self.float8)
 
 
 class Sum(Lazy):

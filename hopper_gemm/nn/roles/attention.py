@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hopper_gemm.nn.layers import base_layer, features, is_layer, layer_of
-from hopper_gemm.nn.lazy.branches import Branch, ResidualStream, branch_of, dropped, unfolded
+from hopper_gemm.nn.lazy.branches import Branch, ResidualStream, branch_of, dropped, input_and_norm
 from hopper_gemm.nn.lazy.projected import Projected
 from hopper_gemm.nn.lazy.stand_in import Part, StandIn, part_of
 from hopper_gemm.nn.lazy.value import Lazy, computed
@@ -83,7 +83,7 @@ class Attention(Converted):
         if self._wiring is None:
             return None
         value = args[0] if args else kwargs.get(self._wiring.argument)
-        x = unfolded(value)[0]
+        x = input_and_norm(value)[0]
         if not is_ordinary(x) or self._bypass_obstacle(x):
             return None
         result = self._run_stock_forward(stream, value, args, kwargs)
@@ -180,7 +180,7 @@ class _Call:
     def start(self, tables: Any) -> None:
         """Runs `attention_input`, with as much in its epilogue as nothing stands against."""
         wiring = self.wiring
-        x, norm, _ = unfolded(self.value)
+        x, norm = input_and_norm(self.value)
         if layers_obstacle(self.module, wiring.inputs, x):
             return
         layers = [layer_of(self.parts[name]) for name in wiring.inputs]

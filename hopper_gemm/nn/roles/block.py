@@ -1,4 +1,4 @@
-"""Transformer layers: the norms and residual adds between their parts move into the parts' GEMMs.
+"""Transformer layers: the norms and residual adds between their parts move into the parts' ops.
 
 The stock `forward` runs, against a stand-in whose parts give the lazy values of `branches`. A part
 that must be called is, on real tensors, and the others stay fused.
@@ -19,7 +19,6 @@ from hopper_gemm.nn.roles.attention import Attention, norm_part_obstacle, rehear
 from hopper_gemm.nn.roles.converted import Converted, UnrecognisedError
 from hopper_gemm.nn.roles.mlp import MLP
 from hopper_gemm.nn.roles.norm import Normalizer
-from hopper_gemm.torch_private import SUBMODULES
 
 
 class Wiring(NamedTuple):
@@ -29,7 +28,6 @@ class Wiring(NamedTuple):
     lazy: tuple[str, ...]  # those whose result a later op can take on
     layers: tuple[str, ...]  # those of `lazy` that are linear layers
     unknown: tuple[str, ...]  # those that feed a residual add, and that we cannot fuse
-    next_norm: str  # the one between attention's residual add and the MLP
 
 
 class Block(Converted):
@@ -101,8 +99,7 @@ class _Call:
 
     def __init__(self, block: Block) -> None:
         self.block, self.wiring = block, block._wiring
-        next_norm = getattr(block, SUBMODULES).get(self.wiring.next_norm)
-        self.stream = ResidualStream(next_norm if isinstance(next_norm, Normalizer) else None)
+        self.stream = ResidualStream()
 
     def part(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, result = part_of(self.block, name), None
@@ -126,7 +123,6 @@ def _traced(module: nn.Module) -> Wiring | None:
 
     lazy: list[str] = []
     unknown: list[str] = []
-    next_norm = ""
     for term in trace.terms:
         match term:
             case ("add", left, right):
@@ -139,8 +135,6 @@ def _traced(module: nn.Module) -> Wiring | None:
                     is_normed = fed[:1] == ("call",) and isinstance(parts[fed[1]], Normalizer)
                     if is_normed and not is_layer(parts[source]):
                         lazy.append(fed[1])
-                        if isinstance(parts[source], MLP) and fed[2][:1] == ("add",):
-                            next_norm = fed[1]
             case ("call", second, ("call", first, _)):
                 half: Any = parts[first]
                 if isinstance(half, MLP) and not half._wiring.last:
@@ -151,7 +145,7 @@ def _traced(module: nn.Module) -> Wiring | None:
         return None
     called, names = tuple(dict.fromkeys(trace.called())), tuple(dict.fromkeys(lazy))
     layers = tuple(name for name in names if is_layer(parts[name]))
-    return Wiring(called, names, layers, tuple(unknown), next_norm)
+    return Wiring(called, names, layers, tuple(unknown))
 
 
 class _Path(NamedTuple):

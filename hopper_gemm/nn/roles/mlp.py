@@ -12,7 +12,7 @@ from hopper_gemm.nn.lazy.branches import (
     Hidden,
     ResidualStream,
     dropped,
-    unfolded,
+    input_and_norm,
 )
 from hopper_gemm.nn.lazy.stand_in import part_of
 from hopper_gemm.nn.obstacles import (
@@ -74,7 +74,7 @@ class MLP(nn.Module):
         wiring, parts = self._wiring, getattr(self, SUBMODULES)
         layers, activation, float8 = self._first_half()
         ending = Ending(layer_of(parts[wiring.last]))
-        result: Tensor = feed_forward(x, None, layers, activation, ending, None, None, float8)
+        result: Tensor = feed_forward(x, None, layers, activation, ending, None, float8)
         if wiring.dropout:
             result = getattr(self, wiring.dropout)(result)
         return result
@@ -83,12 +83,12 @@ class MLP(nn.Module):
         """This call's lazy result, or None if the module must be called."""
         if len(args) != 1 or kwargs or self._wiring is None:
             return None
-        x, norm, folded = unfolded(args[0])
+        x, norm = input_and_norm(args[0])
         if not is_ordinary(x) or call_obstacle(self, x) or self._parts_obstacle(x):
             return None
         wiring, parts = self._wiring, getattr(self, SUBMODULES)
         layers, activation, float8 = self._first_half()
-        expansion = Expansion(norm, layers, activation, folded)
+        expansion = Expansion(norm, layers, activation)
         if not wiring.last:
             return Hidden(x, self, expansion, float8) if norm is None else None
         branch = Branch(stream, x, layer_of(parts[wiring.last]), float8, expansion)

@@ -78,10 +78,8 @@ class Normalizer(nn.Module):
         [x] = args
         if isinstance(x, Branch):
             return x.normed(self)
-        if stream.next_norm is self and stream.normed is not None and stream.normed.x is x:
-            return stream.normed
         norm = self._for_gemm(x, x.shape[-1]) if is_ordinary(x) and x.dim() else None
-        return None if norm is None else Normed(x, self, norm, None)
+        return None if norm is None else Normed(x, self, norm)
 
 
 class RMSNorm(Normalizer, nn.RMSNorm):

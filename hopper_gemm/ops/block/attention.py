@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from hopper_gemm.epilogues.taps import Keep
-from hopper_gemm.gemm.settings import limits
 from hopper_gemm.ops.block import sublayer
 from hopper_gemm.ops.block.closing import Begun, Closing
-from hopper_gemm.ops.block.decoding import is_decoding, joined_when_decoding
+from hopper_gemm.ops.block.decoding import joined_when_decoding
 from hopper_gemm.ops.block.heads import HeadSteps
-from hopper_gemm.ops.block.opening import Opening, can_fold
-from hopper_gemm.ops.block.parts import Ending, Folded, Heads, Layer, Norm
-from hopper_gemm.ops.block.sublayer import Backward, Grads, Kept, Unsaved
+from hopper_gemm.ops.block.opening import Opening
+from hopper_gemm.ops.block.parts import Ending, Heads, Layer, Norm
+from hopper_gemm.ops.block.sublayer import Backward, Grads, Kept
 from hopper_gemm.ops.pytorch.autocast import autocast
 from hopper_gemm.ops.pytorch.dispatch import is_plain
 from hopper_gemm.ops.rows.map_rows import map_rows
@@ -33,7 +32,7 @@ def attention_input(
     """
     opening, tokens = Opening.of(x, norm, layers, float8), x.shape[:-1]
     projecting = _AttentionInput(opening, HeadSteps.of(heads, tokens))
-    *results, again = sublayer.run(projecting, None, differentiable=4)
+    *results, again = sublayer.run(projecting, None)
     is_same = again.requires_grad and again.dtype == x.dtype
     return *(y.view(*tokens, y.shape[1]) for y in results), again.view(x.shape) if is_same else x
 
@@ -41,27 +40,16 @@ def attention_input(
 @torch.compiler.allow_in_graph
 @joined_when_decoding
 def attention_output(
-    attended: Tensor,
-    ending: Ending,
-    residual: Tensor | None,
-    next_norm: Norm | None = None,
-    float8: str = "",
-) -> tuple[Tensor, Folded | None]:
-    """The ending of `attended`; and, where that can be folded, `next_norm` for `feed_forward`."""
+    attended: Tensor, ending: Ending, residual: Tensor | None, float8: str = ""
+) -> Tensor:
+    """The ending of `attended`."""
     x = autocast(attended) if is_any_autocast_enabled() else attended
     x = x.reshape(-1, x.shape[-1])
     closing = Closing.of(ending, x.shape[0], float8)
     if residual is not None:
         residual = residual.reshape(-1, residual.shape[-1])
-    stream = x.dtype if residual is None else residual.dtype
-    # Here a row's squares are added tile by tile, so their bits depend on the plan. A compiled
-    # graph cannot know whether that will be allowed when it runs. In decoding, to add them up
-    # would cost a launch, as the norm's own pass does.
-    may_fold = is_plain(x) and not limits().batch_invariant and not is_decoding(x)
-    if not (may_fold and can_fold(stream, closing.projection.dtype, float8)):
-        next_norm = None
-    result, *folded = sublayer.run(_AttentionOutput(x, closing, Unsaved(next_norm)), residual)
-    return result.view(*attended.shape[:-1], result.shape[1]), Folded(*folded) if folded else None
+    [result] = sublayer.run(_AttentionOutput(x, closing), residual)
+    return result.view(*attended.shape[:-1], result.shape[1])
 
 
 class _AttentionInput(NamedTuple):
@@ -95,7 +83,7 @@ class _AttentionInput(NamedTuple):
         bias = self.opening.projection.bias
         if bias is not None and backward.wants(bias):
             backward.add(bias, grad.sum(0))
-        self.opening.backward(backward, grad, None, of_residual)
+        self.opening.backward(backward, grad, of_residual)
 
     def plain(self) -> list[Tensor]:
         parts = enumerate(self.steps.split(self.opening.plain()))
@@ -118,8 +106,8 @@ class _AttentionInput(NamedTuple):
             zip(grads, steps.split(packed), before_norms, strict=True)
         ):
             grad = torch.zeros_like(out) if grad is None else grad.reshape(out.shape)
-            outs = [out] if writes_in_place else []
-            part, *of_norm = map_rows(grad, steps.backward(which, pre), dtype, outs)
+            pieces = steps.backward(which, pre)
+            part, *of_norm = map_rows(grad, pieces, dtype, out if writes_in_place else None)
             parts.append(part)
             of_norms += of_norm
         return packed if writes_in_place else torch.cat(parts, 1).flatten(1), of_norms
@@ -128,13 +116,12 @@ class _AttentionInput(NamedTuple):
 class _AttentionOutput(NamedTuple):
     x: Tensor
     closing: Closing
-    next_norm: Unsaved[Norm]  # an optimizer may update it before this backward pass
 
     def begin(self, kept: Kept | None) -> Begun:
         return self.closing.begin(self.x, {} if kept is None else kept)
 
     def finish(self, begun: Begun, residual: Tensor | None) -> list[Tensor]:
-        return self.closing.finish(begun, residual, self.next_norm.take())
+        return self.closing.finish(begun, residual)
 
     def backward(self, grads: Grads, backward: Backward) -> None:
         grad, low_grad = self.closing.backward(backward, self.x, grads[0])

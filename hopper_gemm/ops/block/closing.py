@@ -7,9 +7,8 @@ from torch import Tensor
 
 from hopper_gemm.epilogues.add import Residual
 from hopper_gemm.epilogues.base import Epilogue
-from hopper_gemm.epilogues.norm import RmsNorm, Squares, Weighted
+from hopper_gemm.epilogues.norm import RmsNorm
 from hopper_gemm.epilogues.scale import Scale
-from hopper_gemm.epilogues.taps import Keep
 from hopper_gemm.ops.block.opening import norm_gradient
 from hopper_gemm.ops.block.parts import Ending, Norm
 from hopper_gemm.ops.block.projection import Projection
@@ -39,25 +38,15 @@ class Closing(NamedTuple):
         [kept["before the norm"]] = self.projection.multiply(x, low, [])
         return kept["before the norm"], None
 
-    def finish(
-        self, begun: Begun, residual: Tensor | None, next_norm: Norm | None = None
-    ) -> list[Tensor]:
-        """The result; and with `next_norm`, the two parts of that norm's `Folded`."""
+    def finish(self, begun: Begun, residual: Tensor | None) -> list[Tensor]:
         dtype = self.projection.dtype
         pieces: list[Epilogue] = [] if self.scale == 1 else [Scale(self.scale)]
         if residual is not None:
             pieces = [Residual(residual, self.scale)]
             dtype = torch.promote_types(dtype, residual.dtype)
-        if next_norm is not None:
-            pieces += [Squares(), Keep(), Weighted(next_norm.weight, next_norm.offset)]
         if self.norm is None:
-            results = self.projection.multiply(*begun, pieces, out_dtype=dtype)
-        else:
-            results = map_rows(begun[0], [RmsNorm(*self.norm), *pieces], dtype)
-        if next_norm is None:
-            return results
-        weighted_rows, row_squares, result = results
-        return [result, weighted_rows, row_squares]
+            return self.projection.multiply(*begun, pieces, dtype)
+        return map_rows(begun[0], [RmsNorm(*self.norm), *pieces], dtype)
 
     def backward(
         self, backward: Backward, x: Tensor | None, grad: Tensor

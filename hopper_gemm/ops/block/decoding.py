@@ -16,11 +16,6 @@ Op = TypeVar("Op", bound=Callable[..., Any])
 _MOST_TOKENS = 256  # each further count is prepared anew, and with more the card sets the pace
 
 
-def is_decoding(x: Tensor) -> bool:
-    """Whether `x` holds a few tokens, and gradients are off."""
-    return not is_grad_enabled() and is_plain(x) and x.numel() <= _MOST_TOKENS * x.shape[-1]
-
-
 def joined_when_decoding(op: Op) -> Op:
     """Has an op's launches run as one prepared call, wherever PyTorch computes no part of it.
 
@@ -29,7 +24,7 @@ def joined_when_decoding(op: Op) -> Op:
 
     @functools.wraps(op)
     def run(*arguments: Any) -> Any:
-        if not is_decoding(arguments[0]) or is_any_autocast_enabled():
+        if not _is_decoding(arguments[0]) or is_any_autocast_enabled():
             return op(*arguments)
 
         def on(stand_ins: Sequence[Tensor]) -> joining.Outputs:
@@ -47,6 +42,11 @@ def joined_when_decoding(op: Op) -> Op:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     return cast(Op, run)
+
+
+def _is_decoding(x: Tensor) -> bool:
+    """Whether `x` holds a few tokens, and gradients are off."""
+    return not is_grad_enabled() and is_plain(x) and x.numel() <= _MOST_TOKENS * x.shape[-1]
 
 
 def _take_apart(parts: Sequence[Any], tensors: list[Tensor], key: list[Any]) -> None:

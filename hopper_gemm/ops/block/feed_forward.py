@@ -2,7 +2,7 @@
 
 The first GEMM's epilogue applies the activation. In backward, the epilogue of the second layer's
 input gradient applies its derivative, and writes the result over the saved pre-activation. The
-only other kernel is the norm's pass, where the sublayer before has not folded it.
+only other kernel is the norm's pass, which backward repeats rather than keep its result.
 """
 
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from hopper_gemm.ops.block import sublayer
 from hopper_gemm.ops.block.closing import Begun, Closing
 from hopper_gemm.ops.block.decoding import joined_when_decoding
 from hopper_gemm.ops.block.opening import Opening
-from hopper_gemm.ops.block.parts import Ending, Folded, Layer, Norm
-from hopper_gemm.ops.block.sublayer import Backward, Grads, Kept, Unsaved, tensors_in
+from hopper_gemm.ops.block.parts import Ending, Layer, Norm
+from hopper_gemm.ops.block.sublayer import Backward, Grads, Kept, tensors_in
 from hopper_gemm.ops.linear.activations import ACTIVATIONS, GATED
 
 
@@ -32,20 +32,18 @@ def feed_forward(
     activation: str,
     ending: Ending,
     residual: Tensor | None = None,
-    folded: Folded | None = None,
     float8: str = "",
 ) -> Tensor:
     """The ending of `activation(first(norm(x)))`.
 
     For a gated activation, `first` is the gate and the up projection, or one layer with the rows of
-    both. `folded` is what `attention_output` gave for this `x` and `norm`.
+    both.
     """
-    has_bias = any(layer.bias is not None for layer in first)
-    opening = Opening.of(x, norm, first, float8, may_fold=folded is not None and not has_bias)
+    opening = Opening.of(x, norm, first, float8)
     closing = Closing.of(ending, opening.x.shape[0], float8)
     adds_input = residual is x and opening.x.dtype == x.dtype
     residual = None if adds_input or residual is None else residual.reshape(-1, residual.shape[-1])
-    mlp = _FeedForward(opening, activation, closing, adds_input, Unsaved(folded))
+    mlp = _FeedForward(opening, activation, closing, adds_input)
     [result] = sublayer.run(mlp, residual)
     return result.view(*x.shape[:-1], result.shape[1])
 
@@ -55,14 +53,14 @@ class _FeedForward(NamedTuple):
     activation: str
     closing: Closing
     adds_input: bool  # the residual is `x`, so its gradient joins that of `x` in an epilogue
-    folded: Unsaved[Folded]
 
     def begin(self, kept: Kept | None) -> Begun:
         keeps = kept is not None and any(x.requires_grad for x in tensors_in(self.opening))
         kept = {} if kept is None else kept
         pieces: list[Epilogue] = [Keep()] if keeps else []
         pieces.append(ACTIVATIONS[self.activation].piece())
-        hidden, *pre = self.opening.forward(pieces, kept, self.folded.take())
+        hidden, *pre = self.opening.forward(pieces, kept)
+        kept.pop("normed", None)
         if keeps:
             [kept["pre"]] = pre
         projection = self.closing.projection
@@ -84,8 +82,7 @@ class _FeedForward(NamedTuple):
         grad_pre, *sums = backward.once("pre", lambda: self._through(backward, grad, low_grad))
         if bias is not None and backward.wants(bias):
             backward.add(bias, sums[0] if sums else grad_pre.sum(0))
-        dots = sums[0] if self.opening.is_folded else None
-        self.opening.backward(backward, grad_pre, dots, upstream if self.adds_input else None)
+        self.opening.backward(backward, grad_pre, upstream if self.adds_input else None)
 
     def plain(self) -> list[Tensor]:
         pre, piece = self.opening.plain(), ACTIVATIONS[self.activation].piece
@@ -94,11 +91,10 @@ class _FeedForward(NamedTuple):
         return [result + self.opening.x if self.adds_input else result]
 
     def _through(self, backward: Backward, grad: Tensor, low_grad: Tensor | None) -> list[Tensor]:
-        """The pre-activation's gradient; then a folded norm's dots, or a bias's gradient."""
+        """The pre-activation's gradient; and any bias's that the epilogue can sum."""
         activation, bias = ACTIVATIONS[self.activation], self.opening.projection.bias
-        pre, pieces = backward.kept["pre"], self.opening.unfolding(backward.kept.get("squares"))
-        derivative = activation.derivative_with_dots if pieces else activation.derivative
-        pieces.append(derivative(*activation.inputs(pre)))
+        pre = backward.kept["pre"]
+        pieces = [activation.derivative(*activation.inputs(pre))]
         # A gated layer's bias has two halves, and takes the ordinary way to its gradient.
         if bias is not None and bias.requires_grad and self.activation not in GATED:
             pieces.append(ColumnSum())

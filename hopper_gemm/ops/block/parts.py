@@ -53,10 +53,3 @@ class Ending(NamedTuple):
     layer: Layer
     norm: Norm | None = None
     scale: float = 1.0
-
-
-class Folded(NamedTuple):
-    """A norm, short of its factor for each row. That commutes with the next GEMM, and waits."""
-
-    weighted: Tensor  # `x * (offset + weight)`
-    squares: Tensor  # each row's sum of `x * x`, in fp32, as (..., 1)

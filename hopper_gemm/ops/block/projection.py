@@ -11,11 +11,10 @@ from torch import Tensor
 
 from hopper_gemm.epilogues.add import Bias, Residual
 from hopper_gemm.epilogues.base import Epilogue
-from hopper_gemm.epilogues.norm import Weighted
 from hopper_gemm.epilogues.recipe import join
 from hopper_gemm.epilogues.scale import ColumnScale
 from hopper_gemm.gemm.float8 import for_weight_gradient
-from hopper_gemm.ops.block.parts import Layer, Norm
+from hopper_gemm.ops.block.parts import Layer
 from hopper_gemm.ops.block.product import product
 from hopper_gemm.ops.block.sublayer import Backward
 from hopper_gemm.ops.linear.linear import linear_in
@@ -94,12 +93,11 @@ class Projection(NamedTuple):
         x: Tensor,
         low: Tensor | None,
         pieces: Sequence[Epilogue],
-        before_bias: Sequence[Epilogue] = (),
         out_dtype: torch.dtype | None = None,
     ) -> list[Tensor]:
         """The layers' results through `pieces`, and those pieces' further outputs."""
         lefts, rights = [x], [weight.T for weight in self.weights]
-        pieces = [*before_bias, *([] if self.bias is None else [Bias(self.bias)]), *pieces]
+        pieces = [*([] if self.bias is None else [Bias(self.bias)]), *pieces]
         if self.low_rank is not None and low is not None:
             up = self.low_rank.up.to(self.dtype).T
             if self.float8:
@@ -150,9 +148,8 @@ class Projection(NamedTuple):
         grad: Tensor,
         low: Tensor | None,
         low_grad: Tensor | None,
-        norm: Norm | None = None,
     ) -> None:
-        """Of the weights and the adapters. With a norm, the input was `x` times its weight."""
+        """Of the weights and the adapters."""
         groups: list[tuple[tuple[Tensor, ...], Tensor]] = [
             ((weight,), own) for weight, own in zip(self.weights, self._by_layer(grad), strict=True)
         ]
@@ -160,7 +157,7 @@ class Projection(NamedTuple):
             groups = [(self.weights, grad)]  # in FP8, copies of all the parts would cost memory
         for weights, own in groups:
             if backward.wants(weights):
-                whole = _weight_gradient(own, x, weights[0], norm, for_weight_gradient(self.float8))
+                whole = _weight_gradient(own, x, weights[0], for_weight_gradient(self.float8))
                 parts = whole.split([w.shape[0] for w in weights]) if weights[1:] else [whole]
                 for weight, part in zip(weights, parts, strict=True):
                     backward.add(weight, part)
@@ -171,7 +168,7 @@ class Projection(NamedTuple):
             backward.add(up, _weight_gradient(grad, low, up))
         if backward.wants(down):
             pairs = self.low_rank.dropped(x, low_grad, 1)
-            downs = [_weight_gradient(part, own, down, norm) for own, part in pairs]
+            downs = [_weight_gradient(part, own, down) for own, part in pairs]
             backward.add(down, torch.cat(downs) if downs[1:] else downs[0])
 
     def plain(self, x: Tensor) -> Tensor:
@@ -186,12 +183,8 @@ class Projection(NamedTuple):
         return list(grad.split([weight.shape[0] for weight in self.weights], 1))
 
 
-def _weight_gradient(
-    grad: Tensor, x: Tensor, like: Tensor, norm: Norm | None = None, float8: str = ""
-) -> Tensor:
+def _weight_gradient(grad: Tensor, x: Tensor, like: Tensor, float8: str = "") -> Tensor:
     """`grad.T @ x`, in the dtype and the layout of `like`, so that autograd need not copy it."""
     if like.stride(0) == 1 != like.stride(1):
-        pieces = [] if norm is None else [Weighted(norm.weight[:, None], norm.offset)]
-        return product([x.T], [grad], pieces, like.dtype, float8)[0].T
-    pieces = [] if norm is None else [Weighted(norm.weight, norm.offset)]
-    return product([grad.T], [x], pieces, like.dtype, float8)[0]
+        return product([x.T], [grad], (), like.dtype, float8)[0].T
+    return product([grad.T], [x], (), like.dtype, float8)[0]

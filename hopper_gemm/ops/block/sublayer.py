@@ -7,7 +7,7 @@ schedules that split the backward pass need.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -63,17 +63,6 @@ class Backward:
         return next(index for index, own in enumerate(self._tensors) if own is tensor)
 
 
-class Unsaved(Generic[Result]):
-    """A part of a sublayer that only its forward pass reads. Autograd does not see or save it."""
-
-    def __init__(self, part: Result | None) -> None:
-        self._part = part
-
-    def take(self) -> Result | None:
-        part, self._part = self._part, None
-        return part
-
-
 class Sublayer(Protocol):
     """An MLP or one side of attention: a named tuple, with its tensors in tuples at any depth."""
 
@@ -87,11 +76,11 @@ class Sublayer(Protocol):
         """Adds the gradients that are wanted, from those of the outputs."""
 
     def plain(self) -> Sequence[Tensor]:
-        """The outputs that have gradients, without the residual, by ops that autograd can see."""
+        """The outputs, without the residual, by ops that autograd can see."""
 
 
-def run(sublayer: Sublayer, residual: Tensor | None, differentiable: int = 1) -> Sequence[Tensor]:
-    """A sublayer's outputs, of which the first so many have gradients."""
+def run(sublayer: Sublayer, residual: Tensor | None) -> Sequence[Tensor]:
+    """A sublayer's outputs."""
     if not torch.is_grad_enabled() or not needs_grad(residual, *tensors_in(sublayer)):
         return sublayer.finish(sublayer.begin(None), residual)
     if torch.compiler.is_exporting():  # an exported graph keeps no `Function`'s backward pass
@@ -101,7 +90,7 @@ def run(sublayer: Sublayer, residual: Tensor | None, differentiable: int = 1) ->
     parcels: dict[int, _Parcel] = {}
     link = kept_alive(_Begin.apply(sublayer, begun, parcels, *tensors_in(sublayer)))
     outputs: Sequence[Tensor] = _Finish.apply(
-        link, residual, lambda: sublayer.finish(begun.pop(), residual), differentiable, parcels
+        link, residual, lambda: sublayer.finish(begun.pop(), residual), parcels
     )
     return outputs
 
@@ -193,21 +182,17 @@ class _Finish(torch.autograd.Function):
         link: Tensor,
         residual: Tensor | None,
         finish: Callable[[], Sequence[Tensor]],
-        differentiable: int,
         parcels: dict[int, _Parcel],
     ) -> tuple[Tensor, ...]:
-        outputs = tuple(finish())
-        ctx.mark_non_differentiable(*outputs[differentiable:])
         ctx.set_materialize_grads(False)
-        ctx.differentiable, ctx.parcels, ctx.link = differentiable, parcels, link.detach()
-        return outputs
+        ctx.parcels, ctx.link = parcels, link.detach()
+        return tuple(finish())
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        grads = grads[: ctx.differentiable]
         if wanted(ctx)[0]:
             ctx.parcels[_pass_id()] = _Parcel(grads, {})
-        return ctx.link, grads[0] if ctx.needs_input_grad[1] else None, None, None, None
+        return ctx.link, grads[0] if ctx.needs_input_grad[1] else None, None, None
 
 
 def _pass_id() -> int:

@@ -5,18 +5,12 @@ from typing import Any, NamedTuple
 import torch
 
 from hopper_gemm import epilogues
-from hopper_gemm.epilogues.activation import with_dots
 from hopper_gemm.epilogues.base import Epilogue, Gated
 
 
 class Activation(NamedTuple):
     piece: type[Epilogue]
     derivative: Any  # takes `pre`, or the gate and its partner
-    derivative_with_dots: Any  # for a folded norm's backward pass
-
-    @staticmethod
-    def of(piece: type[Epilogue], derivative: Any) -> "Activation":
-        return Activation(piece, derivative, with_dots(derivative))
 
     def inputs(self, pre: torch.Tensor) -> list[torch.Tensor]:
         """The derivative's fields."""
@@ -24,13 +18,13 @@ class Activation(NamedTuple):
 
 
 ACTIVATIONS = {
-    "relu": Activation.of(epilogues.Relu, epilogues.ReluGrad),
-    "relu2": Activation.of(epilogues.Relu2, epilogues.Relu2Grad),
-    "gelu": Activation.of(epilogues.Gelu, epilogues.GeluGrad),
-    "gelu_tanh": Activation.of(epilogues.GeluTanh, epilogues.GeluTanhGrad),
-    "silu": Activation.of(epilogues.Silu, epilogues.SiluGrad),
-    "swiglu": Activation.of(epilogues.SwiGLU, epilogues.SwiGLUGrad),
-    "geglu": Activation.of(epilogues.GeGLU, epilogues.GeGLUGrad),
-    "geglu_tanh": Activation.of(epilogues.GeGLUTanh, epilogues.GeGLUTanhGrad),
+    "relu": Activation(epilogues.Relu, epilogues.ReluGrad),
+    "relu2": Activation(epilogues.Relu2, epilogues.Relu2Grad),
+    "gelu": Activation(epilogues.Gelu, epilogues.GeluGrad),
+    "gelu_tanh": Activation(epilogues.GeluTanh, epilogues.GeluTanhGrad),
+    "silu": Activation(epilogues.Silu, epilogues.SiluGrad),
+    "swiglu": Activation(epilogues.SwiGLU, epilogues.SwiGLUGrad),
+    "geglu": Activation(epilogues.GeGLU, epilogues.GeGLUGrad),
+    "geglu_tanh": Activation(epilogues.GeGLUTanh, epilogues.GeGLUTanhGrad),
 }
-GATED = tuple(name for name, (piece, *_) in ACTIVATIONS.items() if issubclass(piece, Gated))
+GATED = tuple(name for name, (piece, _) in ACTIVATIONS.items() if issubclass(piece, Gated))

@@ -13,16 +13,15 @@ from hopper_gemm.ops.pytorch.dispatch import custom_op, is_plain
 
 
 def map_rows(
-    x: Tensor, pieces: Sequence[Epilogue], dtype: torch.dtype, outs: Sequence[Tensor | None] = ()
+    x: Tensor, pieces: Sequence[Epilogue], dtype: torch.dtype, out: Tensor | None = None
 ) -> list[Tensor]:
-    """The pieces applied to `x`, then their further outputs. Some may be written into `outs`."""
+    """The pieces applied to `x`, in `out` if that is given; then their further outputs."""
     key, inputs, scalars = flatten(Chain(tuple(pieces)))
-    if is_plain(x, *inputs, *outs):
-        return rows.run(RowsRequest(x, recipe_of(key), inputs, scalars, dtype, outs))
+    if is_plain(x, *inputs, out):
+        return rows.run(RowsRequest(x, recipe_of(key), inputs, scalars, dtype, out))
     results: list[Tensor] = _operator(x, inputs, key, scalars, dtype)
-    for index, out in enumerate(outs):
-        if out is not None:
-            results[index] = out.copy_(results[index])
+    if out is not None:
+        results[0] = out.copy_(results[0])
     return results
 
 

@@ -106,9 +106,8 @@ def mix(query, key, value):
 
 def ours(block, x, float8=""):
     *qkv, x = attention_input(x, block.norms[0], block.qkv, block.heads, float8)
-    x, folded = attention_output(mix(*qkv), block.attended, x, block.norms[1], float8)
-    arguments = block.first, block.activation, block.ending, x, folded, float8
-    return feed_forward(x, block.norms[1], *arguments)
+    x = attention_output(mix(*qkv), block.attended, x, float8)
+    return feed_forward(x, block.norms[1], block.first, block.activation, block.ending, x, float8)
 
 
 def defined(block, x):
