@@ -95,7 +95,7 @@ class Contest:
             job = cost.Job.of(plan.problem, plan.operands)
             cluster = cluster_of(plan.config)
             workers = resident_workers(plan.card, None, math.prod(cluster), hybrid=True)
-            model = cost.Model(job, plan.spec, plan.card, rates)
+            model = cost.Model(job, plan.spec, plan.card, plan.config.width, rates)
             times.append(model.time(cluster, *workers, plan.config.max_splits or 1))
         return np.array(times)
 

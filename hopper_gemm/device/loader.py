@@ -30,6 +30,7 @@ class Loader:
     peers: Peers
     lines: Uint32  # of a slice
     first_line: Uint32  # of this CTA's
+    width: Uint32 | None = None  # the lines of an elastic tile, which is K-major
 
     @staticmethod
     def allocate(
@@ -41,12 +42,28 @@ class Loader:
     ) -> "Loader":
         """A new loader. `lines` is as in `operand_map`, from `tile.lines_for`."""
         memory = smem.allocate(stages * tile.bytes, SWIZZLE_PERIOD)
-        first_line = multicast.index * ceil_div(lines, CORE_LINES) * CORE_LINES
-        return Loader(tile, Int32(memory.toint()), multicast.peers, lines, first_line)
+        return Loader.at(Int32(memory.toint()), tile, multicast, lines)
+
+    @staticmethod
+    def at(
+        address: Int32,
+        tile: OperandTile,
+        multicast: Multicast,
+        lines: Uint32,
+        width: Uint32 | None = None,
+    ) -> "Loader":
+        """The same, for stages from `address` on."""
+        pitch = ceil_div(lines, CORE_LINES) * CORE_LINES
+        first_line = multicast.index * pitch
+        if width is not None:  # slices that would pass its end overlap instead
+            first_line = cutlass.min(first_line, width - pitch)
+        return Loader(tile, address, multicast.peers, lines, first_line, width)
 
     def address(self, stage: Int32) -> Int32:
         """Where a stage lies in shared memory."""
-        return self.first_stage + stage * self.tile.bytes
+        tile = self.tile
+        size = tile.bytes if self.width is None else Int32(self.width) * tile.line_bytes
+        return self.first_stage + stage * size
 
     def stage_bytes(self) -> Uint32:
         """How many bytes land in a stage, from all peers together."""
@@ -70,6 +87,10 @@ class Loader:
             target = address + part * self.tile.part_bytes
             self._load_panels(tensor_map, along, across, batch, target, barrier)
 
+    @property
+    def _panel_bytes(self) -> Uint32:
+        return self.tile.panel_bytes if self.width is None else self.width * self.tile.span
+
     @cute.jit
     def _load_panels(
         self,
@@ -82,9 +103,10 @@ class Loader:
     ) -> None:
         """One TMA load for each panel. `along` counts along the lines, and `across` counts them."""
         tile, first_line = self.tile, self.first_line
+        panel_bytes = self._panel_bytes
         for panel in cutlass.range_constexpr(tile.line_bytes // tile.span):
             corner = (along + panel * tile.span // tile.item_bytes, across + first_line, *batch)
-            target = address + Int32(panel * tile.panel_bytes + first_line * tile.span)
+            target = address + Int32(panel * panel_bytes + first_line * tile.span)
             if self.peers.size == 1:
                 tma.load(tensor_map, corner, target, Int32(barrier.toint()))
             else:

@@ -78,6 +78,19 @@ def load_if(index: int, limit: Int32, address: Int64, size: int) -> list[Uint32]
     return [Uint32(llvm.extractvalue(word, result, [which])) for which in range(count)]
 
 
+def load_shared_vector(address: Int32) -> list[Uint32]:
+    """Four words of shared memory."""
+    word = Uint32.mlir_type
+    result = llvm.inline_asm(
+        llvm.StructType.get_literal([word] * 4),
+        [address.ir_value()],
+        f"ld.shared.v4.b32 {vector(0, 4)}, [$4];",
+        "=r," * 4 + "r,~{memory}",
+        has_side_effects=True,
+    )
+    return [Uint32(llvm.extractvalue(word, result, [which])) for which in range(4)]
+
+
 def store_if(condition: Boolean, address: Int64, value: Float32) -> None:
     """Stores one float in global memory, if `condition`."""
     code = "{ .reg .pred p; setp.ne.b32 p, $0, 0; @p st.global.f32 [$1], $2; }"

@@ -18,6 +18,7 @@ from cutlass import Boolean, Constexpr, Int32, Int64, Uint32
 from hopper_gemm.device import ptx
 from hopper_gemm.device.cluster import Peers
 from hopper_gemm.plan.hardware import WARP, WARPGROUP
+from hopper_gemm.plan.integers import Divisor
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Ring:
     reader_threads: Constexpr[int]  # a *reader*, a warp or a warpgroup, releases a stage as one
     barriers: cute.Pointer  # each stage's `full`, then each stage's `empty`
     groups: Sequence[Peers]  # of each loader: who fills this CTA's stages, and whose it fills
+    in_use: Divisor | None = None  # of the stages, where only the launch knows how many
 
     @staticmethod
     def allocate(
@@ -35,10 +37,11 @@ class Ring:
         stages: int,
         groups: Sequence[Peers],
         by_warp: bool = False,
+        in_use: Divisor | None = None,
     ) -> "Ring":
         """A new ring. `by_warp` is for warps that still read a stage after its WGMMAs."""
         barriers = smem.allocate_array(Int64, 2 * stages)
-        return Ring(stages, WARP if by_warp else WARPGROUP, barriers, groups)
+        return Ring(stages, WARP if by_warp else WARPGROUP, barriers, groups, in_use)
 
     @cute.jit
     def init(self, consumers: Constexpr[int]) -> None:
@@ -55,21 +58,21 @@ class Ring:
 
     def stage(self, state: Uint32) -> Int32:
         """The index of this state's stage."""
-        return Int32(state % self.stages)
+        return Int32(self._lap_and_stage(state)[1])
 
     def wait_empty(self, state: Uint32) -> None:
         """Producer: waits until the stage may be filled."""
         # A new barrier counts as having completed phase 1, so the first lap does not wait.
-        cute.arch.mbarrier_wait(self._empty(state % self.stages), self._phase(state) ^ 1)
+        cute.arch.mbarrier_wait(self._empty(self.stage(state)), self._phase(state) ^ 1)
 
     def full_barrier(self, state: Uint32) -> cute.Pointer:
         """Producer: the barrier that the stage's loads complete. One thread tells it their size."""
-        return self._full(state % self.stages)
+        return self._full(self.stage(state))
 
     @cute.jit
     def drain(self, state: Uint32) -> None:
         """Producer: keeps the CTA alive until no peer will signal its barriers again."""
-        for stage in cutlass.range(self.stages, unroll=1):
+        for stage in cutlass.range(self._length, unroll=1):
             self.wait_empty(state + stage)
 
     def wait_full(self, state: Uint32, condition: Boolean | None = None) -> None:
@@ -86,10 +89,19 @@ class Ring:
         rank = Uint32(cute.arch.thread_idx()[0]) % self.reader_threads
         is_peer = ((Peers.union(self.groups).mask >> min(rank, WARP - 1)) & 1) == 1
         if condition & is_peer:
-            cute.arch.mbarrier_arrive(self._empty(state % self.stages), rank)
+            cute.arch.mbarrier_arrive(self._empty(self.stage(state)), rank)
 
     def _phase(self, state: Uint32) -> Uint32:
-        return state // self.stages % 2
+        return self._lap_and_stage(state)[0] % 2
+
+    def _lap_and_stage(self, state: Uint32) -> tuple[Uint32, Uint32]:
+        if self.in_use is None:
+            return state // self.stages, state % self.stages
+        return self.in_use.divmod(Uint32(state))
+
+    @property
+    def _length(self) -> Uint32:
+        return self.stages if self.in_use is None else self.in_use.value
 
     def _full(self, stage: Uint32) -> cute.Pointer:
         return self.barriers + Int32(stage)

@@ -37,6 +37,7 @@ class TileStore:
     subtiles: Constexpr[tuple[Subtile, ...]]  # of each of the matrices that are stored together
     depth: Constexpr[int]  # how many subtiles can be in flight
     adds: Constexpr[bool]  # to what the matrices hold
+    transposes: Constexpr[bool]  # a buffer's lines are columns, for `store_by_vectors`
     address: Int32
 
     @staticmethod
@@ -46,11 +47,12 @@ class TileStore:
         warps: int,
         depth: int,
         adds: bool = False,
+        transposes: bool = False,
     ) -> "TileStore":
         """The buffers of so many warps. Each then takes its own with `of_warp`."""
         buffers = warps * depth * len(subtiles)
         memory = smem.allocate(buffers * max(x.bytes for x in subtiles), SWIZZLE_PERIOD)
-        return TileStore(tuple(subtiles), depth, adds, Int32(memory.toint()))
+        return TileStore(tuple(subtiles), depth, adds, transposes, Int32(memory.toint()))
 
     @property
     def subtile(self) -> Subtile:
@@ -76,8 +78,9 @@ class TileStore:
         count = len(self.subtiles)
         first = index % self.depth * count
         buffers = [self.address + (first + n) * self._buffer_bytes for n in range(count)]
+        write = _write_transposed if self.transposes else _write
         for subtile, values, buffer in zip(self.subtiles, fragments, buffers, strict=True):
-            _write(subtile, values, buffer)
+            write(subtile, values, buffer)
         return buffers
 
     def wait_for_buffers(self, in_flight: int = 0) -> None:
@@ -100,10 +103,26 @@ class TileStore:
                 tma.store(tensor_map, corner, buffer, self.adds)
         cute.arch.cp_async_bulk_commit_group()
 
-    def store_by_threads(
+    def store_by_vectors(
         self, buffers: Sequence[Int32], matrices: Sequence[Strided], corner: Sequence[int]
     ) -> None:
-        """The same, for matrices that TMA cannot address."""
+        """The same by threads, 16 bytes at a time. Each line of a matrix must be whole vectors."""
+        left, top, inner, outer = corner
+        cute.arch.sync_warp()
+        for subtile, matrix, buffer in zip(self.subtiles, matrices, buffers, strict=True):
+            if self.transposes:
+                lines, columns = (
+                    _transposed(subtile),
+                    matrix._replace(layout=matrix.layout.transposed()),
+                )
+                _copy_vectors(lines, subtile.cols, buffer, columns, (inner, outer), left, top)
+            else:
+                _copy_vectors(subtile, WARP_ROWS, buffer, matrix, (inner, outer), top, left)
+
+    def store_by_items(
+        self, buffers: Sequence[Int32], matrices: Sequence[Strided], corner: Sequence[int]
+    ) -> None:
+        """The same, an item at a time, for matrices of any strides."""
         left, top, inner, outer = corner
         cute.arch.sync_warp()
         for subtile, matrix, buffer in zip(self.subtiles, matrices, buffers, strict=True):
@@ -145,6 +164,28 @@ def _write(subtile: Subtile, values: list[Float32], buffer: Int32) -> None:
         write_rounded(subtile, rounded(subtile, values), buffer)
 
 
+def _transposed(subtile: Subtile) -> Subtile:
+    """The form of a transposed buffer, which has a line for each of the subtile's columns."""
+    return Subtile(subtile.dtype, WARP_ROWS * subtile.item_bytes)
+
+
+def _write_transposed(subtile: Subtile, values: list[Float32], buffer: Int32) -> None:
+    """`_write`, into a transposed buffer."""
+    lane, form = Uint32(cute.arch.lane_idx()), _transposed(subtile)
+    if subtile.dtype == "float32":
+        for index, value in enumerate(values):
+            row, col = value_coord(index)
+            offset = _swizzled(form, lane % 4 * 2 + col, lane // 4 + row)
+            ptx.emit("st.shared.f32 [$0], $1;", buffer + offset, value)
+        return
+    words = rounded(subtile, values)
+    # Each eight lanes give the addresses of one 8 x 8 matrix's columns.
+    first = buffer + _swizzled(form, lane // 16 * 8 + lane % 8, lane // 8 % 2 * 8)
+    for square in range(cute.size(words) // 4):
+        code = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {ptx.vector(1, 4)};"
+        ptx.emit(code, first + square * form.bytes, *(words[4 * square + i] for i in range(4)))
+
+
 def _pair_offset(subtile: Subtile, lane: Uint32, pair: int) -> Int32:
     """The offset in a buffer of a lane's values `2 * pair` and `2 * pair + 1`."""
     row, col = value_coord(2 * pair)
@@ -156,6 +197,27 @@ def _swizzled(subtile: Subtile, row: Uint32, col: Uint32) -> Int32:
     span = subtile.span
     pattern = row * span // 128 % (span // 16) * 16
     return Int32(row * span + ((col * subtile.item_bytes) ^ pattern))
+
+
+def _copy_vectors(
+    form: Subtile,
+    lines: int,
+    buffer: Int32,
+    matrix: Strided,
+    batch: Batch,
+    top: Uint32,
+    left: Uint32,
+) -> None:
+    """Stores a buffer of so many lines as rows of a matrix. Lanes run along them."""
+    layout, items = matrix.layout, TMA_ALIGNMENT // form.item_bytes
+    lane, line_lanes = Uint32(cute.arch.lane_idx()), form.cols // items
+    own_row, col = lane // line_lanes, lane % line_lanes * items
+    first = matrix.at(batch, top + own_row, left + col, form.item_bytes)
+    downs = range(0, lines, WARP // line_lanes)
+    vectors = [ptx.load_shared_vector(buffer + _swizzled(form, own_row + x, col)) for x in downs]
+    for down, words in zip(downs, vectors, strict=True):
+        is_inside = (top + own_row + down < layout.rows) & (left + col < layout.cols)
+        ptx.store_vector_if(is_inside, first + down * layout.row_stride * form.item_bytes, words)
 
 
 @cute.jit

@@ -7,10 +7,12 @@ those, and in column `2 * (lane % 4)`; `value_coord` places the others.
 The instruction is raw PTX, since the DSL has no WGMMA atom for TF32.
 """
 
+import dataclasses
+import itertools
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, Uint32
 from cutlass.cute.nvgpu import warpgroup
 
 from hopper_gemm.device import ptx
@@ -80,25 +82,77 @@ class Mma:
         for slab in range(slabs):
             _write(acc[None, slab], sums[slab])
 
+    def start_elastic(
+        self,
+        acc: cute.Tensor,
+        a: Int32,
+        b: Int32,
+        first_row: Int32,
+        width: Uint32,
+        accumulate: Boolean | bool,
+    ) -> None:
+        """`start`, for a tile of B that has only `width` lines. The other sums stay as they are.
+
+        A WGMMA's shape is part of the instruction, so this jumps to the code for that width.
+        """
+        count, widths = cute.size(acc), range(CORE_LINES, self.b.extent + 1, CORE_LINES)
+        cases = [f"width{cols}: {self._group(acc.shape, cols)} bra.uni done;" for cols in widths]
+        code = f"""{{
+            .reg .b32 low;
+            .reg .b64 a, b;
+            .reg .pred accumulate;
+            setp.ne.b32 accumulate, ${count + 2}, 0;
+            widths: .branchtargets {", ".join(f"width{cols}" for cols in widths)};
+            brx.idx.uni ${count + 3}, widths;
+            {" ".join(cases)}
+            done:
+        }}"""
+        starts = _start_field(a + _offset(self.a, first_row, 0)), _start_field(b)
+        case = width // CORE_LINES - 1
+        if accumulate is False:  # or ptxas would see only some sums set, and serialise the WGMMAs
+            accumulate = width == 0
+        _write(acc, ptx.emit(code, *starts, Int32(accumulate), case, updates=_read(acc)))
+
+    def _group(self, shape: tuple[int, int], cols: int) -> str:
+        """One width's commit group, within `start_elastic`'s code."""
+        values, slabs = shape
+        a, b, count = self.a, dataclasses.replace(self.b, extent=cols), values * slabs
+        lines = ["wgmma.fence.sync.aligned;"]
+        for k, slab in itertools.product(range(0, a.depth, self._instruction_depth), range(slabs)):
+            lines += [
+                f"add.s32 low, ${count}, {_low_word(a, slab * WGMMA_ROWS, k)};",
+                f"mov.b64 a, {{low, {_high_word(a)}}};",
+                f"add.s32 low, ${count + 1}, {_low_word(b, 0, k)};",
+                f"mov.b64 b, {{low, {_high_word(b)}}};",
+                self._wgmma(slab * values, cols // 2, "accumulate" if k == 0 else "1"),
+            ]
+        return "\n".join([*lines, "wgmma.commit_group.sync.aligned;"])
+
     @property
     def _instruction_depth(self) -> int:
         return _K_BYTES // self.a.item_bytes
 
     def _instruction(self, values: int) -> str:
         """One WGMMA. Its operands: the sums, each descriptor's low word, and whether to add."""
+        return f"""{{
+            .reg .b64 a, b;
+            .reg .pred accumulate;
+            mov.b64 a, {{${values}, {_high_word(self.a)}}};
+            mov.b64 b, {{${values + 1}, {_high_word(self.b)}}};
+            setp.ne.b32 accumulate, ${values + 2}, 0;
+            {self._wgmma(0, values, "accumulate")}
+        }}"""
+
+    def _wgmma(self, first: int, values: int, accumulate: str) -> str:
+        """The bare instruction, on the descriptors `a` and `b`, and sums from operand `first`."""
         a, b = self.a, self.b
         shape = f"m64n{2 * values}k{self._instruction_depth}"
         # Only 16-bit types can be transposed, and only they take the two flags.
         transposes = f", {int(not a.k_major)}, {int(not b.k_major)}" if a.item_bytes == 2 else ""
-        return f"""{{
-            .reg .b64 a, b;
-            .reg .pred accumulate;
-            mov.b64 a, {{${values}, {_high_word(a)}}};
-            mov.b64 b, {{${values + 1}, {_high_word(b)}}};
-            setp.ne.b32 accumulate, ${values + 2}, 0;
-            wgmma.mma_async.sync.aligned.{shape}.f32.{_PTX_TYPES[a.dtype]}.{_PTX_TYPES[b.dtype]}
-                {ptx.vector(0, values)}, a, b, accumulate, 1, 1{transposes};
-        }}"""
+        return (
+            f"wgmma.mma_async.sync.aligned.{shape}.f32.{_PTX_TYPES[a.dtype]}.{_PTX_TYPES[b.dtype]} "
+            f"{ptx.vector(first, values)}, a, b, {accumulate}, 1, 1{transposes};"
+        )
 
 
 def wait_all(acc: cute.Tensor) -> None:

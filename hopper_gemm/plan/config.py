@@ -10,6 +10,7 @@ _CLUSTER_SHAPES = {1: (1, 1), 2: (2, 1), 4: (2, 2), 8: (4, 2), 16: (4, 4)}
 _CHOICES = {
     "tile_m": (64, 128, 192, 256),
     "tile_n": tuple(range(16, 257, 16)),
+    "width": (None, *range(8, 257, 8)),
     "tile_k": (32, 64, 128),
     "stages": (None, *range(2, MAX_STAGES + 1)),
     "traversal": ("serpentine", "raster"),
@@ -27,6 +28,7 @@ class Config:
 
     tile_m: int = 128
     tile_n: int = 256
+    width: int | None = None
     tile_k: int = 64
     stages: int | None = None
     cluster: tuple[int, int] | int | None = (4, 2)
@@ -58,6 +60,8 @@ class Config:
                 _refuse(name, getattr(self, name), "True or False")
         if not is_count(self.supertile_m):
             _refuse("supertile_m", self.supertile_m, "a positive integer")
+        if self.width is not None and self.width > self.tile_n:
+            _refuse("width", self.width, f"at most tile_n, which is {self.tile_n}")
         if not self.stream_k and (self.atomic or self.max_splits is not None):
             _refuse("stream_k", False, "True, since atomic or max_splits is set")
         # Kept, since every call hashes it, and torch.compile can read it as one constant.
@@ -89,6 +93,11 @@ def cluster_of(config: Config) -> tuple[int, int]:
     """A config's cluster as (rows, columns), which is how every config keeps it."""
     assert isinstance(config.cluster, tuple)
     return config.cluster
+
+
+def width_of(config: Config) -> int:
+    """The columns of B that a tile covers."""
+    return config.width or config.tile_n
 
 
 def is_count(value: object) -> bool:

@@ -3,10 +3,12 @@
 Each warp finishes its own 16 rows of each slab, so warps wait for one another only for an absmax.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
@@ -21,7 +23,7 @@ from hopper_gemm.kernels.gemm.fragment import Fragment
 from hopper_gemm.kernels.gemm.reductions import Reduction
 from hopper_gemm.kernels.gemm.tile_values import TileValues
 from hopper_gemm.plan.gemm.schedule import Tile
-from hopper_gemm.plan.gemm.spec import GemmSpec
+from hopper_gemm.plan.gemm.spec import BY_ITEMS, GemmSpec
 from hopper_gemm.plan.hardware import WGMMA_ROWS
 from hopper_gemm.plan.program import DISCARD
 
@@ -49,6 +51,7 @@ class WarpEpilogue:
     maps: Sequence[Int64]  # the addresses of the matrices' tensor maps
     store: TileStore
     first_row: Int32  # this warp's, within a tile
+    width: Uint32 | None  # of an elastic tile
     block_absmax: BlockAbsmax | None
     deferred: DeferredStore | None
 
@@ -59,13 +62,16 @@ class WarpEpilogue:
         maps: Sequence[tma.TensorMap],
         store: TileStore,
         first_row: Int32,
+        width: Uint32 | None,
         block_absmax: BlockAbsmax | None,
     ) -> "WarpEpilogue":
         """A warp's epilogue, with its registers for a deferred store."""
         addresses, deferred = list(map(tma.address_of, maps)), None
         if spec.defers_store:
             deferred = DeferredStore.allocate(store, addresses[0], spec.subtiles)
-        return WarpEpilogue(spec, arguments, addresses, store, first_row, block_absmax, deferred)
+        return WarpEpilogue(
+            spec, arguments, addresses, store, first_row, width, block_absmax, deferred
+        )
 
     def is_needed(self, tile: Tile) -> Boolean:
         """Whether this warp has rows inside the matrix, or other warps wait for its absmax."""
@@ -91,8 +97,14 @@ class WarpEpilogue:
         spec, program = self.spec, self.spec.epilogue.program
         self.prefetch(tile, matrices=True)
         fragments = [self._fragment(tile, index) for index in range(spec.subtiles)]
-        values = TileValues(spec, self.arguments.inputs, self.arguments.scalars, fragments, acc)
-        evaluated = map(values.of_subtile, range(spec.subtiles))
+        new_values = functools.partial(
+            TileValues, spec, self.arguments.inputs, self.arguments.scalars, fragments, acc
+        )
+        if spec.is_elastic:
+            for slab in range(spec.slabs):  # no slab can use what another's branches have loaded
+                self._run_to_edge(new_values(), fragments, slab * spec.row_subtiles)
+            return
+        evaluated = map(new_values().of_subtile, range(spec.subtiles))
         if program.block is not None:
             results = [nodes[program.matrices[0]] for nodes in evaluated]
             for index, scaled in enumerate(self._scaled(fragments, results, work_index)):
@@ -121,13 +133,32 @@ class WarpEpilogue:
             self.deferred.flush()
         self.store.drain()
 
+    def _run_to_edge(self, values: TileValues, fragments: list[Fragment], index: int) -> None:
+        """Runs a slab's subtiles from `index` on, as far as an elastic tile reaches."""
+        nodes, following = values.of_subtile(index), index + 1
+        matrices = [nodes[node] for node in self.spec.epilogue.program.matrices]
+        self._send(index, fragments[index], matrices)
+        if across := following % self.spec.row_subtiles:
+            rest = functools.partial(self._run_to_edge, values, fragments, following)
+            _run_if(self.width > across * self.spec.subtile.cols, rest)
+
     def _fragment(self, tile: Tile, index: int) -> Fragment:
         """This lane's part of the warp's subtile `index`. They run along each slab, in order."""
         spec = self.spec
         slab, across = divmod(index, spec.row_subtiles)
         top = tile.row * spec.tile_m + self.first_row + slab * WGMMA_ROWS
-        left = tile.col * spec.out_cols + across * spec.subtile.cols
-        return Fragment(tile, top, left, spec.subtile.cols, self.arguments.matrices[0].layout)
+        cols = spec.out_cols if self.width is None else self.width
+        left = tile.col * cols + across * spec.subtile.cols
+        bounds = self._matrices(tile)[0].layout
+        return Fragment(tile, top, left, spec.subtile.cols, bounds)
+
+    def _matrices(self, tile: Tile) -> Sequence[Strided]:
+        """The output matrices. For an elastic tile, they end where it does."""
+        matrices = self.arguments.matrices
+        if self.width is None:
+            return matrices
+        cols = cutlass.min(matrices[0].layout.cols, (tile.col + 1) * self.width)
+        return [Strided(address, layout._replace(cols=cols)) for address, layout in matrices]
 
     def _scaled(
         self, fragments: list[Fragment], results: list[list[Float32]], work_index: Uint32
@@ -168,5 +199,13 @@ class WarpEpilogue:
         buffers = self.store.stage(index, matrices)
         if self.spec.tma_store:
             self.store.store_by_tma(buffers, self.maps, fragment.corner)
+        elif self.spec.store == BY_ITEMS:
+            self.store.store_by_items(buffers, self._matrices(fragment.tile), fragment.corner)
         else:
-            self.store.store_by_threads(buffers, self.arguments.matrices, fragment.corner)
+            self.store.store_by_vectors(buffers, self._matrices(fragment.tile), fragment.corner)
+
+
+@cute.jit
+def _run_if(condition: Boolean, action: Constexpr[Callable[[], None]]) -> None:
+    if condition:
+        action()

@@ -28,9 +28,17 @@ class Workspace(NamedTuple):
 
 @cute.jit
 def gather(
-    spec: Constexpr[GemmSpec], workspace: Workspace, fixup: Fixup, warp: Int32, acc: cute.Tensor
+    spec: Constexpr[GemmSpec],
+    workspace: Workspace,
+    fixup: Fixup,
+    warp: Int32,
+    acc: cute.Tensor,
+    width: Uint32 | None,
 ) -> Boolean:
-    """Hands in this warp's split. For the last one, returns true with the whole sum in `acc`."""
+    """Hands in this warp's split. For the last one, returns true with the whole sum in `acc`.
+
+    Of an elastic tile, only `width` columns are moved.
+    """
     quads = cute.make_tensor(acc.iterator, (_QUAD, cute.size(acc) // _QUAD))
     if cutlass.const_expr(spec.atomic):
         total = _slot(spec, workspace, fixup.counter, warp, quads)
@@ -40,18 +48,18 @@ def gather(
             cute.autovec_copy(total, quads)
     else:
         own_slot = fixup.first_slot + fixup.own * fixup.slot_stride
-        cute.autovec_copy(quads, _slot(spec, workspace, own_slot, warp, quads))
+        _save(spec, quads, _slot(spec, workspace, own_slot, warp, quads), width)
         is_last = _arrive(workspace, fixup, warp)
         if is_last:
             # The first addition commutes, so either of the first two splits can stay in registers.
             kept = fixup.own
             if fixup.own > 1:
                 kept = Uint32(0)
-                cute.autovec_copy(_slot(spec, workspace, fixup.first_slot, warp, quads), quads)
+                _fetch(spec, _slot(spec, workspace, fixup.first_slot, warp, quads), quads, width)
             for other in cutlass.range(fixup.splits - 1, unroll=1):
                 split = other + (other >= kept)  # every split but the kept one
                 slot = fixup.first_slot + split * fixup.slot_stride
-                _add(_slot(spec, workspace, slot, warp, quads), quads)
+                _fetch(spec, _slot(spec, workspace, slot, warp, quads), quads, width, adds=True)
     return is_last
 
 
@@ -84,10 +92,37 @@ def _arrive(workspace: Workspace, fixup: Fixup, warp: Int32) -> Boolean:
     return Boolean(cute.arch.vote_any_sync(is_last))
 
 
-def _add(split: cute.Tensor, quads: cute.Tensor) -> None:
-    """Adds a split from the workspace to the sums in registers."""
+def _save(spec: GemmSpec, quads: cute.Tensor, split: cute.Tensor, width: Uint32 | None) -> None:
+    """Leaves the sums in the workspace."""
+    if width is None:
+        cute.autovec_copy(quads, split)
+        return
     for index in range(quads.shape[1]):
-        quads[None, index].store(quads[None, index].load() + split[None, index].load())
+        sums = [quads[item, index] for item in range(_QUAD)]
+        ptx.store_vector_if(_first_col(spec, index) < width, _address(split, index), sums)
+
+
+def _fetch(
+    spec: GemmSpec, split: cute.Tensor, quads: cute.Tensor, width: Uint32 | None, adds: bool = False
+) -> None:
+    """Reads a split from the workspace into the sums in registers, or adds it to them."""
+    for index in range(quads.shape[1]):
+        if width is None:
+            values = split[None, index].load()
+        else:
+            words = ptx.load_if(_first_col(spec, index), Int32(width), _address(split, index), 16)
+            values = [word.bitcast(Float32) for word in words]
+        for item in range(_QUAD):
+            quads[item, index] = quads[item, index] + values[item] if adds else values[item]
+
+
+def _first_col(spec: GemmSpec, quad: int) -> int:
+    """The first of the 8 columns that a quad lies in."""
+    return 8 * quad % spec.tile_n
+
+
+def _address(slot: cute.Tensor, quad: int) -> Int64:
+    return Int64(slot[None, quad].iterator.toint())
 
 
 def _add_atomically(quads: cute.Tensor, total: cute.Tensor) -> None:
@@ -95,6 +130,6 @@ def _add_atomically(quads: cute.Tensor, total: cute.Tensor) -> None:
     for index in range(quads.shape[1]):
         ptx.emit(
             f"red.global.add.v4.f32 [$0], {ptx.vector(1, _QUAD)};",
-            Int64(total[None, index].iterator.toint()),
+            _address(total, index),
             *(quads[lane, index] for lane in range(_QUAD)),
         )

@@ -18,7 +18,7 @@ from hopper_gemm.kernels.gemm.pipeline import Maps, Pipeline
 from hopper_gemm.kernels.gemm.prefetch import prefetch_matrices
 from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.plan.gemm.schedule import CtaCoord, Launch, Schedule, WorkRange
-from hopper_gemm.plan.gemm.spec import GemmSpec
+from hopper_gemm.plan.gemm.spec import BY_COLUMNS, Elastic, GemmSpec
 from hopper_gemm.plan.hardware import WARP_ROWS, WARPGROUP_WARPS, WGMMA_ROWS
 from hopper_gemm.plan.program import ADD
 
@@ -32,6 +32,7 @@ def gemm(
     scales: Scales,
     outputs: EpilogueArguments,
     workspace: fixup.Workspace,
+    elastic: Elastic,
     schedule: Schedule,
     launch: Launch,
 ) -> None:
@@ -39,7 +40,7 @@ def gemm(
     warp = roles.warp_index()
     if warp == 0:
         tma.prefetch_maps([maps.a, *maps.b, *maps.sections.maps, *maps.matrices])
-    stores, pipeline, absmax = _allocate(spec, launch)
+    stores, pipeline, absmax = _allocate(spec, launch, elastic)
     worker, row, col = map(Uint32, cute.arch.block_idx())
     cta = CtaCoord(launch.first_worker + worker, row, col)
     work_range = schedule.work_range(cta.worker)
@@ -59,7 +60,8 @@ def gemm(
         consumer_warp = roles.become_consumer(spec.register_split, warp)
         store = stores.of_warp(consumer_warp)
         own_row = _first_row(spec, consumer_warp) + consumer_warp % WARPGROUP_WARPS * WARP_ROWS
-        epilogue = WarpEpilogue.of(spec, outputs, maps.matrices, store, own_row, absmax)
+        width = pipeline.b.width
+        epilogue = WarpEpilogue.of(spec, outputs, maps.matrices, store, own_row, width, absmax)
         _consume(pipeline, epilogue, workspace, schedule, cta, work_range, consumer_warp)
 
 
@@ -80,7 +82,7 @@ def _produce(
         tile = schedule.tile(work.block, cta)
         for step in cutlass.range(work.steps, unroll=1):
             pipeline.fill(state + step, maps, scales, tile, work.k_step(step))
-            prefetch_matrices(pipeline.spec, outputs.inputs, tile, work.steps - 1 - step)
+            prefetch_matrices(pipeline, outputs.inputs, tile, work.steps - 1 - step)
         state += work.steps
     pipeline.ring.drain(state)
 
@@ -114,7 +116,9 @@ def _consume(
             should_store = Boolean(epilogue.is_needed(tile))
             if should_store & work.is_split:
                 splits = schedule.fixup(work_range, work.block, cta)
-                should_store = fixup.gather(spec, workspace, splits, warp % tile_warps, acc)
+                should_store = fixup.gather(
+                    spec, workspace, splits, warp % tile_warps, acc, pipeline.b.width
+                )
                 if cutlass.const_expr(spec.tile_m * spec.tile_n > _ROOMY_TILE):
                     # No registers were left to keep it in. The shuffle makes it a new value.
                     tile = schedule.tile(Uint32(cute.arch.make_warp_uniform(work.block)), cta)
@@ -126,7 +130,9 @@ def _consume(
     epilogue.finish()
 
 
-def _allocate(spec: GemmSpec, launch: Launch) -> tuple[TileStore, Pipeline, BlockAbsmax | None]:
+def _allocate(
+    spec: GemmSpec, launch: Launch, elastic: Elastic
+) -> tuple[TileStore, Pipeline, BlockAbsmax | None]:
     """Lays out shared memory, whose size is `spec.smem_bytes`."""
     smem, program = cutlass.memory.SmemAllocator(), spec.epilogue.program
     stores = TileStore.allocate(
@@ -135,8 +141,9 @@ def _allocate(spec: GemmSpec, launch: Launch) -> tuple[TileStore, Pipeline, Bloc
         warps=spec.consumers * WARPGROUP_WARPS,
         depth=spec.subtile_buffers,
         adds=program.delivery == ADD,
+        transposes=spec.store == BY_COLUMNS,
     )
-    pipeline = Pipeline.allocate(smem, spec, launch)
+    pipeline = Pipeline.allocate(smem, spec, launch, elastic)
     return stores, pipeline, BlockAbsmax.allocate(smem) if spec.epilogue.exchanges else None
 
 

@@ -19,7 +19,7 @@ from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.kernels.gemm.sections import Sections
 from hopper_gemm.plan.gemm.addresses import Addresses, address_count
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
-from hopper_gemm.plan.gemm.spec import GemmArguments, GemmSpec, PackedScales
+from hopper_gemm.plan.gemm.spec import Elastic, GemmArguments, GemmSpec, PackedScales
 from hopper_gemm.plan.integers import select
 from hopper_gemm.plan.layout import Layout
 
@@ -41,7 +41,7 @@ def launch(spec: Constexpr[GemmSpec], arguments: GemmArguments, *of_call: Any) -
             Sections.of(spec, own, arguments, further),
             out_maps,
         )
-        gemm(spec, maps, scales, epilogue, workspace, schedule, own).launch(
+        gemm(spec, maps, scales, epilogue, workspace, arguments.elastic, schedule, own).launch(
             grid=(own.workers, schedule.block_m, schedule.block_n),
             block=(spec.threads, 1, 1),
             cluster=(1, own.cluster_m, own.cluster_n),
@@ -63,6 +63,7 @@ def signature(spec: GemmSpec) -> tuple[Any, ...]:
         inputs=(layout,) * len(spec.epilogue.inputs),
         matrices=(layout,) * len(program.matrices),
         partials=(layout,) * len(program.reductions),
+        elastic=typed(Elastic),
         schedule=typed(Schedule),
         launches=typed(int),
         first=typed(Launch),

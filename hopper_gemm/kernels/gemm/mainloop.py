@@ -33,7 +33,7 @@ def multiply(
 
     Meanwhile it finishes any deferred store, even where K has fewer steps than that has subtiles.
     """
-    spec, mma = pipeline.spec, wgmma.Mma(pipeline.spec.a, pipeline.spec.b)
+    spec = pipeline.spec
     # The first WGMMA overwrites `acc`, but ptxas cannot tell. Left unset, `acc` stays live through
     # the epilogue, and makes it spill; and with promotion, the WGMMAs are serialised.
     is_zeroed = spec.promotes or spec.epilogue.program != PLAIN
@@ -45,8 +45,8 @@ def multiply(
         steps = work.unpromoted if spec.promotes else work.steps
         for step in cutlass.range(steps, unroll=1):
             pipeline.ring.wait_full(state + step)
-            a, b = pipeline.operands(state + step)
-            mma.start(acc, a, b, first_row, 0, accumulate=step > 0)
+            stage = pipeline.operands(state + step)
+            pipeline.start_mma(acc, stage, first_row, 0, accumulate=step > 0)
             # One step stays in flight, so the tensor cores never wait; the one before it is done.
             warpgroup.wait_group(1)
             pipeline.ring.release(state + step - 1, step > 0)
@@ -106,11 +106,11 @@ def _add_stage(
     it returns is never used.
     """
     spec, cols = pipeline.spec, pipeline.spec.promoted_cols
-    mma, product = wgmma.Mma(spec.a, spec.b), wgmma.accumulator(1, cols)
+    product = wgmma.accumulator(1, cols)
     sections = list(itertools.product(range(spec.slabs), range(0, spec.tile_n, cols)))
     for slab, col in sections:
         row = first_row + slab * WGMMA_ROWS
-        mma.start(product, stage.a, stage.b, row, col, accumulate=False)
+        pipeline.start_mma(product, (stage.a, stage.b), row, col, accumulate=False)
         if (slab, col) == sections[-1]:
             pipeline.ring.wait_full(state + 1, has_next)
             following = _Stage.at(pipeline, state + 1, first_row)

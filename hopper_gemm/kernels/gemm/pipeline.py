@@ -9,17 +9,19 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32, Uint32
+from cutlass import Boolean, Constexpr, Int32, Uint32
 
 from hopper_gemm.device import cluster, tma
 from hopper_gemm.device.loader import Loader
 from hopper_gemm.device.ring import Ring
+from hopper_gemm.device.wgmma import Mma
 from hopper_gemm.kernels.gemm import scales
 from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.kernels.gemm.sections import Sections
+from hopper_gemm.plan.config import MAX_STAGES
 from hopper_gemm.plan.gemm.schedule import Launch, Tile
-from hopper_gemm.plan.gemm.spec import GemmSpec
-from hopper_gemm.plan.hardware import TMA_ALIGNMENT
+from hopper_gemm.plan.gemm.spec import Elastic, GemmSpec
+from hopper_gemm.plan.hardware import SWIZZLE_PERIOD, TMA_ALIGNMENT
 
 
 class Maps(NamedTuple):
@@ -42,9 +44,18 @@ class Pipeline:
     first_scales: Int32  # the address of the first stage's, if there are any
 
     @staticmethod
-    def allocate(smem: cutlass.memory.SmemAllocator, spec: GemmSpec, launch: Launch) -> "Pipeline":
+    def allocate(
+        smem: cutlass.memory.SmemAllocator, spec: GemmSpec, launch: Launch, elastic: Elastic
+    ) -> "Pipeline":
         """The stages and their barriers, which are not initialised yet."""
         row, column = cluster.row_and_column(launch.cluster_m, launch.cluster_n)
+        if spec.is_elastic:
+            first = Int32(smem.allocate(spec.ring_bytes, SWIZZLE_PERIOD).toint())
+            a = Loader.at(first, spec.a, row, launch.a_lines)
+            end_of_a = a.address(Int32(elastic.stages.value))
+            b = Loader.at(end_of_a, spec.b, column, launch.b_lines, elastic.width)
+            ring = Ring.allocate(smem, MAX_STAGES, [a.peers, b.peers], in_use=elastic.stages)
+            return Pipeline(spec, a, b, ring, Int32(0))
         a = Loader.allocate(smem, spec.a, spec.stages, row, launch.a_lines)
         b = Loader.allocate(smem, spec.b, spec.stages, column, launch.b_lines)
         # A warpgroup's WGMMAs end together, and each warp has read its scales before them. Scales
@@ -59,6 +70,11 @@ class Pipeline:
             )
         return Pipeline(spec, a, b, ring, first_scales)
 
+    @property
+    def out_cols(self) -> Uint32:
+        """The columns of a tile of the result."""
+        return self.spec.out_cols if self.b.width is None else self.b.width
+
     @cute.jit
     def fill(self, state: Uint32, maps: Maps, packed: Scales, tile: Tile, k_step: Uint32) -> None:
         """Producer: waits for a free stage, and starts this CTA's loads into it."""
@@ -70,10 +86,25 @@ class Pipeline:
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(full, arriving + spec.scale_bytes)
             k = k_step * spec.tile_k
-            source = maps.sections.source(spec, [maps.a, *maps.b], tile.col * spec.out_cols, k)
+            source = maps.sections.source(spec, [maps.a, *maps.b], tile.col * self.out_cols, k)
             self.a.load(source.maps[:1], tile.row * spec.tile_m, source.k, tile.batch, a, full)
             self.b.load(source.maps[1:], source.col, source.k, tile.batch, b, full)
             scales.load(spec, packed, tile, k, self.scales(state), Int32(full.toint()))
+
+    def start_mma(
+        self,
+        acc: cute.Tensor,
+        stage: tuple[Int32, Int32],
+        first_row: Int32,
+        first_col: int,
+        accumulate: Boolean | bool,
+    ) -> None:
+        """Consumer: `Mma.start`, on what `operands` gave."""
+        mma = Mma(self.spec.a, self.spec.b)
+        if self.b.width is None:
+            mma.start(acc, *stage, first_row, first_col, accumulate)
+        else:
+            mma.start_elastic(acc, *stage, first_row, self.b.width, accumulate)
 
     def operands(self, state: Uint32) -> tuple[Int32, Int32]:
         """The addresses of a stage's A and B."""

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Uint32
+from cutlass import Uint32
 
 from hopper_gemm.device import ptx
 from hopper_gemm.device.memory import Strided
+from hopper_gemm.kernels.gemm.pipeline import Pipeline
 from hopper_gemm.plan.dtypes import ITEM_BYTES
 from hopper_gemm.plan.gemm.schedule import Tile
-from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.hardware import LINE_BYTES
 from hopper_gemm.plan.integers import ceil_div
 
@@ -23,23 +23,25 @@ _STEPS = 32  # each asks for an equal part of the tile's rows
 
 @cute.jit
 def prefetch_matrices(
-    spec: Constexpr[GemmSpec], inputs: Sequence[Strided], tile: Tile, steps_left: Uint32
+    pipeline: Pipeline, inputs: Sequence[Strided], tile: Tile, steps_left: Uint32
 ) -> None:
     """One warp: asks for this step's rows of each matrix, a cache line from each lane."""
-    if cutlass.const_expr(any(x.is_matrix and not x.period for x in spec.epilogue.inputs)):  # noqa: SIM102
+    forms = pipeline.spec.epilogue.inputs
+    if cutlass.const_expr(any(x.is_matrix and not x.period for x in forms)):  # noqa: SIM102
         if steps_left < _STEPS:
-            _ask(spec, inputs, tile, steps_left)
+            _ask(pipeline, inputs, tile, steps_left)
 
 
-def _ask(spec: GemmSpec, inputs: Sequence[Strided], tile: Tile, part: Uint32) -> None:
+def _ask(pipeline: Pipeline, inputs: Sequence[Strided], tile: Tile, part: Uint32) -> None:
+    spec = pipeline.spec
     lane, rows = Uint32(cute.arch.lane_idx()), spec.tile_m // _STEPS
     for form, source in zip(spec.epilogue.inputs, inputs, strict=True):
         if form.is_matrix and not form.period:
             item_bytes = ITEM_BYTES[form.dtype]
             line_cols = LINE_BYTES // item_bytes
-            line = cutlass.min(lane // rows, ceil_div(spec.out_cols, line_cols) - 1)
+            line = cutlass.min(lane // rows, ceil_div(pipeline.out_cols, line_cols) - 1)
             row = tile.row * spec.tile_m + part * rows + lane % rows
-            col = tile.col * spec.out_cols + line * line_cols
+            col = tile.col * pipeline.out_cols + line * line_cols
             row = cutlass.min(row, source.layout.rows - 1)
             col = cutlass.min(col, source.layout.cols - 1)
             ptx.emit("prefetch.global.L2 [$0];", source.at(tile.batch, row, col, item_bytes))

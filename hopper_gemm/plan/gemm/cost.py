@@ -4,6 +4,7 @@ The whole waves run first, then the remainder. Each phase is bound by its SMs, b
 A call that would draw more than the power limit is then slowed down.
 """
 
+import math
 from typing import NamedTuple
 
 from hopper_gemm.plan.card import CLUSTER_SIZES, Card
@@ -11,9 +12,9 @@ from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.dtypes import ITEM_BYTES
 from hopper_gemm.plan.gemm.plan import split_remainder
 from hopper_gemm.plan.gemm.problem import Problem
-from hopper_gemm.plan.gemm.spec import GemmSpec
+from hopper_gemm.plan.gemm.spec import BY_COLUMNS, BY_ROWS, GemmSpec
 from hopper_gemm.plan.gemm.staging import Operands
-from hopper_gemm.plan.hardware import SMEM_BYTES, WGMMA_ROWS
+from hopper_gemm.plan.hardware import LINE_BYTES, SMEM_BYTES, WGMMA_ROWS
 from hopper_gemm.plan.integers import ceil_div
 from hopper_gemm.plan.program import DISCARD, LEAVES
 
@@ -43,6 +44,8 @@ class Rates(NamedTuple):
     crowding: float = 1.24  # SM time, where two of this call's CTAs may then share an SM
     store_bandwidth: float = 56.5e3
     thread_store: float = 5.02  # its time, over that of a TMA store
+    row_store: float = 1.0
+    column_store: float = 1.5
     deferred_store: float = 0.69  # the part of a store that it hides
     fixup: float = 0.813
     partial_bandwidth: float = 48.6e3
@@ -75,9 +78,12 @@ class Job(NamedTuple):
 class Model:
     """The cost of one kernel on one job, however its tiles are dealt out over the card."""
 
-    def __init__(self, job: Job, spec: GemmSpec, card: Card, rates: Rates = RATES) -> None:
+    def __init__(
+        self, job: Job, spec: GemmSpec, card: Card, width: int | None = None, rates: Rates = RATES
+    ) -> None:
         self.job, self.spec, self._rates = job, spec, rates
-        self.tiles_m, self.tiles_n = ceil_div(job.m, spec.tile_m), ceil_div(job.n, spec.tile_n)
+        self.width = width = width or spec.tile_n
+        self.tiles_m, self.tiles_n = ceil_div(job.m, spec.tile_m), ceil_div(job.n, width)
         self.k_steps = ceil_div(job.k, spec.tile_k)
         self.tiles = tiles = self.tiles_m * self.tiles_n * job.batch
         item_bytes, program = ITEM_BYTES[spec.dtype], spec.epilogue.program
@@ -92,10 +98,10 @@ class Model:
         line = spec.tile_k * item_bytes
         if line < 256 and spec.a_k_major and spec.b_k_major:
             self._dram_bandwidth *= rates.short_reads
-        loaded = (min(spec.tile_m, job.m) + min(spec.tile_n, job.n)) * line
+        loaded = (min(spec.tile_m, job.m) + min(width, job.n)) * line
         a_reads = spec.tile_n // spec.promoted_cols if spec.promotes_every_step else 1
-        smem = loaded + (a_reads * WGMMA_ROWS + spec.tile_n) * line * spec.tile_m // WGMMA_ROWS
-        clocks = spec.tile_m * spec.tile_n * line / _TENSOR_BYTES_PER_CLOCK
+        smem = loaded + (a_reads * WGMMA_ROWS + width) * line * spec.tile_m // WGMMA_ROWS
+        clocks = spec.tile_m * width * line / _TENSOR_BYTES_PER_CLOCK
         shares_sm = 2 * spec.smem_bytes < SMEM_BYTES
         busy = self._maximum(clocks / rates.clock, smem / rates.smem_bandwidth, 0)
         if (
@@ -105,24 +111,24 @@ class Model:
         self._step = rates.step + self._maximum(
             busy * (rates.crowding if shares_sm else 1),
             loaded / rates.sm_bandwidth,
-            rates.load_latency / (spec.stages - 1),
+            rates.load_latency / (spec.stages_at(width) - 1),
         )
         self._fill = line / rates.fill_bandwidth
-        self._store = spec.tile_m * spec.tile_n * out_bytes / rates.store_bandwidth
-        self._store *= (128 / spec.subtile.span) ** 0.5 if spec.tma_store else rates.thread_store
+        self._store = spec.tile_m * width * out_bytes / rates.store_bandwidth
+        self._store *= _slowness_of_store(spec, rates)
         hidden = self._store * rates.deferred_store if spec.defers_store else 0
         # An epilogue's arithmetic takes an SM's 128 lanes, and its matrices come from DRAM.
         operations = sum(node[0] not in LEAVES for node in program.nodes) + len(program.reductions)
         instructions = operations / spec.b.parts
-        self._store += spec.tile_m * spec.tile_n * instructions / 128 / rates.clock
+        self._store += spec.tile_m * width * instructions / 128 / rates.clock
         if spec.epilogue.matrix_inputs:
             self._store += spec.subtiles * rates.load_latency / 2
         self._pause = self._store - hidden  # of the tensor cores, between two tiles
-        self._partial = min(job.m, spec.tile_m) * spec.tile_n * 4
+        self._partial = min(job.m, spec.tile_m) * width * 4
         # The last store is never hidden, and in ping-pong half as many warps do it.
         launch = rates.launch - rates.overlap if shares_sm else rates.launch
         self._fixed = launch + self._store * (2 if spec.pingpong else 1)
-        useful = job.batch * job.m * job.n / (tiles * spec.tile_m * spec.tile_n)
+        useful = job.batch * job.m * job.n / (tiles * spec.tile_m * width)
         step_energy = clocks * useful * rates.tensor_energy + smem * rates.smem_energy
         self._energy = tiles * self.k_steps * (step_energy + loaded * rates.load_energy)
 
@@ -146,7 +152,7 @@ class Model:
         if splits > 1:
             worker_splits = 2 if splits % 1 else 1
             time += self._fixup(splits, worker_splits) + self._store
-        traffic = (self.spec.tile_m / cluster[1] + self.spec.tile_n / cluster[0]) / 8192
+        traffic = (self.spec.tile_m / cluster[1] + self.width / cluster[0]) / 8192
         return time * (1 + traffic)
 
     def time(self, cluster: tuple[int, int], clusters: int, workers: int, max_splits: int) -> float:
@@ -168,9 +174,9 @@ class Model:
 
         # Workers at a ragged edge wait for TMA's zeros, and hold up the last wave.
         m_past = blocks_m * rows * spec.tile_m - job.m
-        n_past = blocks_n * cols * spec.tile_n - job.n
+        n_past = blocks_n * cols * self.width - job.n
         a_past = min(spec.tile_m / cols, m_past) if self.tiles_m > 1 else 0
-        b_past = min(spec.tile_n / rows, n_past) if self.tiles_n > 1 else 0
+        b_past = min(self.width / rows, n_past) if self.tiles_n > 1 else 0
         edge_delay = max(0, max(a_past, b_past) * self._fill - 0.75 * self._step)
         block = self.k_steps * (self._step + edge_delay / max(1, waves))
 
@@ -219,3 +225,11 @@ class Model:
         """A soft maximum: two limits that are close slow each other down."""
         power = self._rates.sharpness
         return float((first**power + second**power + third**power) ** (1 / power))
+
+
+def _slowness_of_store(spec: GemmSpec, rates: Rates) -> float:
+    """The time of the kernel's way to store, over that of TMA with whole cache lines."""
+    if spec.tma_store:
+        return math.sqrt(LINE_BYTES / spec.subtile.span)
+    by_vectors = {BY_ROWS: rates.row_store, BY_COLUMNS: rates.column_store}
+    return by_vectors.get(spec.store, rates.thread_store)

@@ -3,6 +3,7 @@
 import string
 from collections.abc import Iterator
 
+from hopper_gemm.plan.config import width_of
 from hopper_gemm.plan.dtypes import SHORT_NAMES, dtype_name
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.gemm.schedule import CtaCoord
@@ -23,7 +24,7 @@ def describe(plan: Plan) -> str:
     resident = min(schedule.workers.value, max(1, plan.card.sms // size))
     last_wave = schedule.split_blocks / schedule.split_workers.value
     waves = ceil_div(schedule.whole_blocks, resident) + last_wave
-    tiles = ceil_div(problem.m, spec.tile_m) * ceil_div(problem.n, spec.out_cols) * problem.batch
+    tiles = ceil_div(problem.m, spec.tile_m) * ceil_div(problem.n, plan.out_cols) * problem.batch
     batch = f"{problem.batch} x " if problem.batch > 1 else ""
     names = "ba" if plan.config.swap_ab else "abb"
     sections = {
@@ -48,7 +49,7 @@ def describe(plan: Plan) -> str:
             f"{min(ctas, plan.card.sms)} of {plan.card.sms} SMs; "
             f"{tiles / (waves * plan.card.sms):.0%} of the card's time goes to real tiles"
         ],
-        "shared memory": [f"{spec.smem_bytes:,} bytes a CTA, with {spec.stages} stages"],
+        "shared memory": [f"{spec.smem_bytes:,} bytes a CTA, with {plan.stages} stages"],
         "workspace": [f"{plan.workspace_bytes:,} bytes" if plan.workspace_bytes else "none"],
         "copies": [
             f"{name}: {copy.bytes:,} bytes, by {copy.spec.name}"
@@ -68,7 +69,7 @@ def picture(plan: Plan) -> str:
     """The output's top left corner, with the CTA that takes each tile and the wave it comes in."""
     schedule = plan.schedule
     rows = ceil_div(plan.problem.m, plan.spec.tile_m)
-    cols = ceil_div(plan.problem.n, plan.spec.out_cols)
+    cols = ceil_div(plan.problem.n, plan.out_cols)
     cells = [[""] * min(cols, _PICTURE_COLS) for _ in range(min(rows, _PICTURE_ROWS))]
     for row, line in enumerate(cells):
         for col in range(len(line)):
@@ -112,7 +113,7 @@ def _cell(plan: Plan, row: int, col: int) -> str:
 def _loop_nest(plan: Plan) -> Iterator[str]:
     """The schedule as lines of pseudocode."""
     spec, schedule = plan.spec, plan.schedule
-    rows, cols = schedule.block_m * spec.tile_m, schedule.block_n * spec.out_cols
+    rows, cols = schedule.block_m * spec.tile_m, schedule.block_n * plan.out_cols
     yield f"for worker in 0..{schedule.workers.value}, all at once:"
     if schedule.whole_blocks:
         order = f"{plan.config.traversal}, in bands of {schedule.band_height.value * rows} rows"
@@ -122,7 +123,7 @@ def _loop_nest(plan: Plan) -> Iterator[str]:
         )
         backwards = "  # backwards in every other block" if schedule.reverse_k else ""
         yield f"    for k in 0..{plan.operands.k} step {spec.tile_k}:{backwards}"
-        yield f"      each CTA: {spec.tile_m}x{spec.tile_n} += A @ B"
+        yield f"      each CTA: {spec.tile_m}x{width_of(plan.config)} += A @ B"
     if schedule.split_blocks:
         yield (
             f"  then {schedule.split_workers.value} workers share the {schedule.k_steps} K steps "

@@ -3,11 +3,19 @@
 from hopper_gemm.plan.dtypes import ITEM_BYTES
 from hopper_gemm.plan.float8.blocks import scales_shape
 from hopper_gemm.plan.gemm.problem import Problem
-from hopper_gemm.plan.gemm.spec import EpilogueSpec, GemmSpec, Input
+from hopper_gemm.plan.gemm.spec import (
+    BY_COLUMNS,
+    BY_ITEMS,
+    BY_ROWS,
+    BY_TMA,
+    EpilogueSpec,
+    GemmSpec,
+    Input,
+)
 from hopper_gemm.plan.hardware import TMA_ALIGNMENT, WARP_ROWS
 from hopper_gemm.plan.integers import ceil_div
 from hopper_gemm.plan.layout import Layout, Matrix, kernel_layout, tma_layout
-from hopper_gemm.plan.program import DISCARD, PAD, SCALES
+from hopper_gemm.plan.program import ADD, DISCARD, PAD, SCALES
 
 
 def can_address(problem: Problem) -> bool:
@@ -21,6 +29,18 @@ def stores_by_tma(problem: Problem) -> bool:
     if delivery == DISCARD or (problem.n * min(sizes) % TMA_ALIGNMENT and delivery != PAD):
         return False
     return all(map(tma_layout, problem.outs, sizes))
+
+
+def store_of(problem: Problem, is_elastic: bool) -> str:
+    """The fastest way to store the outputs. TMA's boxes cannot follow an elastic tile's edge."""
+    if stores_by_tma(problem) and not is_elastic:
+        return BY_TMA
+    if problem.program.delivery == ADD or min(map(ITEM_BYTES.__getitem__, problem.out_dtypes)) < 2:
+        return BY_ITEMS
+    if stores_by_tma(problem):
+        return BY_ROWS
+    transposed = problem._replace(outs=tuple(map(Matrix.transposed, problem.outs)))
+    return BY_COLUMNS if stores_by_tma(transposed) else BY_ITEMS
 
 
 def epilogue_spec(problem: Problem) -> EpilogueSpec:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hopper_gemm.plan.card import Card
-from hopper_gemm.plan.config import MAX_STAGES, Config, cluster_of
+from hopper_gemm.plan.config import MAX_STAGES, Config, cluster_of, width_of
 from hopper_gemm.plan.dtypes import ITEM_BYTES, SPLIT_PRODUCTS
 from hopper_gemm.plan.gemm import outputs, scales
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
-from hopper_gemm.plan.gemm.spec import MAX_SPLIT_TILES, GemmArguments, GemmSpec
+from hopper_gemm.plan.gemm.spec import MAX_SPLIT_TILES, Elastic, GemmArguments, GemmSpec
 from hopper_gemm.plan.gemm.staging import Operands, stage
 from hopper_gemm.plan.hardware import WGMMA_ROWS
 from hopper_gemm.plan.integers import Divisor, ceil_div
@@ -42,6 +42,15 @@ class Plan(NamedTuple):
         """The GEMM, and every kernel that runs ahead of it."""
         return [self.spec, *(x.spec for x in (*self.operands.copies, self.packing) if x)]
 
+    @property
+    def out_cols(self) -> int:
+        """The columns of a tile of the result."""
+        return width_of(self.config) // self.spec.b.parts
+
+    @property
+    def stages(self) -> int:
+        return self.spec.stages_at(width_of(self.config))
+
     def arguments(self) -> GemmArguments:
         """The kernel's arguments that are not addresses."""
         inputs, matrices, partials = outputs.layouts(self.problem, self.spec)
@@ -53,6 +62,7 @@ class Plan(NamedTuple):
             inputs,
             matrices,
             partials,
+            Elastic(width_of(self.config), Divisor.of(self.stages)),
             self.schedule,
             len(self.launches),
             self.launches[0],
@@ -62,6 +72,10 @@ class Plan(NamedTuple):
 
 def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
     """Plans a problem that is not empty, and that `outputs.can_address`."""
+    if config.width and not problem.can_be_elastic:
+        raise UnsupportedError(
+            "config: gates, reductions and block scales need the whole of a tile. Drop width."
+        )
     if problem.program.is_gated:
         config = _for_gates(config)
     _check_columns(problem, config)
@@ -89,7 +103,7 @@ def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmS
         out_dtype=problem.out_dtype,
         a_k_major=operands.a.k_major,
         b_k_major=operands.b[0].k_major,
-        tma_store=outputs.stores_by_tma(problem),
+        stores=(outputs.store_of(problem, False), outputs.store_of(problem, True)),
         promotes=problem.promotes,
         scale_runs=scales.runs(problem),
         epilogue=outputs.epilogue_spec(problem),
@@ -99,7 +113,7 @@ def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmS
 
 
 @functools.cache
-def _spec_maker(**of_problem: Any) -> Callable[[Config], GemmSpec]:
+def _spec_maker(stores: tuple[str, str], **of_problem: Any) -> Callable[[Config], GemmSpec]:
     """`spec_maker`, cached. Specs are shared, so that their derived sizes are worked out once."""
     return functools.cache(
         lambda config: GemmSpec(
@@ -110,6 +124,8 @@ def _spec_maker(**of_problem: Any) -> Callable[[Config], GemmSpec]:
             max_stages=config.stages or MAX_STAGES,
             pingpong=config.pingpong,
             atomic=config.atomic,
+            store=stores[config.width is not None],
+            is_elastic=config.width is not None,
         )
     )
 
@@ -133,10 +149,10 @@ def _check_columns(problem: Problem, config: Config) -> None:
     """Refuses a config whose tiles part columns that belong together."""
     if config.swap_ab and not problem.can_swap:
         raise UnsupportedError("config: this epilogue reads along rows. Drop swap_ab.")
-    if not problem.fits_tiles(config.tile_n // len(problem.b)):
+    if not problem.fits_tiles(width_of(config) // len(problem.b)):
         raise UnsupportedError(
-            f"config: this epilogue needs runs of {problem.run} columns in one tile. Make tile_n a "
-            f"multiple of {problem.run * len(problem.b)}."
+            f"config: this epilogue needs runs of {problem.run} columns in one tile. Make "
+            f"{'width' if config.width else 'tile_n'} a multiple of {problem.run * len(problem.b)}."
         )
 
 
@@ -187,7 +203,7 @@ def _schedule(problem: Problem, operands: Operands, config: Config, card: Card) 
         )
     workers = config.workers or workers
     blocks_m = ceil_div(problem.m, config.tile_m * block_m)
-    blocks_n = ceil_div(problem.n * len(problem.b), config.tile_n * block_n)
+    blocks_n = ceil_div(problem.n * len(problem.b), width_of(config) * block_n)
     blocks = blocks_m * blocks_n * problem.batch
     k, k_steps = operands.k, operands.k_steps(config.tile_k)
     max_splits = min(config.max_splits or k_steps, k_steps) if config.stream_k else 1
@@ -235,7 +251,7 @@ def _launches(
     """The one launch, or the hybrid pair, that runs so many workers."""
 
     def launch(first: int, last: int, rows: int, cols: int) -> Launch:
-        lines = spec.a.lines_for(problem.m, cols), spec.b.lines_for(problem.n, rows)
+        lines = spec.a.lines_for(problem.m, cols), spec.b.lines_for(problem.n, rows, config.width)
         leads_pair = last < workers
         # Started early, the next kernel would wait on the very SMs that a cap is to keep free.
         lets_next_start = leads_pair or (config.sms or card.sms) >= card.sms
@@ -244,7 +260,7 @@ def _launches(
     rows, cols = cluster_of(config)
     clusters, resident = resident_workers(card, config.sms, rows * cols, config.hybrid)
     # A pair shares the larger of the two operand tiles.
-    pair = (2, 1) if cols == 1 or (rows > 1 and spec.tile_n >= spec.tile_m) else (1, 2)
+    pair = (2, 1) if cols == 1 or (rows > 1 and width_of(config) >= spec.tile_m) else (1, 2)
     if clusters == 0:
         return (launch(0, workers, *pair),)
     # A second launch starts only once all of the first is resident, so both must fit.
@@ -265,6 +281,16 @@ def _check_kernel(spec: GemmSpec, config: Config) -> None:
         raise UnsupportedError(
             f"config: shared memory holds {spec.stages} stages of a {tile} tile, not "
             f"{config.stages or 2}. Use fewer stages or a smaller tile."
+        )
+    if spec.is_elastic and not spec.b_k_major:
+        raise UnsupportedError(
+            "config: width needs the operand along N to be contiguous along K. Drop width, or "
+            "change swap_ab."
+        )
+    if spec.is_elastic and (spec.atomic or (spec.promotes and spec.promoted_cols < spec.tile_n)):
+        raise UnsupportedError(
+            "config: width goes neither with atomic, nor with a tile that is promoted in halves. "
+            "Drop atomic, or use a smaller tile_n."
         )
     block_m, block_n = cluster_of(config)
     for name, operand, ctas in (("a", spec.a, block_n), ("b", spec.b, block_m)):

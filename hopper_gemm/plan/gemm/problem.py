@@ -102,6 +102,11 @@ class Problem(NamedTuple):
         """Whether nothing in it holds only along N."""
         return not (self.program.is_gated or self.stack or self.terms) and self.run == 1
 
+    @property
+    def can_be_elastic(self) -> bool:
+        """Whether its kernel can leave some of a tile's columns out."""
+        return not (self.program.is_gated or self.program.reductions or self.scales)
+
     def fits_tiles(self, cols: int) -> bool:
         """Whether tiles of so many columns each hold whole runs, and lie within one matrix of B."""
         widths = [x.layout.rows for x in (*self.b, *self.stack)][:-1] if self.stack else []

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from hopper_gemm.plan.config import MAX_STAGES
 from hopper_gemm.plan.dtypes import FLOAT8_MAX, ITEM_BYTES, SHORT_NAMES, dtype_name
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
 from hopper_gemm.plan.hardware import (
@@ -23,7 +24,7 @@ from hopper_gemm.plan.hardware import (
     WGMMA_ROWS,
     swizzle_span,
 )
-from hopper_gemm.plan.integers import round_up
+from hopper_gemm.plan.integers import Divisor, round_up
 from hopper_gemm.plan.layout import Layout
 from hopper_gemm.plan.program import DISCARD, PLAIN, SCALES, Program
 from hopper_gemm.plan.tiles import OperandTile, Subtile
@@ -32,6 +33,10 @@ MAX_TILE_WARPS = 12  # consumer warps on one tile; each has a Stream-K counter
 MAX_SPLIT_TILES = 256  # sizes a set of Stream-K counters
 BLOCK_WARPS = 16  # that finish a 256x256 block of the output, and exchange their absmax
 EXCHANGE_BYTES = 2 * (BARRIER_BYTES + 4 * BLOCK_WARPS)  # two, which alternate
+
+# How a result gets from shared to global memory: by TMA; or by threads, which store 16 bytes of a
+# row at a time, or 16 bytes of a column, or single items.
+BY_TMA, BY_ROWS, BY_COLUMNS, BY_ITEMS = "tma", "rows", "columns", "items"
 
 
 class Input(NamedTuple):
@@ -98,13 +103,14 @@ class GemmSpec:
     tile_k: int
     max_stages: int
     pingpong: bool  # each consumer takes every other tile, rather than a part of each
-    tma_store: bool
+    store: str
     promotes: bool  # can add each K step to the accumulator itself, rounding where WGMMA truncates
     scale_runs: tuple[int, ...]  # with block scales: how many rows of A, and of B, share one
     atomic: bool  # Stream-K adds its splits as they come, rather than in order
     epilogue: EpilogueSpec
     stacked: int = 0  # further matrices of B, whose rows follow the first's
     terms: int = 0  # further products, which follow the first along K
+    is_elastic: bool = False  # each call says how many of a tile's columns it uses
 
     @cached_property
     def name(self) -> str:
@@ -112,10 +118,12 @@ class GemmSpec:
         # As in `a @ b`: n is row-major, and t its transpose.
         layout = ("n" if self.a_k_major else "t") + ("t" if self.b_k_major else "n")
         features = {
+            "elastic": self.is_elastic,
             "pingpong": self.pingpong,
             "promoted": self.promotes,
             "scaled" + "x".join(map(str, self.scale_lines)): self.scale_runs,
-            "threadstore": not self.tma_store and self.epilogue.program.delivery != DISCARD,
+            "threadstore": self.store == BY_ITEMS and self.epilogue.program.delivery != DISCARD,
+            "columnstore": self.store == BY_COLUMNS,
             "atomic": self.atomic,
             f"stack{1 + self.stacked}": self.stacked,
             f"terms{1 + self.terms}": self.terms,
@@ -126,6 +134,10 @@ class GemmSpec:
             + [f"{self.tile_m}x{self.tile_n}x{self.tile_k}x{self.stages}"]
             + [feature for feature, present in features.items() if present]
         )
+
+    @property
+    def tma_store(self) -> bool:
+        return self.store == BY_TMA
 
     @cached_property
     def a(self) -> OperandTile:
@@ -261,7 +273,7 @@ class GemmSpec:
     def subtile_buffers(self) -> int:
         """How many subtiles a warp can have in flight: what the stages leave room for."""
         room = (self._room - self.stages * self._stage_bytes) // self._buffer_bytes
-        return min(room, self.subtiles)
+        return 1 if self.is_elastic else min(room, self.subtiles)
 
     @cached_property
     def subtiles(self) -> int:
@@ -277,19 +289,34 @@ class GemmSpec:
     def stages(self) -> int:
         return min(self.max_stages, (self._room - self._buffer_bytes) // self._stage_bytes)
 
+    def stages_at(self, width: int) -> int:
+        """How many stages a call has. Narrow ones share out the memory of the widest."""
+        if not self.is_elastic:
+            return self.stages
+        return min(MAX_STAGES, self.ring_bytes // (self.a.bytes + width * self.b.line_bytes))
+
+    @cached_property
+    def ring_bytes(self) -> int:
+        """The shared memory of all the stages."""
+        if self.is_elastic:
+            return min(self.max_stages * self._stage_bytes, self._room - self._buffer_bytes)
+        return self.stages * self._stage_bytes
+
     @cached_property
     def smem_bytes(self) -> int:
-        used = self.stages * self._stage_bytes + self.subtile_buffers * self._buffer_bytes
+        used = self.ring_bytes + self.subtile_buffers * self._buffer_bytes
         return used + SMEM_BYTES - self._room
 
     @cached_property
     def _room(self) -> int:
         """The shared memory that is left for stages and buffers."""
-        return SMEM_BYTES - (EXCHANGE_BYTES if self.epilogue.exchanges else 0)
+        barriers = 2 * BARRIER_BYTES * MAX_STAGES if self.is_elastic else 0
+        return SMEM_BYTES - barriers - (EXCHANGE_BYTES if self.epilogue.exchanges else 0)
 
     @cached_property
     def _stage_bytes(self) -> int:
-        return self.a.bytes + self.b.bytes + self.scale_bytes + 2 * BARRIER_BYTES
+        barriers = 0 if self.is_elastic else 2 * BARRIER_BYTES
+        return self.a.bytes + self.b.bytes + self.scale_bytes + barriers
 
     @cached_property
     def _buffer_bytes(self) -> int:
@@ -315,6 +342,13 @@ class PackedScales(NamedTuple):
     depth_shift: int
 
 
+class Elastic(NamedTuple):
+    """What an elastic kernel is told, where the others are compiled for it."""
+
+    width: int  # of a tile, in columns
+    stages: Divisor
+
+
 class GemmArguments(NamedTuple):
     """All of a call that stays the same from call to call. Each layout has two batch sizes."""
 
@@ -325,6 +359,7 @@ class GemmArguments(NamedTuple):
     inputs: Sequence[Layout]  # the epilogue's
     matrices: Sequence[Layout]  # its outputs of M x N
     partials: Sequence[Layout]  # of its reductions
+    elastic: Elastic
     schedule: Schedule
     launches: int  # two for a hybrid pair
     first: Launch
