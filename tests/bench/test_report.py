@@ -296,3 +296,17 @@ def test_the_templates_are_package_data_and_dev_has_the_extra():
     assert set((package / "bench/report/templates").iterdir()) <= shipped
     extras = settings["project"]["optional-dependencies"]
     assert set(extras["report"]) <= set(extras["dev"])
+
+
+def test_weights_that_were_timed_at_several_rows_are_plotted_against_them(save, report):
+    def case(m, n, ratio):
+        results = [timed("cuBLAS", 1), timed("ours", ratio)]
+        return Case(Shape(m, n, 512, suite="serve"), "bf16", "burst", results)
+
+    swept = [case(m, 4096, ratio) for m, ratio in [(1000, 1.1), (1, 0.9), (30, 1.0)]]
+    page = report(save(*swept, case(1, 768, 1.0), case(30, 768, 1.0)))
+    [plot] = page.plots
+    assert "Speed of ours over cuBLAS, against rows. serve" in page.text
+    assert {"rows", "1", "1000", "4096x512 nt"} <= set(svg_texts(plot))
+    assert "768x512 nt" not in svg_texts(plot)
+    assert not report(save(*swept[:2])).plots

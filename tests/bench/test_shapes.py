@@ -142,4 +142,4 @@ def test_shapes_on_the_command_line():
 
 def test_the_shipped_suites():
     sizes = {name: len(shapes.suite(name)) for name in shapes.suite_names()}
-    assert sizes == {"square": 3, "train": 30, "decode": 15, "mid": 6, "unaligned": 4}
+    assert sizes == {"square": 3, "train": 30, "decode": 15, "serve": 108, "mid": 6, "unaligned": 4}

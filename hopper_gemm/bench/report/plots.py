@@ -1,4 +1,4 @@
-"""The plots of speed, power and clock over time."""
+"""The page's plots: speed against rows; and speed, power and clock over time."""
 
 import base64
 import math
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hopper_gemm.bench.report import drawing
 from hopper_gemm.bench.report.rounds import Timeline
+from hopper_gemm.bench.report.suites import Matchup
 
 _MOST_MARKERS = 40
 _LEAST_SPAN = 0.1  # of the values' size: a steady card must look steady
@@ -14,6 +15,25 @@ _LEAST_SPAN = 0.1  # of the values' size: a steady card must look steady
 class Plot(NamedTuple):
     title: str
     url: str | None  # None if the card gave no readings
+
+
+def against_rows(matchup: Matchup) -> Plot:
+    """A line for each of the matchup's sweeps."""
+    with drawing.canvas(7.5, 3) as figure:
+        axes = figure.add_axes((0.08, 0.16, 0.68, 0.8), xlabel="rows", xscale="log")
+        for index, (weight, ratios) in enumerate(matchup.sweeps.items(), start=1):
+            colour, marker, _ = drawing.pen(index)
+            rows, speeds = zip(*ratios.items(), strict=True)
+            axes.plot(
+                rows, speeds, label=weight, color=colour, marker=marker, markersize=4, linewidth=1.2
+            )
+        axes.axhline(1, color=drawing.INK, linestyle="--", linewidth=1)
+        axes.xaxis.set_major_formatter("{x:.0f}")
+        axes.tick_params("x", which="minor", labelbottom=False)
+        axes.grid(axis="y")
+        axes.legend(title="N x K", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+        svg = drawing.to_svg(figure)
+    return Plot(f"Speed of {matchup.ours} over {matchup.peer}, against rows", _url(svg))
 
 
 def pens(timeline: Timeline) -> list[drawing.Pen]:
@@ -55,5 +75,9 @@ def _plot(timeline: Timeline, quantity: str, title: str, limit: float | None = N
         axes.locator_params(nbins=5)
         axes.grid(axis="y")
         svg = drawing.to_svg(figure)
-    # As an image, a plot's ids and styles cannot meet another's.
-    return Plot(title, "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode())
+    return Plot(title, _url(svg))
+
+
+def _url(svg: str) -> str:
+    """As an image, a plot's ids and styles cannot meet another's."""
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from hopper_gemm.bench.results import Case, Measurement, Results
 
+_LEAST_SWEEP = 3
+
 
 class Speed(NamedTuple):
     case: Case
@@ -31,6 +33,16 @@ class Matchup:
     @property
     def mean(self) -> float | None:
         return statistics.geometric_mean(self.ratios) if self.ratios else None
+
+    @property
+    def sweeps(self) -> dict[str, dict[int, float]]:
+        """For each weight that was timed at several numbers of rows, the ratio at each."""
+        weights: dict[str, dict[int, float]] = defaultdict(dict)
+        for case, ratio, _ in sorted(self.speeds, key=lambda speed: speed.case.shape.m):
+            shape = case.shape
+            if ratio and shape.batch == 1 and case.model is None:
+                weights[f"{shape.n}x{shape.k} {shape.layout}"][shape.m] = ratio
+        return {name: ratios for name, ratios in weights.items() if len(ratios) >= _LEAST_SWEEP}
 
 
 class Suite(NamedTuple):
