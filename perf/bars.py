@@ -32,7 +32,8 @@ from perf.fit_planner import HEAVY_FLOPS, random_shapes
 PLANNED = {OURS: None}
 # Of a suite's mean, and of its worst shape.
 _FLOORS = {"decode": (1.0, 0.9), "mid": (1.0, 0.9), "train": (1.06, 0.95), "unaligned": (3, 2)}
-_FLOORS["unseen"] = (1.0, 0.75)
+_USUAL_SUITES = list(_FLOORS)
+_FLOORS |= {"serve": (1.03, 0.92), "unseen": (1.0, 0.75)}
 _FOR_JOULES = Method("sustained", 4.4, 4)  # the energy counter steps only ten times a second
 
 
@@ -110,12 +111,16 @@ def others(runner: Runner) -> Iterator[Bar]:
 
 
 def suites(runner: Runner) -> Iterator[Bar]:
-    yield from _suites(runner, {name: suite(name) for name in _FLOORS if name != "unseen"}, dict)
+    yield from _suites(runner, {name: suite(name) for name in _USUAL_SUITES}, dict)
+
+
+def serving(runner: Runner) -> Iterator[Bar]:
+    yield from _suites(runner, {"serve": suite("serve")}, dict)
 
 
 def suites_and_peers(runner: Runner) -> Iterator[Bar]:
     """Random shapes too, which the cost model was not fitted to."""
-    shapes = {name: suite(name) for name in _FLOORS if name != "unseen"}
+    shapes = {name: suite(name) for name in _USUAL_SUITES}
     shapes["unseen"] = [
         dataclasses.replace(x, suite="unseen") for x in random_shapes(seed=1, each=4)
     ]

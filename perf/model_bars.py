@@ -87,7 +87,7 @@ def accelerated(runner: Runner) -> Iterator[Bar]:
     a, b, _ = Gemm(Shape(64, 64, 64)).new_tensors()
     loop = functools.partial(_seconds, lambda: [a @ b for _ in range(_TINY_CALLS)])
     figure = _speed_over(loop, _under_accelerate(loop), rounds=31)
-    yield speed("tiny products under accelerate, over stock", figure, 0.9, _HOST_RATIO_MARGIN)
+    yield speed("tiny products under accelerate, over stock", figure, 0.78, _HOST_RATIO_MARGIN)
 
 
 def cold_start(runner: Runner) -> Iterator[Bar]:

@@ -39,7 +39,7 @@ _QUICK = [
     bars.suites,
 ]
 # These run only when they are named. The models' and the last three import the peers.
-_SLOW = [energy.energy, float8_bars.recipes, classifier_bars.gpt2]
+_SLOW = [bars.serving, energy.energy, float8_bars.recipes, classifier_bars.gpt2]
 _SLOW += [model_bars.models, model_bars.other_models, model_bars.fine_tuning]
 _SLOW += [model_bars.compiled_model, model_bars.generation, model_bars.accelerated]
 _SLOW += [model_bars.cold_start, model_bars.model_loss]

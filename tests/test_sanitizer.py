@@ -18,8 +18,9 @@ def ragged_calls():
     def new(*shape, dtype=BF16):
         return torch.ones(shape, dtype=dtype).cuda()
 
+    elastic = [Config(width=136, stream_k=True, swap_ab=swap_ab) for swap_ab in (False, True)]
     for m, n, k in [(2049, 2056, 72), (2055, 2051, 131), (3, 1001, 1000)]:
-        for config in (Config(), Config(cluster=16), Config(stream_k=True), None):
+        for config in (Config(), Config(cluster=16), Config(stream_k=True), None, *elastic):
             assert (hg.matmul(new(m, k), new(n, k).T, config=config).cpu() == k).all()
     hg.matmul(new(2, 33, 35, dtype=FP32), new(35, 37, dtype=FP32))
     epilogue = ep.Residual(new(131, 262)) >> ep.ColumnSum() >> ep.SwiGLU() >> ep.RowMax()

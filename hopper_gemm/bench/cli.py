@@ -26,7 +26,7 @@ _HEADLINE_CONFIGS: commands.Configs = {
     "ours, hybrid": None,  # the planner's choice
 }
 # Between them, these reach every kernel that the planner has for aligned operands.
-_COMPILE_SHAPES = ("4096", "16x4096x4096")
+_COMPILE_SHAPES = ("4096", "16x4096x4096", "136x4096x4096")
 _CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
 
 

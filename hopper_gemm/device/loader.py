@@ -42,22 +42,8 @@ class Loader:
     ) -> "Loader":
         """A new loader. `lines` is as in `operand_map`, from `tile.lines_for`."""
         memory = smem.allocate(stages * tile.bytes, SWIZZLE_PERIOD)
-        return Loader.at(Int32(memory.toint()), tile, multicast, lines)
-
-    @staticmethod
-    def at(
-        address: Int32,
-        tile: OperandTile,
-        multicast: Multicast,
-        lines: Uint32,
-        width: Uint32 | None = None,
-    ) -> "Loader":
-        """The same, for stages from `address` on."""
-        pitch = ceil_div(lines, CORE_LINES) * CORE_LINES
-        first_line = multicast.index * pitch
-        if width is not None:  # slices that would pass its end overlap instead
-            first_line = cutlass.min(first_line, width - pitch)
-        return Loader(tile, address, multicast.peers, lines, first_line, width)
+        first_line = multicast.index * ceil_div(lines, CORE_LINES) * CORE_LINES
+        return Loader(tile, Int32(memory.toint()), multicast.peers, lines, first_line)
 
     def address(self, stage: Int32) -> Int32:
         """Where a stage lies in shared memory."""

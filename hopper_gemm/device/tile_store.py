@@ -8,6 +8,7 @@ since the DSL derives its own from an MMA atom, and `wgmma.py` has none.
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -20,6 +21,7 @@ from hopper_gemm.device.words import float8_pairs
 from hopper_gemm.plan.dtypes import FLOAT8_MAX
 from hopper_gemm.plan.hardware import SWIZZLE_PERIOD, TMA_ALIGNMENT, WARP, WARP_ROWS
 from hopper_gemm.plan.integers import round_up, select
+from hopper_gemm.plan.layout import Window
 from hopper_gemm.plan.tiles import Subtile
 
 
@@ -104,29 +106,35 @@ class TileStore:
         cute.arch.cp_async_bulk_commit_group()
 
     def store_by_vectors(
-        self, buffers: Sequence[Int32], matrices: Sequence[Strided], corner: Sequence[int]
+        self,
+        buffers: Sequence[Int32],
+        matrices: Sequence[Strided],
+        corner: Sequence[int],
+        window: Window,
     ) -> None:
-        """The same by threads, 16 bytes at a time. Each line of a matrix must be whole vectors."""
+        """The same by threads, for what lies in `window`, whose lines must be whole 16 bytes."""
         left, top, inner, outer = corner
         cute.arch.sync_warp()
         for subtile, matrix, buffer in zip(self.subtiles, matrices, buffers, strict=True):
+            target = _Target(matrix, (inner, outer), top, left, window)
             if self.transposes:
-                lines, columns = (
-                    _transposed(subtile),
-                    matrix._replace(layout=matrix.layout.transposed()),
-                )
-                _copy_vectors(lines, subtile.cols, buffer, columns, (inner, outer), left, top)
+                _copy_vectors(_transposed(subtile), subtile.cols, buffer, target.transposed())
             else:
-                _copy_vectors(subtile, WARP_ROWS, buffer, matrix, (inner, outer), top, left)
+                _copy_vectors(subtile, WARP_ROWS, buffer, target)
 
     def store_by_items(
-        self, buffers: Sequence[Int32], matrices: Sequence[Strided], corner: Sequence[int]
+        self,
+        buffers: Sequence[Int32],
+        matrices: Sequence[Strided],
+        corner: Sequence[int],
+        window: Window,
     ) -> None:
         """The same, an item at a time, for matrices of any strides."""
         left, top, inner, outer = corner
         cute.arch.sync_warp()
         for subtile, matrix, buffer in zip(self.subtiles, matrices, buffers, strict=True):
-            _copy_out(subtile, self.adds, buffer, matrix, (inner, outer), top, left)
+            target = _Target(matrix, (inner, outer), top, left, window)
+            _copy_items(subtile, self.adds, buffer, target)
 
 
 def rounded(subtile: Subtile, values: list[Float32]) -> cute.Tensor:
@@ -199,38 +207,39 @@ def _swizzled(subtile: Subtile, row: Uint32, col: Uint32) -> Int32:
     return Int32(row * span + ((col * subtile.item_bytes) ^ pattern))
 
 
-def _copy_vectors(
-    form: Subtile,
-    lines: int,
-    buffer: Int32,
-    matrix: Strided,
-    batch: Batch,
-    top: Uint32,
-    left: Uint32,
-) -> None:
+class _Target(NamedTuple):
+    """Where a buffer goes: from (`top`, `left`) of a matrix, as far as it lies in `window`."""
+
+    matrix: Strided
+    batch: Batch
+    top: Uint32
+    left: Uint32
+    window: Window
+
+    def transposed(self) -> "_Target":
+        matrix = Strided(self.matrix.address, self.matrix.layout.transposed())
+        return _Target(matrix, self.batch, self.left, self.top, self.window.transposed())
+
+
+def _copy_vectors(form: Subtile, lines: int, buffer: Int32, target: _Target) -> None:
     """Stores a buffer of so many lines as rows of a matrix. Lanes run along them."""
-    layout, items = matrix.layout, TMA_ALIGNMENT // form.item_bytes
+    (matrix, batch, top, left, window), items = target, TMA_ALIGNMENT // form.item_bytes
     lane, line_lanes = Uint32(cute.arch.lane_idx()), form.cols // items
-    own_row, col = lane // line_lanes, lane % line_lanes * items
-    first = matrix.at(batch, top + own_row, left + col, form.item_bytes)
+    row, col = lane // line_lanes, lane % line_lanes * items
+    first = matrix.at(batch, top + row, left + col, form.item_bytes)
     downs = range(0, lines, WARP // line_lanes)
-    vectors = [ptx.load_shared_vector(buffer + _swizzled(form, own_row + x, col)) for x in downs]
+    vectors = [ptx.load_shared_vector(buffer + _swizzled(form, row + x, col)) for x in downs]
     for down, words in zip(downs, vectors, strict=True):
-        is_inside = (top + own_row + down < layout.rows) & (left + col < layout.cols)
-        ptx.store_vector_if(is_inside, first + down * layout.row_stride * form.item_bytes, words)
+        address = first + down * matrix.layout.row_stride * form.item_bytes
+        ptx.store_vector_if(window.holds(top + row + down, left + col), address, words)
 
 
 @cute.jit
-def _copy_out(
-    subtile: Constexpr[Subtile],
-    adds: Constexpr[bool],
-    buffer: Int32,
-    matrix: Strided,
-    batch: Batch,
-    top: Uint32,
-    left: Uint32,
+def _copy_items(
+    subtile: Constexpr[Subtile], adds: Constexpr[bool], buffer: Int32, target: _Target
 ) -> None:
     """Stores a buffer an element at a time. Lanes run along the matrix's smaller stride."""
+    matrix, batch, top, left, window = target
     layout, cols = matrix.layout, subtile.cols
     dtype, item_bytes = DTYPES[subtile.dtype], subtile.item_bytes
     first = matrix.at(batch, top, left, item_bytes)
@@ -243,9 +252,9 @@ def _copy_out(
         source = cute.make_ptr(dtype, buffer + _swizzled(subtile, row, col), AddressSpace.smem)
         value = cute.make_tensor(source, 1)[0]
         address = first + (row * layout.row_stride + col * layout.col_stride) * item_bytes
-        target = cute.make_ptr(dtype, address, AddressSpace.gmem)
-        if (top + row < layout.rows) & (left + col < layout.cols):
+        item = cute.make_ptr(dtype, address, AddressSpace.gmem)
+        if window.holds(top + row, left + col):
             if cutlass.const_expr(adds):
                 ptx.emit("red.global.add.f32 [$0], $1;", address, value)
             else:
-                cute.make_tensor(target, 1)[0] = value
+                cute.make_tensor(item, 1)[0] = value

@@ -8,6 +8,10 @@ def select(condition: bool, if_true: int, if_false: int) -> int:
     return if_true * condition + if_false * (1 - condition)
 
 
+def smaller(first: int, second: int) -> int:
+    return select(first < second, first, second)
+
+
 def ceil_div(numerator: int, denominator: int) -> int:
     return (numerator + denominator - 1) // denominator
 

@@ -32,6 +32,21 @@ class Layout(NamedTuple):
         return self.rows > 1 and (self.cols == 1 or 0 < self.row_stride < self.col_stride)
 
 
+class Window(NamedTuple):
+    """A rectangle of a matrix. `bottom` and `right` lie just outside it."""
+
+    top: int
+    left: int
+    bottom: int
+    right: int
+
+    def holds(self, row: int, col: int) -> bool:
+        return (row >= self.top) & (row < self.bottom) & (col >= self.left) & (col < self.right)
+
+    def transposed(self) -> "Window":
+        return Window(self.left, self.top, self.right, self.bottom)
+
+
 class View(NamedTuple):
     """All that planning needs to know about a tensor."""
 

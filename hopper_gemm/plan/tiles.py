@@ -60,14 +60,13 @@ class OperandTile:
         """How many CTAs can each load a slice of whole swizzle patterns."""
         return math.gcd(self.lines // CORE_LINES, max(CLUSTER_SIZES))
 
-    def lines_for(self, rows: int, ctas: int, width: int | None = None) -> int:
+    def lines_for(self, rows: int, ctas: int) -> int:
         """How many lines each of `ctas` CTAs loads, where the operand has `rows` rows.
 
         TMA fills zeros past a matrix four times more slowly than it loads. So an operand shorter
         than its tile leaves the rest unloaded: what lies there reaches no stored result.
-        So does a tile of which only `width` lines are used.
         """
-        lines, rows = self.lines // ctas, min(rows, width or rows)
+        lines = self.lines // ctas
         if not self.k_major:
             return lines
         return min(lines, rows, ceil_div(rows, ctas * CORE_LINES) * CORE_LINES)

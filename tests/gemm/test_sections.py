@@ -13,6 +13,7 @@ from hopper_gemm.plan.gemm.staging import reads_sections
 from tests.helpers import BF16, FP32, assert_same, integers
 
 CONFIGS = [None, Config(), Config(tile_n=128, pingpong=True, stream_k=True, cluster=2)]
+ELASTIC = [Config(width=64), Config(width=256)]  # the last matrix is wider than one, and narrower
 
 
 class Difference(ep.Gated):
@@ -37,7 +38,7 @@ def request(m, widths, depths, device, layouts="tt", dtype=BF16, epilogue=None, 
     return built, whole[0].double() @ whole[1].double()
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=str)
+@pytest.mark.parametrize("config", [*CONFIGS, *ELASTIC], ids=str)
 @pytest.mark.parametrize("m", [5, 1100])
 def test_a_stack_with_a_thin_term(device, m, config):
     built, want = request(m, (1024, 256, 200), (328, 4), device, config=config)
@@ -73,5 +74,5 @@ def test_no_planned_tile_straddles_two_weights(widths):
     for m in (1, 17, 300, 8192):
         problem = planning.problem_of(request(m, widths, (1024,), "meta")[0])
         plan = planning.plan_for(problem, None, H100)
-        assert not plan.config.swap_ab and not any(x % plan.spec.tile_n for x in widths[:2])
+        assert not plan.config.swap_ab and not any(x % plan.out_cols for x in widths[:2])
         assert not any(plan.operands.copies)

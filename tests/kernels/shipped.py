@@ -43,6 +43,8 @@ def fused_plans():
     for left, right, epilogue, given in calls:
         config = Config(tile_k=128 // left.element_size())
         yield make_plan(problem_for(left, right, epilogue, given or (None, None)), config, H100)
+    elastic = Config(tile_n=192, width=136, pingpong=True)
+    yield make_plan(problem_for(a, b, ep.Bias(a[0]) >> ep.Residual(a)), elastic, H100)
 
 
 def block_kernels():
@@ -83,7 +85,7 @@ def classifier_kernels():
 
 def shipped_kernels():
     every_tiling = [Gemm(Shape(16, 4096, 4096), dtype) for dtype in ("bf16", "fp32", "tf32", "fp8")]
-    every_tiling += [Gemm(Shape(4097, 4097, 4097, "nn"), "fp16")]
+    every_tiling += [Gemm(Shape(4097, 4097, 4097, "nn"), "fp16"), Gemm(Shape(136, 4096, 4096))]
     plans = [
         plan_of(gemm, config)
         for gemm in every_tiling
@@ -93,7 +95,9 @@ def shipped_kernels():
         plan_of(Gemm(Shape(512, 512, 512, layout)), Config()) for layout in ("nn", "tn", "tt")
     ]
     variants = [Config(tile_k=32), Config(tile_k=128), Config(stream_k=True, atomic=True)]
+    variants += [Config(width=136), Config(tile_m=256, tile_n=192, width=136, swap_ab=True)]
     plans += [plan_of(Gemm(Shape(512, 512, 512)), config) for config in variants]
+    plans += [plan_of(Gemm(Shape(512, 512, 512), "fp8"), Config(tile_n=192, tile_k=128, width=136))]
     plans += fused_plans()
     kernels = [kernel for plan in plans for kernel in plan.kernels()]
     kernels += [RepackSpec(size, 4, True, False, False) for size in (1, 8)]

@@ -19,15 +19,14 @@ from tests.helpers import (
     assert_same,
     exact,
     integers,
-    meta,
     operands,
 )
 from tests.plan.strategies import CLUSTERS
 
+pytestmark = pytest.mark.gpu
 either_way = pytest.mark.parametrize("swap_ab", [False, True], ids=["upright", "swapped"])
 
 
-@pytest.mark.gpu
 @pytest.mark.quick
 @either_way
 def test_every_width(swap_ab):
@@ -36,7 +35,6 @@ def test_every_width(swap_ab):
         assert_exact(a, b, BF16, Config(width=width, swap_ab=swap_ab, cluster=(2, 2)))
 
 
-@pytest.mark.gpu
 @either_way
 @pytest.mark.parametrize(
     ("tile", "dtype", "out_dtype"),
@@ -70,13 +68,18 @@ def test_random_shapes_widths_and_schedules(tile, dtype, out_dtype, swap_ab):
         assert_exact(a, b, out_dtype, config)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize(("layout", "swap_ab"), [("tt", False), ("nn", True)])
+def test_the_operand_along_m_may_be_transposed(layout, swap_ab):
+    for m, n in [(40, 48), (328, 1000), (1000, 328)]:
+        config = Config(width=72, swap_ab=swap_ab, cluster=(2, 2))
+        assert_exact(*operands(m, n, 200, layout), BF16, config)
+
+
 @either_way
 def test_a_result_whose_rows_are_not_whole_vectors(swap_ab):
     assert_exact(*operands(301, 203, 136), BF16, Config(width=72, swap_ab=swap_ab, cluster=2))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("out_dtype", [BF16, FP32], ids=str)
 def test_a_swapped_tile_of_fixed_width_is_stored_by_columns(out_dtype):
     a, b = operands(333, 1000, 136)
@@ -85,7 +88,6 @@ def test_a_swapped_tile_of_fixed_width_is_stored_by_columns(out_dtype):
     assert_exact(a, b, out_dtype, config)
 
 
-@pytest.mark.gpu
 @either_way
 @pytest.mark.parametrize("tile_m", [128, 256])
 def test_an_epilogue_in_place_reads_and_writes_each_element_once(tile_m, swap_ab):
@@ -101,36 +103,9 @@ def test_an_epilogue_in_place_reads_and_writes_each_element_once(tile_m, swap_ab
         assert_same(stream, want)
 
 
-@pytest.mark.gpu
 @either_way
 def test_fp8_is_promoted_at_any_width(swap_ab):
     a, b = operands(333, 1000, 1040)
     for width in (8, 72, 136, 192):
         config = Config(tile_n=192, tile_k=128, width=width, swap_ab=swap_ab, cluster=2)
         assert_same(hg.scaled_mm(a.to(E4M3), b.to(E4M3), config=config), exact(a, b))
-
-
-def test_every_width_is_one_kernel_and_narrow_ones_get_more_stages():
-    plans = [hg.explain(*meta(999, 4096, 4096), config=Config(width=x)) for x in (8, 136, 256)]
-    assert len({plan.kernel_name for plan in plans}) == 1
-    for plan, stages in zip(plans, (12, 6, 4), strict=True):
-        assert f"with {stages} stages" in str(plan)
-
-
-@pytest.mark.parametrize("epilogue", [ep.SwiGLU(), ep.RowMax()], ids=str)
-def test_what_needs_a_whole_tile_is_refused(epilogue):
-    support = hg.supports(*meta(512, 512, 512), epilogue=epilogue, config=Config(width=136))
-    assert not support and "Drop width" in support.reason
-
-
-def test_a_width_is_refused_where_it_cannot_run():
-    a, b = meta(512, 512, 512)
-    assert "change swap_ab" in hg.supports(a, b.contiguous(), config=Config(width=136)).reason
-    assert hg.supports(a, b.contiguous(), config=Config(width=136, swap_ab=True))
-    atomic = Config(width=136, stream_k=True, atomic=True)
-    assert "Drop atomic" in hg.supports(a, b, config=atomic).reason
-    assert (
-        "smaller tile_n" in hg.supports(*meta(512, 512, 512, FP32), config=Config(width=8)).reason
-    )
-    with pytest.raises(ValueError, match="at most tile_n, which is 128"):
-        Config(tile_n=128, width=136)

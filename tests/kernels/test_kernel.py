@@ -10,7 +10,7 @@ import torch
 import hopper_gemm as hg
 from hopper_gemm import Config
 from hopper_gemm.gemm import planning
-from hopper_gemm.plan.card import CLUSTER_SIZES
+from hopper_gemm.plan.card import CLUSTER_SIZES, H100
 from hopper_gemm.plan.gemm import planner
 from hopper_gemm.runtime import compiler, driver, gpu, streams
 from tests.helpers import (
@@ -27,6 +27,10 @@ from tests.helpers import (
 from tests.plan.strategies import CLUSTERS
 
 pytestmark = pytest.mark.gpu
+
+TILINGS = dict.fromkeys(
+    tiling for m in (16, 136) for tiling in planner.tilings(problem_for(*meta(m, 4096, 4096)), H100)
+)
 
 
 @pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
@@ -116,11 +120,9 @@ def test_random_shapes_under_the_planner(seed):
         assert_exact(*operands(m, n, k))
 
 
-@pytest.mark.parametrize("index", range(11))
+@pytest.mark.parametrize("tiling", TILINGS, ids=str)
 @pytest.mark.quick
-def test_each_of_the_planners_tilings_with_stream_k(index):
-    card = streams.current_card(0)
-    tiling = planner.tilings(problem_for(*meta(16, 4096, 4096)), card)[index]
+def test_each_of_the_planners_tilings_with_stream_k(tiling):
     config = dataclasses.replace(tiling, cluster=2, stream_k=True)
     assert_exact(*operands(2504, 3000, 1096), config=config)
 

@@ -13,6 +13,7 @@ def configs(draw):
     return Config(
         tile_m=draw(st.sampled_from([64, 128, 256])),
         tile_n=draw(st.sampled_from([64, 128, 192])),
+        width=draw(st.sampled_from([None, None, None, 24, 64])),
         tile_k=draw(st.sampled_from([32, 64, 128])),
         cluster=draw(st.sampled_from(CLUSTERS)),
         hybrid=draw(st.booleans()),

@@ -58,7 +58,7 @@ def assert_sound(plan):
                 if work.is_split:
                     fixups[tile].append(schedule.fixup(work_range, work.block, cta))
 
-    rows, cols = ceil_div(problem.m, spec.tile_m), ceil_div(problem.n, spec.tile_n)
+    rows, cols = ceil_div(problem.m, spec.tile_m), ceil_div(problem.n, plan.out_cols)
     inside = {tile for tile in steps if tile.row < rows and tile.col < cols}
     assert inside == set(
         itertools.product(*map(range, (rows, cols, *plan.arguments().matrices[0].batches)))

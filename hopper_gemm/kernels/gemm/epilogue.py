@@ -20,11 +20,14 @@ from hopper_gemm.kernels.float8 import scaling
 from hopper_gemm.kernels.gemm.absmax import BlockAbsmax
 from hopper_gemm.kernels.gemm.deferred_store import DeferredStore
 from hopper_gemm.kernels.gemm.fragment import Fragment
+from hopper_gemm.kernels.gemm.pipeline import corner_of
 from hopper_gemm.kernels.gemm.reductions import Reduction
 from hopper_gemm.kernels.gemm.tile_values import TileValues
+from hopper_gemm.plan.gemm.elastic import Elastic
 from hopper_gemm.plan.gemm.schedule import Tile
 from hopper_gemm.plan.gemm.spec import BY_ITEMS, GemmSpec
 from hopper_gemm.plan.hardware import WGMMA_ROWS
+from hopper_gemm.plan.layout import Window
 from hopper_gemm.plan.program import DISCARD
 
 
@@ -51,7 +54,7 @@ class WarpEpilogue:
     maps: Sequence[Int64]  # the addresses of the matrices' tensor maps
     store: TileStore
     first_row: Int32  # this warp's, within a tile
-    width: Uint32 | None  # of an elastic tile
+    elastic: Elastic | None
     block_absmax: BlockAbsmax | None
     deferred: DeferredStore | None
 
@@ -62,7 +65,7 @@ class WarpEpilogue:
         maps: Sequence[tma.TensorMap],
         store: TileStore,
         first_row: Int32,
-        width: Uint32 | None,
+        elastic: Elastic | None,
         block_absmax: BlockAbsmax | None,
     ) -> "WarpEpilogue":
         """A warp's epilogue, with its registers for a deferred store."""
@@ -70,15 +73,17 @@ class WarpEpilogue:
         if spec.defers_store:
             deferred = DeferredStore.allocate(store, addresses[0], spec.subtiles)
         return WarpEpilogue(
-            spec, arguments, addresses, store, first_row, width, block_absmax, deferred
+            spec, arguments, addresses, store, first_row, elastic, block_absmax, deferred
         )
 
     def is_needed(self, tile: Tile) -> Boolean:
         """Whether this warp has rows inside the matrix, or other warps wait for its absmax."""
         if self.block_absmax is not None:
             return Boolean(True)
-        first, bounds = self._fragment(tile, 0), self.arguments.matrices[0].layout
-        return (first.top < bounds.rows) & (first.left < bounds.cols)
+        first, window = self._fragment(tile, 0), self._window(tile)
+        return window.holds(
+            cutlass.max(first.top, window.top), cutlass.max(first.left, window.left)
+        )
 
     def prefetch(self, tile: Tile, matrices: bool) -> None:
         """Asks for this warp's part of the inputs that are matrices, or of the others.
@@ -140,25 +145,24 @@ class WarpEpilogue:
         self._send(index, fragments[index], matrices)
         if across := following % self.spec.row_subtiles:
             rest = functools.partial(self._run_to_edge, values, fragments, following)
-            _run_if(self.width > across * self.spec.subtile.cols, rest)
+            assert self.elastic is not None
+            _run_if(self.elastic.width > across * self.spec.subtile.cols, rest)
 
     def _fragment(self, tile: Tile, index: int) -> Fragment:
         """This lane's part of the warp's subtile `index`. They run along each slab, in order."""
         spec = self.spec
         slab, across = divmod(index, spec.row_subtiles)
-        top = tile.row * spec.tile_m + self.first_row + slab * WGMMA_ROWS
-        cols = spec.out_cols if self.width is None else self.width
-        left = tile.col * cols + across * spec.subtile.cols
-        bounds = self._matrices(tile)[0].layout
+        top, left = corner_of(spec, self.elastic, tile)
+        top, left = top + self.first_row + slab * WGMMA_ROWS, left + across * spec.subtile.cols
+        bounds = self.arguments.matrices[0].layout._replace(cols=self._window(tile).right)
         return Fragment(tile, top, left, spec.subtile.cols, bounds)
 
-    def _matrices(self, tile: Tile) -> Sequence[Strided]:
-        """The output matrices. For an elastic tile, they end where it does."""
-        matrices = self.arguments.matrices
-        if self.width is None:
-            return matrices
-        cols = cutlass.min(matrices[0].layout.cols, (tile.col + 1) * self.width)
-        return [Strided(address, layout._replace(cols=cols)) for address, layout in matrices]
+    def _window(self, tile: Tile) -> Window:
+        """The part of the result that a tile may store."""
+        result = self.arguments.matrices[0].layout
+        if self.elastic is None:
+            return Window(0, 0, result.rows, result.cols)
+        return self.elastic.window(tile, self.spec.tile_m, result)
 
     def _scaled(
         self, fragments: list[Fragment], results: list[list[Float32]], work_index: Uint32
@@ -199,10 +203,10 @@ class WarpEpilogue:
         buffers = self.store.stage(index, matrices)
         if self.spec.tma_store:
             self.store.store_by_tma(buffers, self.maps, fragment.corner)
-        elif self.spec.store == BY_ITEMS:
-            self.store.store_by_items(buffers, self._matrices(fragment.tile), fragment.corner)
         else:
-            self.store.store_by_vectors(buffers, self._matrices(fragment.tile), fragment.corner)
+            by_items = self.spec.store == BY_ITEMS
+            store = self.store.store_by_items if by_items else self.store.store_by_vectors
+            store(buffers, self.arguments.matrices, fragment.corner, self._window(fragment.tile))
 
 
 @cute.jit

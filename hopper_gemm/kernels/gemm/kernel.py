@@ -17,8 +17,9 @@ from hopper_gemm.kernels.gemm.epilogue import EpilogueArguments, WarpEpilogue
 from hopper_gemm.kernels.gemm.pipeline import Maps, Pipeline
 from hopper_gemm.kernels.gemm.prefetch import prefetch_matrices
 from hopper_gemm.kernels.gemm.scales import Scales
+from hopper_gemm.plan.gemm.elastic import Elastic
 from hopper_gemm.plan.gemm.schedule import CtaCoord, Launch, Schedule, WorkRange
-from hopper_gemm.plan.gemm.spec import BY_COLUMNS, Elastic, GemmSpec
+from hopper_gemm.plan.gemm.spec import BY_COLUMNS, GemmSpec
 from hopper_gemm.plan.hardware import WARP_ROWS, WARPGROUP_WARPS, WGMMA_ROWS
 from hopper_gemm.plan.program import ADD
 
@@ -60,8 +61,9 @@ def gemm(
         consumer_warp = roles.become_consumer(spec.register_split, warp)
         store = stores.of_warp(consumer_warp)
         own_row = _first_row(spec, consumer_warp) + consumer_warp % WARPGROUP_WARPS * WARP_ROWS
-        width = pipeline.b.width
-        epilogue = WarpEpilogue.of(spec, outputs, maps.matrices, store, own_row, width, absmax)
+        epilogue = WarpEpilogue.of(
+            spec, outputs, maps.matrices, store, own_row, pipeline.elastic, absmax
+        )
         _consume(pipeline, epilogue, workspace, schedule, cta, work_range, consumer_warp)
 
 
@@ -117,7 +119,7 @@ def _consume(
             if should_store & work.is_split:
                 splits = schedule.fixup(work_range, work.block, cta)
                 should_store = fixup.gather(
-                    spec, workspace, splits, warp % tile_warps, acc, pipeline.b.width
+                    spec, workspace, splits, warp % tile_warps, acc, pipeline.width
                 )
                 if cutlass.const_expr(spec.tile_m * spec.tile_n > _ROOMY_TILE):
                     # No registers were left to keep it in. The shuffle makes it a new value.

@@ -18,8 +18,9 @@ from hopper_gemm.kernels.gemm.pipeline import Maps
 from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.kernels.gemm.sections import Sections
 from hopper_gemm.plan.gemm.addresses import Addresses, address_count
+from hopper_gemm.plan.gemm.elastic import Elastic
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
-from hopper_gemm.plan.gemm.spec import Elastic, GemmArguments, GemmSpec, PackedScales
+from hopper_gemm.plan.gemm.spec import GemmArguments, GemmSpec, PackedScales
 from hopper_gemm.plan.integers import select
 from hopper_gemm.plan.layout import Layout
 

@@ -19,8 +19,9 @@ from hopper_gemm.kernels.gemm import scales
 from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.kernels.gemm.sections import Sections
 from hopper_gemm.plan.config import MAX_STAGES
+from hopper_gemm.plan.gemm.elastic import Elastic, slice_start
 from hopper_gemm.plan.gemm.schedule import Launch, Tile
-from hopper_gemm.plan.gemm.spec import Elastic, GemmSpec
+from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.hardware import SWIZZLE_PERIOD, TMA_ALIGNMENT
 
 
@@ -33,6 +34,13 @@ class Maps(NamedTuple):
     matrices: Sequence[tma.TensorMap]  # none where threads store them
 
 
+def corner_of(spec: GemmSpec, elastic: Elastic | None, tile: Tile) -> tuple[Uint32, Uint32]:
+    """The first row and column of the result that a tile multiplies."""
+    if elastic is None:
+        return tile.row * spec.tile_m, tile.col * spec.out_cols
+    return elastic.corner(tile, spec.tile_m)
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """The ring, and what lies in its stages."""
@@ -42,6 +50,7 @@ class Pipeline:
     b: Loader
     ring: Ring
     first_scales: Int32  # the address of the first stage's, if there are any
+    elastic: Elastic | None = None
 
     @staticmethod
     def allocate(
@@ -51,11 +60,13 @@ class Pipeline:
         row, column = cluster.row_and_column(launch.cluster_m, launch.cluster_n)
         if spec.is_elastic:
             first = Int32(smem.allocate(spec.ring_bytes, SWIZZLE_PERIOD).toint())
-            a = Loader.at(first, spec.a, row, launch.a_lines)
+            start = slice_start(row.index, launch.a_lines, elastic.a_reach)
+            a = Loader(spec.a, first, row.peers, launch.a_lines, start)
             end_of_a = a.address(Int32(elastic.stages.value))
-            b = Loader.at(end_of_a, spec.b, column, launch.b_lines, elastic.width)
+            start = slice_start(column.index, launch.b_lines, elastic.b_reach)
+            b = Loader(spec.b, end_of_a, column.peers, launch.b_lines, start, elastic.width)
             ring = Ring.allocate(smem, MAX_STAGES, [a.peers, b.peers], in_use=elastic.stages)
-            return Pipeline(spec, a, b, ring, Int32(0))
+            return Pipeline(spec, a, b, ring, Int32(0), elastic)
         a = Loader.allocate(smem, spec.a, spec.stages, row, launch.a_lines)
         b = Loader.allocate(smem, spec.b, spec.stages, column, launch.b_lines)
         # A warpgroup's WGMMAs end together, and each warp has read its scales before them. Scales
@@ -71,9 +82,9 @@ class Pipeline:
         return Pipeline(spec, a, b, ring, first_scales)
 
     @property
-    def out_cols(self) -> Uint32:
-        """The columns of a tile of the result."""
-        return self.spec.out_cols if self.b.width is None else self.b.width
+    def width(self) -> Uint32 | None:
+        """That of an elastic tile."""
+        return None if self.elastic is None else self.elastic.width
 
     @cute.jit
     def fill(self, state: Uint32, maps: Maps, packed: Scales, tile: Tile, k_step: Uint32) -> None:
@@ -86,8 +97,9 @@ class Pipeline:
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(full, arriving + spec.scale_bytes)
             k = k_step * spec.tile_k
-            source = maps.sections.source(spec, [maps.a, *maps.b], tile.col * self.out_cols, k)
-            self.a.load(source.maps[:1], tile.row * spec.tile_m, source.k, tile.batch, a, full)
+            top, left = corner_of(spec, self.elastic, tile)
+            source = maps.sections.source(spec, [maps.a, *maps.b], left, k)
+            self.a.load(source.maps[:1], top, source.k, tile.batch, a, full)
             self.b.load(source.maps[1:], source.col, source.k, tile.batch, b, full)
             scales.load(spec, packed, tile, k, self.scales(state), Int32(full.toint()))
 
@@ -101,10 +113,10 @@ class Pipeline:
     ) -> None:
         """Consumer: `Mma.start`, on what `operands` gave."""
         mma = Mma(self.spec.a, self.spec.b)
-        if self.b.width is None:
+        if self.width is None:
             mma.start(acc, *stage, first_row, first_col, accumulate)
         else:
-            mma.start_elastic(acc, *stage, first_row, self.b.width, accumulate)
+            mma.start_elastic(acc, *stage, first_row, self.width, accumulate)
 
     def operands(self, state: Uint32) -> tuple[Int32, Int32]:
         """The addresses of a stage's A and B."""

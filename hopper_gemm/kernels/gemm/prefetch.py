@@ -12,7 +12,7 @@ from cutlass import Uint32
 
 from hopper_gemm.device import ptx
 from hopper_gemm.device.memory import Strided
-from hopper_gemm.kernels.gemm.pipeline import Pipeline
+from hopper_gemm.kernels.gemm.pipeline import Pipeline, corner_of
 from hopper_gemm.plan.dtypes import ITEM_BYTES
 from hopper_gemm.plan.gemm.schedule import Tile
 from hopper_gemm.plan.hardware import LINE_BYTES
@@ -34,14 +34,16 @@ def prefetch_matrices(
 
 def _ask(pipeline: Pipeline, inputs: Sequence[Strided], tile: Tile, part: Uint32) -> None:
     spec = pipeline.spec
+    top, left = corner_of(spec, pipeline.elastic, tile)
+    cols = spec.out_cols if pipeline.width is None else pipeline.width
     lane, rows = Uint32(cute.arch.lane_idx()), spec.tile_m // _STEPS
     for form, source in zip(spec.epilogue.inputs, inputs, strict=True):
         if form.is_matrix and not form.period:
             item_bytes = ITEM_BYTES[form.dtype]
             line_cols = LINE_BYTES // item_bytes
-            line = cutlass.min(lane // rows, ceil_div(pipeline.out_cols, line_cols) - 1)
-            row = tile.row * spec.tile_m + part * rows + lane % rows
-            col = tile.col * pipeline.out_cols + line * line_cols
+            line = cutlass.min(lane // rows, ceil_div(cols, line_cols) - 1)
+            row = top + part * rows + lane % rows
+            col = left + line * line_cols
             row = cutlass.min(row, source.layout.rows - 1)
             col = cutlass.min(col, source.layout.cols - 1)
             ptx.emit("prefetch.global.L2 [$0];", source.at(tile.batch, row, col, item_bytes))

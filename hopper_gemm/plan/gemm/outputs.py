@@ -31,16 +31,15 @@ def stores_by_tma(problem: Problem) -> bool:
     return all(map(tma_layout, problem.outs, sizes))
 
 
-def store_of(problem: Problem, is_elastic: bool) -> str:
-    """The fastest way to store the outputs. TMA's boxes cannot follow an elastic tile's edge."""
-    if stores_by_tma(problem) and not is_elastic:
-        return BY_TMA
-    if problem.program.delivery == ADD or min(map(ITEM_BYTES.__getitem__, problem.out_dtypes)) < 2:
-        return BY_ITEMS
+def stores_of(problem: Problem) -> tuple[str, str]:
+    """The fastest way to store a tile; and an elastic one, whose edge TMA's boxes cannot follow."""
+    is_8_bit = min(ITEM_BYTES[x] for x in problem.out_dtypes) == 1
+    takes_vectors = problem.program.delivery != ADD and not is_8_bit
     if stores_by_tma(problem):
-        return BY_ROWS
+        return BY_TMA, BY_ROWS if takes_vectors else BY_ITEMS
     transposed = problem._replace(outs=tuple(map(Matrix.transposed, problem.outs)))
-    return BY_COLUMNS if stores_by_tma(transposed) else BY_ITEMS
+    store = BY_COLUMNS if takes_vectors and stores_by_tma(transposed) else BY_ITEMS
+    return store, store
 
 
 def epilogue_spec(problem: Problem) -> EpilogueSpec:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,16 +10,18 @@ from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.config import MAX_STAGES, Config, cluster_of, width_of
 from hopper_gemm.plan.dtypes import ITEM_BYTES, SPLIT_PRODUCTS
 from hopper_gemm.plan.gemm import outputs, scales
+from hopper_gemm.plan.gemm.elastic import Elastic, slice_lines
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
-from hopper_gemm.plan.gemm.spec import MAX_SPLIT_TILES, Elastic, GemmArguments, GemmSpec
+from hopper_gemm.plan.gemm.spec import BY_COLUMNS, BY_ROWS, MAX_SPLIT_TILES, GemmArguments, GemmSpec
 from hopper_gemm.plan.gemm.staging import Operands, stage
 from hopper_gemm.plan.hardware import WGMMA_ROWS
-from hopper_gemm.plan.integers import Divisor, ceil_div
+from hopper_gemm.plan.integers import Divisor, ceil_div, round_up
 from hopper_gemm.plan.layout import MAX_SIZE
 from hopper_gemm.plan.repack import RepackSpec
 
 MAX_WORKSPACE_BYTES = 64 << 20
+_VECTOR_ITEMS = 8  # the most that 16 bytes of a result or of a transposed operand hold
 
 
 class UnsupportedError(ValueError):
@@ -62,7 +65,7 @@ class Plan(NamedTuple):
             inputs,
             matrices,
             partials,
-            Elastic(width_of(self.config), Divisor.of(self.stages)),
+            _elastic(self.problem, self.spec, width_of(self.config)),
             self.schedule,
             len(self.launches),
             self.launches[0],
@@ -103,7 +106,7 @@ def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmS
         out_dtype=problem.out_dtype,
         a_k_major=operands.a.k_major,
         b_k_major=operands.b[0].k_major,
-        stores=(outputs.store_of(problem, False), outputs.store_of(problem, True)),
+        stores=outputs.stores_of(problem),
         promotes=problem.promotes,
         scale_runs=scales.runs(problem),
         epilogue=outputs.epilogue_spec(problem),
@@ -245,13 +248,32 @@ def _schedule(problem: Problem, operands: Operands, config: Config, card: Card) 
     )
 
 
+def _elastic(problem: Problem, spec: GemmSpec, width: int) -> Elastic:
+    """An elastic kernel's tiles. Other kernels do not read this."""
+    # A tile that moves back must still start on a whole vector, run, or pair of an input's columns.
+    row_step = 1 if spec.a_k_major and spec.store != BY_COLUMNS else _VECTOR_ITEMS
+    col_step = math.lcm(problem.run, _VECTOR_ITEMS if spec.store == BY_ROWS else 2)
+    last_of_stack = problem.n - (*problem.b, *problem.stack)[-1].layout.rows
+    return Elastic(
+        width=width,
+        stages=Divisor.of(spec.stages_at(width)),
+        a_reach=min(problem.m, spec.tile_m) if spec.a_k_major else spec.a.lines,
+        b_reach=min(problem.n, width),
+        last_top=max(0, round_up(problem.m, row_step) - spec.tile_m),
+        last_left=max(last_of_stack, round_up(problem.n, col_step) - width),
+    )
+
+
 def _launches(
     problem: Problem, spec: GemmSpec, config: Config, card: Card, workers: int
 ) -> tuple[Launch, ...]:
     """The one launch, or the hybrid pair, that runs so many workers."""
 
     def launch(first: int, last: int, rows: int, cols: int) -> Launch:
-        lines = spec.a.lines_for(problem.m, cols), spec.b.lines_for(problem.n, rows, config.width)
+        lines = spec.a.lines_for(problem.m, cols), spec.b.lines_for(problem.n, rows)
+        if config.width:
+            elastic = _elastic(problem, spec, config.width)
+            lines = slice_lines(elastic.a_reach, cols), slice_lines(elastic.b_reach, rows)
         leads_pair = last < workers
         # Started early, the next kernel would wait on the very SMs that a cap is to keep free.
         lets_next_start = leads_pair or (config.sms or card.sms) >= card.sms

@@ -9,23 +9,34 @@ from hopper_gemm.plan.card import CLUSTER_SIZES, Card
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.dtypes import FLOAT8_MAX, ITEM_BYTES
 from hopper_gemm.plan.gemm import cost
+from hopper_gemm.plan.gemm.outputs import epilogue_spec
 from hopper_gemm.plan.gemm.plan import UnsupportedError, check_sizes, resident_workers, spec_maker
 from hopper_gemm.plan.gemm.problem import Problem
+from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.gemm.staging import Operands, stage
-from hopper_gemm.plan.integers import ceil_div
+from hopper_gemm.plan.hardware import CORE_LINES
+from hopper_gemm.plan.integers import ceil_div, round_up
 from hopper_gemm.plan.program import PLAIN
 
 # Each is one kernel to compile, so the list is short.
 _TILINGS = [
     Config(tile_m=128, tile_n=256),
     Config(tile_m=128, tile_n=192, pingpong=True),
-    Config(tile_m=128, tile_n=128, pingpong=True),
     Config(tile_m=256, tile_n=192),
+    Config(tile_m=64, tile_n=64, tile_k=128),
+]
+# For a server's rows, which seldom fill whole tiles and waves. Each serves every width.
+_ELASTIC_ROWS = range(17, 2561)
+_ELASTIC_TILINGS = [
+    Config(tile_m=128, tile_n=192, width=192, pingpong=True),
+    Config(tile_m=64, tile_n=128, width=128, tile_k=128),
+]
+_FILLING_TILINGS = [  # in their place, for the other problems
+    Config(tile_m=128, tile_n=128, pingpong=True),
     Config(tile_m=192, tile_n=192),
     Config(tile_m=128, tile_n=224),
     Config(tile_m=128, tile_n=96),
     Config(tile_m=64, tile_n=128),
-    Config(tile_m=64, tile_n=64, tile_k=128),
 ]
 _LARGEST_TILING = Config(tile_m=256, tile_n=208)  # it loads the least, and fits powers of two
 # For decode. Its stages take under half of an SM, so the next call can start beside them.
@@ -37,7 +48,8 @@ _LONG_CALL = 60  # microseconds of multiplying. In less, clusters of 16 cost mor
 _SNUG = 1.09  # time that a grid takes, over that with no tile or SM wasted
 _STREAM_K_MARGIN = 1.01  # it takes a workspace, so it has to win clearly
 _THRIFTY_MARGIN = 1.05  # the same, for a problem that saves memory
-_SHORTLIST = 3  # grids of each tiling that the full model is asked about
+_MOST_MODELS = 5  # that are searched for grids, to keep planning quick
+_SHORTLIST = 5  # grids of each that the full model is asked about
 _VARIETY = 0.02  # `ranked` marks each further grid of one tiling down by this much
 
 
@@ -57,12 +69,13 @@ def choose(
         return _for_blocks(problem, card, max_sms)
     best_time, best = math.inf, None
     margin = _THRIFTY_MARGIN if problem.saves_memory else _STREAM_K_MARGIN
-    for model, tiling in sorted(_models(problem, card), key=lambda pair: pair[0].floor):
+    models = sorted(_models(problem, card), key=lambda pair: pair[0].floor)
+    for model, tiling in models[:_MOST_MODELS]:
         if model.floor >= best_time:
             break
         for guess, grid in _grids(model, card, max_sms, whole_k)[:_SHORTLIST]:
             if guess < 1.05 * best_time and (time := _time(model, grid, margin)) < best_time:
-                best_time, best = time, (tiling, grid)
+                best_time, best = time, (tiling, model.width, grid)
     if best is None:
         raise UnsupportedError(
             f"epilogue: its pieces together need runs of {problem.run} columns, which no tile "
@@ -77,7 +90,7 @@ def ranked(problem: Problem, card: Card, count: int) -> list[Config]:
     for model, tiling in _models(problem, card):
         times = sorted((_time(model, grid), grid) for _, grid in _grids(model, card))
         scored += [
-            (time * (1 + _VARIETY * place), _config(tiling, grid))
+            (time * (1 + _VARIETY * place), _config(tiling, model.width, grid))
             for place, (time, grid) in enumerate(times[:count])
         ]
     return [config for _, config in sorted(scored, key=lambda pair: pair[0])[:count]]
@@ -85,7 +98,8 @@ def ranked(problem: Problem, card: Card, count: int) -> list[Config]:
 
 def tilings(problem: Problem, card: Card) -> list[Config]:
     """One config for each kernel that `choose` considers."""
-    return [dataclasses.replace(tiling, cluster=None) for _, tiling in _models(problem, card)]
+    found = dict.fromkeys(tiling for _, tiling in _models(problem, card))
+    return [dataclasses.replace(tiling, cluster=None) for tiling in found]
 
 
 def runs_in_a_tile(is_gated: bool, of_partners: bool) -> list[int]:
@@ -107,7 +121,7 @@ def _for_blocks(problem: Problem, card: Card, max_sms: int | None) -> Config:
     grids = [grid for _, grid in _grids(model, card, max_sms, True, least_rows)]
     if not grids:  # a single row of tiles
         return dataclasses.replace(tiling, cluster=2)
-    return _config(tiling, min(grids, key=functools.partial(_time, model)))
+    return _config(tiling, model.width, min(grids, key=functools.partial(_time, model)))
 
 
 def _time(model: cost.Model, grid: Grid, margin: float = _STREAM_K_MARGIN) -> float:
@@ -117,28 +131,25 @@ def _time(model: cost.Model, grid: Grid, margin: float = _STREAM_K_MARGIN) -> fl
 
 
 @functools.lru_cache(maxsize=1024)
-def _config(tiling: Config, grid: Grid) -> Config:
-    """The config of this tiling on this grid."""
+def _config(tiling: Config, width: int, grid: Grid) -> Config:
+    """The config of this tiling on this grid, and at this width if it is elastic."""
     cluster, *_, max_splits = grid
     splits = max_splits if max_splits > 1 else None
     return dataclasses.replace(
-        tiling, cluster=cluster, stream_k=splits is not None, max_splits=splits
+        tiling,
+        width=tiling.width and width,
+        cluster=cluster,
+        stream_k=splits is not None,
+        max_splits=splits,
     )
 
 
 def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]:
-    """Each tiling that can run the problem, with its cost model."""
+    """Each tiling that can run the problem, with a cost model for each width that is worth one."""
     operands = stage(problem)
     check_sizes(problem)
-    # Wide tiles lie so that the output's rows are contiguous, and narrow ones along its short side.
-    layout, shortest = problem.out.layout, min(problem.m, problem.n)
-    is_transposed = layout.row_stride < layout.col_stride and shortest > 1
-    groups = [(is_transposed, [*_TILINGS, _LARGEST_TILING])]
-    if not problem.can_swap:
-        groups = [(False, _TILINGS)]
-    elif shortest <= _NARROW_TILING.tile_n:
-        groups.append((problem.m < problem.n, [_NARROW_TILING]))
-    for swaps, group in groups:
+    run = problem.run
+    for swaps, group in _groups(problem, operands).items():
         oriented = problem.swapped() if swaps else problem
         staged = (
             Operands(problem.b_dtype or operands.dtype, operands.b[0], (operands.a,))
@@ -149,14 +160,49 @@ def _models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]
         for tiling in group:
             if tiling is _LARGEST_TILING and not _suits_largest_tiling(problem, staged):
                 continue
-            if not problem.fits_tiles(tiling.tile_n // len(problem.b)):
-                continue
             tiling = _adapted(tiling, swaps, problem.dtype, problem.promotes)
             spec = spec_for(tiling)
             if spec.epilogue.is_heavy and spec.sums > _HEAVY_EPILOGUES_SUMS:
                 continue
-            if spec.accumulator_registers <= spec.max_accumulator_registers and spec.stages > 1:
-                yield cost.Model(job, spec, card), tiling
+            if spec.accumulator_registers > spec.max_accumulator_registers or spec.stages < 2:
+                continue
+            widths = _widths(job, spec, run, card) if spec.is_elastic else [spec.tile_n]
+            for width in widths:
+                if (run == 1 and not problem.stack) or problem.fits_tiles(width // len(problem.b)):
+                    yield cost.Model(job, spec, card, width), tiling
+
+
+def _groups(problem: Problem, operands: Operands) -> dict[bool, list[Config]]:
+    """The tilings to try, by whether they swap the operands."""
+    groups: dict[bool, list[Config]] = {False: [], True: []}
+    epilogue = epilogue_spec(problem)
+    if problem.m in _ELASTIC_ROWS and problem.can_be_elastic and ITEM_BYTES[problem.dtype] == 2:
+        groups[False] += _ELASTIC_TILINGS if operands.b[0].k_major else []
+        # Swapped, an epilogue would read its matrices an item at a time.
+        if problem.can_swap and operands.a.k_major and not epilogue.matrix_inputs:
+            groups[True] += _ELASTIC_TILINGS
+    # A stack rules out most widths, and a heavy epilogue the larger elastic tile.
+    needs_filling = problem.stack or epilogue.is_heavy or not any(groups.values())
+    fixed = [*_TILINGS, *(_FILLING_TILINGS if needs_filling else [])]
+    if not problem.can_swap:
+        return {False: fixed + groups[False]}
+    # Wide tiles lie so that the output's rows are contiguous, and narrow ones along its short side.
+    layout, shortest = problem.out.layout, min(problem.m, problem.n)
+    groups[layout.row_stride < layout.col_stride and shortest > 1] += [*fixed, _LARGEST_TILING]
+    if shortest <= _NARROW_TILING.tile_n:
+        groups[problem.m < problem.n].append(_NARROW_TILING)
+    return {swaps: group for swaps, group in groups.items() if group}
+
+
+def _widths(job: cost.Job, spec: GemmSpec, run: int, card: Card) -> list[int]:
+    """Widths that part N evenly: into the fewest tiles, or into as many as fill whole waves."""
+    down, step = ceil_div(job.m, spec.tile_m) * job.batch, math.lcm(CORE_LINES, run)
+    fewest = ceil_div(job.n, max(step, spec.tile_n // step * step))
+    most = ceil_div(down * fewest, card.sms) * card.sms // down
+    # Clusters need a multiple of their own width, and Stream-K can halve each tile of half a wave.
+    counts = {fewest, most, most // 2 * 2, most // 4 * 4, card.sms // (2 * down)}
+    widths = {round_up(ceil_div(job.n, count), step) for count in counts if count >= fewest}
+    return sorted(width for width in widths if width <= spec.tile_n)
 
 
 def _suits_largest_tiling(problem: Problem, operands: Operands) -> bool:
@@ -199,7 +245,7 @@ def _grids(
     sizes = CLUSTER_SIZES if is_long else CLUSTER_SIZES[:-1]
     limits = least_rows, spec.b.max_multicast, spec.a.max_multicast
     for shapes, clusters, workers in _cluster_options(
-        card, max_sms, sizes, spec.tile_m, spec.tile_n, *limits
+        card, max_sms, sizes, spec.tile_m, model.width, *limits
     ):
         # Of the shapes of one size, the first that wastes the fewest tiles.
         counts = list(map(model.blocks, shapes))

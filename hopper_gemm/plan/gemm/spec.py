@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from hopper_gemm.plan.config import MAX_STAGES
 from hopper_gemm.plan.dtypes import FLOAT8_MAX, ITEM_BYTES, SHORT_NAMES, dtype_name
+from hopper_gemm.plan.gemm.elastic import Elastic
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
 from hopper_gemm.plan.hardware import (
     BARRIER_BYTES,
@@ -24,7 +25,7 @@ from hopper_gemm.plan.hardware import (
     WGMMA_ROWS,
     swizzle_span,
 )
-from hopper_gemm.plan.integers import Divisor, round_up
+from hopper_gemm.plan.integers import round_up
 from hopper_gemm.plan.layout import Layout
 from hopper_gemm.plan.program import DISCARD, PLAIN, SCALES, Program
 from hopper_gemm.plan.tiles import OperandTile, Subtile
@@ -340,13 +341,6 @@ class PackedScales(NamedTuple):
     first: int
     pitch: int  # from one block of K to the next
     depth_shift: int
-
-
-class Elastic(NamedTuple):
-    """What an elastic kernel is told, where the others are compiled for it."""
-
-    width: int  # of a tile, in columns
-    stages: Divisor
 
 
 class GemmArguments(NamedTuple):

@@ -147,7 +147,7 @@ def test_small_and_odd_sizes(device, size, budget):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tiling", planner._TILINGS, ids=str)
+@pytest.mark.parametrize("tiling", planner._TILINGS + planner._FILLING_TILINGS, ids=str)
 def test_under_every_tiling(tiling, monkeypatch):
     config = hg.Config.parse(f"{tiling},stream_k=true".removeprefix("default,"))
     monkeypatch.setattr(planner, "choose", lambda *_: config)
