@@ -1,26 +1,22 @@
 """From a warp's accumulator fragments, through shared memory, to a matrix in global memory.
 
 Each warp buffers and stores its own 16 rows, a subtile at a time, so no warp waits for another.
-A lane's values come in the order of `wgmma.value_coord`. The writes to shared memory are raw PTX,
-since the DSL derives its own from an MMA atom, and `wgmma.py` has none.
 """
 
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import AddressSpace, Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import Constexpr, Float32, Int32, Int64
 
-from hopper_gemm.device import ptx, tma
-from hopper_gemm.device.memory import DTYPES, Batch, Strided
-from hopper_gemm.device.wgmma import value_coord
-from hopper_gemm.device.words import float8_pairs
-from hopper_gemm.plan.dtypes import FLOAT8_MAX
-from hopper_gemm.plan.hardware import SWIZZLE_PERIOD, TMA_ALIGNMENT, WARP, WARP_ROWS
-from hopper_gemm.plan.integers import round_up, select
+from hopper_gemm.device import tma
+from hopper_gemm.device.memory import Strided
+from hopper_gemm.device.subtile_buffer import transposed, write, write_transposed
+from hopper_gemm.device.thread_store import Target, copy_items, copy_vectors
+from hopper_gemm.plan.hardware import SWIZZLE_PERIOD, TMA_ALIGNMENT, WARP_ROWS
+from hopper_gemm.plan.integers import round_up
 from hopper_gemm.plan.layout import Window
 from hopper_gemm.plan.tiles import Subtile
 
@@ -39,7 +35,7 @@ class TileStore:
     subtiles: Constexpr[tuple[Subtile, ...]]  # of each of the matrices that are stored together
     depth: Constexpr[int]  # how many subtiles can be in flight
     adds: Constexpr[bool]  # to what the matrices hold
-    transposes: Constexpr[bool]  # a buffer's lines are columns, for `store_by_vectors`
+    transposes: Constexpr[bool]  # a buffer's lines are columns, which threads store as vectors
     address: Int32
 
     @staticmethod
@@ -80,9 +76,9 @@ class TileStore:
         count = len(self.subtiles)
         first = index % self.depth * count
         buffers = [self.address + (first + n) * self._buffer_bytes for n in range(count)]
-        write = _write_transposed if self.transposes else _write
+        put = write_transposed if self.transposes else write
         for subtile, values, buffer in zip(self.subtiles, fragments, buffers, strict=True):
-            write(subtile, values, buffer)
+            put(subtile, values, buffer)
         return buffers
 
     def wait_for_buffers(self, in_flight: int = 0) -> None:
@@ -105,156 +101,22 @@ class TileStore:
                 tma.store(tensor_map, corner, buffer, self.adds)
         cute.arch.cp_async_bulk_commit_group()
 
-    def store_by_vectors(
+    def store_by_threads(
         self,
         buffers: Sequence[Int32],
         matrices: Sequence[Strided],
         corner: Sequence[int],
         window: Window,
+        as_vectors: bool,
     ) -> None:
-        """The same by threads, for what lies in `window`, whose lines must be whole 16 bytes."""
+        """The same, for what lies in `window`. `as_vectors` needs lines of whole 16 bytes."""
         left, top, inner, outer = corner
         cute.arch.sync_warp()
         for subtile, matrix, buffer in zip(self.subtiles, matrices, buffers, strict=True):
-            target = _Target(matrix, (inner, outer), top, left, window)
-            if self.transposes:
-                _copy_vectors(_transposed(subtile), subtile.cols, buffer, target.transposed())
+            target = Target(matrix, (inner, outer), top, left, window)
+            if not as_vectors:
+                copy_items(subtile, self.adds, buffer, target)
+            elif self.transposes:
+                copy_vectors(transposed(subtile), subtile.cols, buffer, target.transposed())
             else:
-                _copy_vectors(subtile, WARP_ROWS, buffer, target)
-
-    def store_by_items(
-        self,
-        buffers: Sequence[Int32],
-        matrices: Sequence[Strided],
-        corner: Sequence[int],
-        window: Window,
-    ) -> None:
-        """The same, an item at a time, for matrices of any strides."""
-        left, top, inner, outer = corner
-        cute.arch.sync_warp()
-        for subtile, matrix, buffer in zip(self.subtiles, matrices, buffers, strict=True):
-            target = _Target(matrix, (inner, outer), top, left, window)
-            _copy_items(subtile, self.adds, buffer, target)
-
-
-def rounded(subtile: Subtile, values: list[Float32]) -> cute.Tensor:
-    """A fragment of a 16-bit type, with two values in a word."""
-    wide = cute.make_rmem_tensor(len(values), Float32)
-    for index, value in enumerate(values):
-        wide[index] = value
-    narrow = cute.make_rmem_tensor(len(values), DTYPES[subtile.dtype])
-    narrow.store(wide.load().to(narrow.element_type))
-    return cute.recast_tensor(narrow, Int32)
-
-
-def write_rounded(subtile: Subtile, words: cute.Tensor, buffer: Int32) -> None:
-    """Writes what `rounded` gave to a buffer, 16 x 16 elements at a time."""
-    lane = Uint32(cute.arch.lane_idx())
-    for square in range(cute.size(words) // 4):
-        offset = _swizzled(subtile, lane % 16, square * 16 + lane // 16 * 8)
-        code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.vector(1, 4)};"
-        ptx.emit(code, buffer + offset, *(words[4 * square + i] for i in range(4)))
-
-
-def _write(subtile: Subtile, values: list[Float32], buffer: Int32) -> None:
-    """Rounds a lane's values, and writes them to a buffer."""
-    lane = Uint32(cute.arch.lane_idx())
-    if subtile.dtype == "float32":
-        for pair in range(len(values) // 2):
-            address = buffer + _pair_offset(subtile, lane, pair)
-            code = "st.shared.v2.f32 [$0], {$1, $2};"
-            ptx.emit(code, address, values[2 * pair], values[2 * pair + 1])
-    elif subtile.dtype in FLOAT8_MAX:
-        for pair, packed in enumerate(float8_pairs(values, subtile.dtype)):
-            address = buffer + _pair_offset(subtile, lane, pair)
-            ptx.emit("st.shared.b16 [$0], $1;", address, packed)
-    else:
-        write_rounded(subtile, rounded(subtile, values), buffer)
-
-
-def _transposed(subtile: Subtile) -> Subtile:
-    """The form of a transposed buffer, which has a line for each of the subtile's columns."""
-    return Subtile(subtile.dtype, WARP_ROWS * subtile.item_bytes)
-
-
-def _write_transposed(subtile: Subtile, values: list[Float32], buffer: Int32) -> None:
-    """`_write`, into a transposed buffer."""
-    lane, form = Uint32(cute.arch.lane_idx()), _transposed(subtile)
-    if subtile.dtype == "float32":
-        for index, value in enumerate(values):
-            row, col = value_coord(index)
-            offset = _swizzled(form, lane % 4 * 2 + col, lane // 4 + row)
-            ptx.emit("st.shared.f32 [$0], $1;", buffer + offset, value)
-        return
-    words = rounded(subtile, values)
-    # Each eight lanes give the addresses of one 8 x 8 matrix's columns.
-    first = buffer + _swizzled(form, lane // 16 * 8 + lane % 8, lane // 8 % 2 * 8)
-    for square in range(cute.size(words) // 4):
-        code = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {ptx.vector(1, 4)};"
-        ptx.emit(code, first + square * form.bytes, *(words[4 * square + i] for i in range(4)))
-
-
-def _pair_offset(subtile: Subtile, lane: Uint32, pair: int) -> Int32:
-    """The offset in a buffer of a lane's values `2 * pair` and `2 * pair + 1`."""
-    row, col = value_coord(2 * pair)
-    return _swizzled(subtile, lane // 4 + row, col + lane % 4 * 2)
-
-
-def _swizzled(subtile: Subtile, row: Uint32, col: Uint32) -> Int32:
-    """An element's offset in a buffer, as TMA lays it out: free of bank conflicts."""
-    span = subtile.span
-    pattern = row * span // 128 % (span // 16) * 16
-    return Int32(row * span + ((col * subtile.item_bytes) ^ pattern))
-
-
-class _Target(NamedTuple):
-    """Where a buffer goes: from (`top`, `left`) of a matrix, as far as it lies in `window`."""
-
-    matrix: Strided
-    batch: Batch
-    top: Uint32
-    left: Uint32
-    window: Window
-
-    def transposed(self) -> "_Target":
-        matrix = Strided(self.matrix.address, self.matrix.layout.transposed())
-        return _Target(matrix, self.batch, self.left, self.top, self.window.transposed())
-
-
-def _copy_vectors(form: Subtile, lines: int, buffer: Int32, target: _Target) -> None:
-    """Stores a buffer of so many lines as rows of a matrix. Lanes run along them."""
-    (matrix, batch, top, left, window), items = target, TMA_ALIGNMENT // form.item_bytes
-    lane, line_lanes = Uint32(cute.arch.lane_idx()), form.cols // items
-    row, col = lane // line_lanes, lane % line_lanes * items
-    first = matrix.at(batch, top + row, left + col, form.item_bytes)
-    downs = range(0, lines, WARP // line_lanes)
-    vectors = [ptx.load_shared_vector(buffer + _swizzled(form, row + x, col)) for x in downs]
-    for down, words in zip(downs, vectors, strict=True):
-        address = first + down * matrix.layout.row_stride * form.item_bytes
-        ptx.store_vector_if(window.holds(top + row + down, left + col), address, words)
-
-
-@cute.jit
-def _copy_items(
-    subtile: Constexpr[Subtile], adds: Constexpr[bool], buffer: Int32, target: _Target
-) -> None:
-    """Stores a buffer an element at a time. Lanes run along the matrix's smaller stride."""
-    matrix, batch, top, left, window = target
-    layout, cols = matrix.layout, subtile.cols
-    dtype, item_bytes = DTYPES[subtile.dtype], subtile.item_bytes
-    first = matrix.at(batch, top, left, item_bytes)
-    lane = Uint32(cute.arch.lane_idx())
-    downwards = layout.row_stride < layout.col_stride
-    for sweep in cutlass.range(Uint32(WARP_ROWS * cols // WARP), unroll=4):
-        index = sweep * WARP + lane
-        row = select(downwards, index % WARP_ROWS, index // cols)
-        col = select(downwards, index // WARP_ROWS, index % cols)
-        source = cute.make_ptr(dtype, buffer + _swizzled(subtile, row, col), AddressSpace.smem)
-        value = cute.make_tensor(source, 1)[0]
-        address = first + (row * layout.row_stride + col * layout.col_stride) * item_bytes
-        item = cute.make_ptr(dtype, address, AddressSpace.gmem)
-        if window.holds(top + row, left + col):
-            if cutlass.const_expr(adds):
-                ptx.emit("red.global.add.f32 [$0], $1;", address, value)
-            else:
-                cute.make_tensor(item, 1)[0] = value
+                copy_vectors(subtile, WARP_ROWS, buffer, target)

@@ -52,6 +52,8 @@ def lookup(problem: Problem, card: Card) -> Config | None:
         return None
     if problem.scales or problem.fast_accum:  # another mainloop, which may have another winner
         return None
+    if config.width and not problem.can_be_elastic:
+        return None
     try:
         make_plan(problem, config, card)
     except UnsupportedError as error:  # edited by hand, or tuned on a chip that fits other clusters

@@ -53,6 +53,13 @@ def with_cards(cards, version=1):
     return f'{{"format": "hopper-gemm tuning", "version": {version}, "cards": {cards}}}'
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_tuned_width_is_kept_and_passed_over_where_it_cannot_be_used(tuning_file):
+    tuning.record(H100, {PROBLEM: hg.Config(width=136, swap_ab=True)})
+    assert hg.explain(*OPERANDS).config.width == 136
+    assert hg.explain(*OPERANDS, epilogue=hg.epilogues.RowMax()).config.width is None
+
+
 def test_recording_keeps_what_was_typed(tuning_file):
     tuning_file.write_text(with_cards('{"X": {"8x8x8": {"tile_m": 64}}}, "note": "mine"'))
     tuning.record(H100, {PROBLEM: TUNED})

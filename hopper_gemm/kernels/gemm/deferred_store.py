@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from hopper_gemm.device.tile_store import TileStore, rounded, write_rounded
+from hopper_gemm.device.subtile_buffer import rounded, write_rounded
+from hopper_gemm.device.tile_store import TileStore
 from hopper_gemm.kernels.gemm.fragment import Fragment
 from hopper_gemm.plan.hardware import WARP
 

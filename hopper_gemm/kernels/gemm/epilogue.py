@@ -204,9 +204,9 @@ class WarpEpilogue:
         if self.spec.tma_store:
             self.store.store_by_tma(buffers, self.maps, fragment.corner)
         else:
-            by_items = self.spec.store == BY_ITEMS
-            store = self.store.store_by_items if by_items else self.store.store_by_vectors
-            store(buffers, self.arguments.matrices, fragment.corner, self._window(fragment.tile))
+            targets, window = self.arguments.matrices, self._window(fragment.tile)
+            as_vectors = self.spec.store != BY_ITEMS
+            self.store.store_by_threads(buffers, targets, fragment.corner, window, as_vectors)
 
 
 @cute.jit

@@ -21,7 +21,7 @@ from hopper_gemm.ops.classifier.objective import Classes, Objective, Settings, S
 from hopper_gemm.ops.classifier.tokens import scratch_matrix
 from hopper_gemm.plan.card import H200
 from hopper_gemm.plan.classifier.route import AHEAD, KEEP, RECOMPUTE, Sizes
-from hopper_gemm.plan.gemm import planner
+from hopper_gemm.plan.gemm import planner, tilings
 from tests.helpers import BF16, FP16, FP32, assert_same, error
 from tests.ops.classifier.losses import (
     IGNORED,
@@ -147,7 +147,7 @@ def test_small_and_odd_sizes(device, size, budget):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tiling", planner._TILINGS + planner._FILLING_TILINGS, ids=str)
+@pytest.mark.parametrize("tiling", tilings.TILINGS + tilings.FILLING_TILINGS, ids=str)
 def test_under_every_tiling(tiling, monkeypatch):
     config = hg.Config.parse(f"{tiling},stream_k=true".removeprefix("default,"))
     monkeypatch.setattr(planner, "choose", lambda *_: config)
