@@ -13,7 +13,6 @@ from hopper_gemm.plan.gemm.staging import reads_sections
 from tests.helpers import BF16, FP32, assert_same, integers
 
 CONFIGS = [None, Config(), Config(tile_n=128, pingpong=True, stream_k=True, cluster=2)]
-ELASTIC = [Config(width=64), Config(width=256)]  # the last matrix is wider than one, and narrower
 
 
 class Difference(ep.Gated):
@@ -38,10 +37,18 @@ def request(m, widths, depths, device, layouts="tt", dtype=BF16, epilogue=None, 
     return built, whole[0].double() @ whole[1].double()
 
 
-@pytest.mark.parametrize("config", [*CONFIGS, *ELASTIC], ids=str)
+@pytest.mark.parametrize("config", CONFIGS, ids=str)
 @pytest.mark.parametrize("m", [5, 1100])
 def test_a_stack_with_a_thin_term(device, m, config):
     built, want = request(m, (1024, 256, 200), (328, 4), device, config=config)
+    assert reads_sections(planning.problem_of(built))
+    assert_same(engine.run(built)[0].double(), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [64, 256])  # narrower than the last matrix, and wider
+def test_an_elastic_tile_moves_back_no_further_than_its_own_matrix(width):
+    built, want = request(300, (1024, 256, 200), (328, 8), "cuda", config=Config(width=width))
     assert reads_sections(planning.problem_of(built))
     assert_same(engine.run(built)[0].double(), want)
 
