@@ -242,6 +242,7 @@ def test_gradients(new):
         y = functional.linear(*leaves)
         return torch.cat([x.flatten() for x in torch.autograd.grad(y, leaves, new(M, N))])
 
+    gradients(new)  # PyTorch warns once if cuBLAS is the first to run on autograd's thread
     assert compare(gradients, new).taken == 3
 
 
