@@ -8,9 +8,10 @@ from typing import Any
 from unittest import mock
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int64, Uint32
+from cutlass import Boolean, Int64
 
 from hopper_gemm.device import tma
+from hopper_gemm.device.ring import State
 from hopper_gemm.kernels.gemm.epilogue import WarpEpilogue
 from hopper_gemm.kernels.gemm.pipeline import Pipeline
 from hopper_gemm.plan.gemm.schedule import Tile
@@ -30,11 +31,9 @@ def _load_within_l2(tensor_map: Int64, corner: Sequence[int], *rest: Any) -> Non
 
 
 @cute.jit
-def _fill_once(
-    pipeline: Pipeline, state: Uint32, maps: Any, scales: Any, tile: Any, k: Any
-) -> None:
-    """Loads each stage once. Not for clusters: nothing would keep their CTAs in step."""
-    if state < pipeline.spec.stages:
+def _fill_once(pipeline: Pipeline, state: State, maps: Any, scales: Any, tile: Any, k: Any) -> None:
+    """Loads each stage once, in the first supertile. Not for clusters: nothing would keep their CTAs in step."""
+    if (tile.row < 16) & (tile.col < 8) & (k < pipeline.spec.stages):
         _fill(pipeline, state, maps, scales, tile, k)
     else:
         pipeline.ring.wait_empty(state)

@@ -14,6 +14,8 @@ from hopper_gemm.plan.hardware import CORE_LINES, SWIZZLE_PERIOD
 from hopper_gemm.plan.integers import ceil_div
 from hopper_gemm.plan.tiles import OperandTile
 
+Corner = tuple[Uint32, ...]  # of a tile, as TMA counts: along its lines, across them, and its batch
+
 
 def operand_map(operand: Strided, tile: OperandTile, lines: Uint32) -> tma.TensorMap:
     """Host: the tensor map of an operand (extent x K), of whose tiles a CTA loads `lines` lines."""
@@ -71,29 +73,25 @@ class Loader:
         along, across = (k, row) if self.tile.k_major else (row, k)
         for part, tensor_map in enumerate(maps):
             target = address + part * self.tile.part_bytes
-            self._load_panels(tensor_map, along, across, batch, target, barrier)
+            self._load_part(tensor_map, (along, across, *batch), target, Int32(barrier.toint()))
 
     @property
     def _panel_bytes(self) -> Uint32:
         return self.tile.panel_bytes if self.width is None else self.width * self.tile.span
 
     @cute.jit
+    def _load_part(self, tensor_map: Int64, corner: Corner, address: Int32, barrier: Int32) -> None:
+        if self.peers.size == 1:
+            self._load_panels(tensor_map, corner, address, barrier, None)
+        else:
+            self._load_panels(tensor_map, corner, address, barrier, self.peers.mask)
+
     def _load_panels(
-        self,
-        tensor_map: Int64,
-        along: Uint32,
-        across: Uint32,
-        batch: Batch,
-        address: Int32,
-        barrier: cute.Pointer,
+        self, tensor_map: Int64, corner: Corner, address: Int32, barrier: Int32, mask: Uint32 | None
     ) -> None:
-        """One TMA load for each panel. `along` counts along the lines, and `across` counts them."""
-        tile, first_line = self.tile, self.first_line
-        panel_bytes = self._panel_bytes
-        for panel in cutlass.range_constexpr(tile.line_bytes // tile.span):
-            corner = (along + panel * tile.span // tile.item_bytes, across + first_line, *batch)
-            target = address + Int32(panel * panel_bytes + first_line * tile.span)
-            if self.peers.size == 1:
-                tma.load(tensor_map, corner, target, Int32(barrier.toint()))
-            else:
-                tma.load(tensor_map, corner, target, Int32(barrier.toint()), self.peers.mask)
+        """One TMA load for each panel of this CTA's slice."""
+        tile, (along, across, *batch) = self.tile, corner
+        for panel in range(tile.line_bytes // tile.span):
+            box = (along + panel * tile.span // tile.item_bytes, across + self.first_line, *batch)
+            target = address + Int32(panel * self._panel_bytes + self.first_line * tile.span)
+            tma.load(tensor_map, box, target, barrier, mask)

@@ -65,30 +65,29 @@ def load_if(index: int, limit: Int32, address: Int64, size: int) -> list[Uint32]
     kind = {2: "u16 $0", 4: "b32 $0", 8: "v2.b32 {$0, $1}", 16: f"v4.b32 {vector(0, 4)}"}[size]
     zeros = "".join(f"mov.b32 ${word}, 0; " for word in range(count))
     load = f"@p ld.global.{kind}, [${count}];"
+    code = f"{{ .reg .pred p; setp.gt.s32 p, ${count + 1}, {index}; {zeros} {load} }}"
+    return _load(code, "=&r," * count + "l,r", count, address, limit)
+
+
+def load_shared(address: Int32, count: int) -> list[Uint32]:
+    """One, two or four words of shared memory."""
+    kind = "b32 $0" if count == 1 else f"v{count}.b32 {vector(0, count)}"
+    return _load(f"ld.shared.{kind}, [${count}];", "=r," * count + "r", count, address)
+
+
+def _load(code: str, constraints: str, count: int, *inputs: Any) -> list[Uint32]:
+    """Emits code whose first operands are the `count` words that it loads."""
     word = Uint32.mlir_type
     result = llvm.inline_asm(
         word if count == 1 else llvm.StructType.get_literal([word] * count),
-        [address.ir_value(), limit.ir_value()],
-        f"{{ .reg .pred p; setp.gt.s32 p, ${count + 1}, {index}; {zeros} {load} }}",
-        "=&r," * count + "l,r,~{memory}",
+        [value.ir_value() for value in inputs],
+        code,
+        constraints + ",~{memory}",
         has_side_effects=True,
     )
     if count == 1:
         return [Uint32(result)]
     return [Uint32(llvm.extractvalue(word, result, [which])) for which in range(count)]
-
-
-def load_shared_vector(address: Int32) -> list[Uint32]:
-    """Four words of shared memory."""
-    word = Uint32.mlir_type
-    result = llvm.inline_asm(
-        llvm.StructType.get_literal([word] * 4),
-        [address.ir_value()],
-        f"ld.shared.v4.b32 {vector(0, 4)}, [$4];",
-        "=r," * 4 + "r,~{memory}",
-        has_side_effects=True,
-    )
-    return [Uint32(llvm.extractvalue(word, result, [which])) for which in range(4)]
 
 
 def store_if(condition: Boolean, address: Int64, value: Float32) -> None:

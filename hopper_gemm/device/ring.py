@@ -3,13 +3,14 @@
 A stage has two. `full` completes when all its bytes have landed, whichever CTA sent them. `empty`
 completes when every CTA that this one multicasts to has finished reading the stage.
 
-A role's pipeline `state` is one integer, the number of stages that it has been through. Its stage
-is `state % stages`, and its phase is the parity of the quotient, so skipping ahead is an addition.
+A role counts the stages that it has been through, so skipping ahead is an addition. `at` divides
+that count into a `State`. Within a loop, `after` is quicker, and the tensor cores may be waiting.
 The DSL's own pipelines fix the cluster's shape when they are compiled; here it is an argument.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -17,8 +18,16 @@ from cutlass import Boolean, Constexpr, Int32, Int64, Uint32
 
 from hopper_gemm.device import ptx
 from hopper_gemm.device.cluster import Peers
-from hopper_gemm.plan.hardware import WARP, WARPGROUP
+from hopper_gemm.device.elementwise import either
+from hopper_gemm.plan.hardware import BARRIER_BYTES, WARP, WARPGROUP
 from hopper_gemm.plan.integers import Divisor
+
+
+class State(NamedTuple):
+    """A role's pipeline state."""
+
+    stage: Int32
+    phase: Int32  # the parity of its lap
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,7 @@ class Ring:
     reader_threads: Constexpr[int]  # a *reader*, a warp or a warpgroup, releases a stage as one
     barriers: cute.Pointer  # each stage's `full`, then each stage's `empty`
     groups: Sequence[Peers]  # of each loader: who fills this CTA's stages, and whose it fills
+    peers_empty: Int32  # where this thread reports a release: a peer's first `empty`, or 0
     in_use: Divisor | None = None  # of the stages, where only the launch knows how many
 
     @staticmethod
@@ -41,7 +51,13 @@ class Ring:
     ) -> "Ring":
         """A new ring. `by_warp` is for warps that still read a stage after its WGMMAs."""
         barriers = smem.allocate_array(Int64, 2 * stages)
-        return Ring(stages, WARP if by_warp else WARPGROUP, barriers, groups, in_use)
+        readers = WARP if by_warp else WARPGROUP
+        rank = Uint32(cute.arch.thread_idx()[0]) % readers  # a reader's thread r tells rank r
+        is_peer = ((Peers.union(groups).mask >> cutlass.min(rank, WARP - 1)) & 1) == 1
+        first_empty = Int32((barriers + stages).toint())
+        mapped = ptx.compute("mapa.shared::cluster", first_empty, rank, result=Uint32, kind="u32")
+        peers_empty = Int32(ptx.opaque(mapped * Uint32(is_peer)))
+        return Ring(stages, readers, barriers, groups, peers_empty, in_use)
 
     @cute.jit
     def init(self, consumers: Constexpr[int]) -> None:
@@ -56,48 +72,52 @@ class Ring:
                 cute.arch.mbarrier_init(self._full(stage), 1)
                 cute.arch.mbarrier_init(self._empty(stage), peers.size * readers)
 
-    def stage(self, state: Uint32) -> Int32:
-        """The index of this state's stage."""
-        return Int32(self._lap_and_stage(state)[1])
+    def at(self, count: Uint32) -> State:
+        """The state of a role that has been through so many stages."""
+        if self.in_use is None:
+            lap, stage = count // self.stages, count % self.stages
+        else:
+            lap, stage = self.in_use.divmod(Uint32(count))
+        return State(Int32(stage), Int32(lap % 2))
 
-    def wait_empty(self, state: Uint32) -> None:
+    def after(self, state: State) -> State:
+        """The next state."""
+        wraps = state.stage + 1 == Int32(self._length)
+        return State(either(wraps, Int32(0), state.stage + 1), state.phase ^ Int32(wraps))
+
+    def wait_empty(self, state: State) -> None:
         """Producer: waits until the stage may be filled."""
         # A new barrier counts as having completed phase 1, so the first lap does not wait.
-        cute.arch.mbarrier_wait(self._empty(self.stage(state)), self._phase(state) ^ 1)
+        cute.arch.mbarrier_wait(self._empty(state.stage), state.phase ^ 1)
 
-    def full_barrier(self, state: Uint32) -> cute.Pointer:
+    def full_barrier(self, state: State) -> cute.Pointer:
         """Producer: the barrier that the stage's loads complete. One thread tells it their size."""
-        return self._full(self.stage(state))
+        return self._full(state.stage)
 
     @cute.jit
-    def drain(self, state: Uint32) -> None:
+    def drain(self, state: State) -> None:
         """Producer: keeps the CTA alive until no peer will signal its barriers again."""
-        for stage in cutlass.range(self._length, unroll=1):
-            self.wait_empty(state + stage)
+        for _ in cutlass.range(self._length, unroll=1):
+            self.wait_empty(state)
+            state = self.after(state)
 
-    def wait_full(self, state: Uint32, condition: Boolean | None = None) -> None:
+    def wait_full(self, state: State, condition: Boolean | None = None) -> None:
         """Consumer: waits until the stage has landed, unless `condition` is false."""
-        full, phase = self.full_barrier(state), self._phase(state)
         if condition is None:
-            cute.arch.mbarrier_wait(full, phase)
+            cute.arch.mbarrier_wait(self._full(state.stage), state.phase)
         else:
-            ptx.wait_if(condition, Int32(full.toint()), phase)
+            ptx.wait_if(condition, Int32(self._full(state.stage).toint()), state.phase)
 
-    @cute.jit
-    def release(self, state: Uint32, condition: Boolean) -> None:
-        """Consumer: frees the stage, if `condition`. A reader's thread r tells cluster rank r."""
-        rank = Uint32(cute.arch.thread_idx()[0]) % self.reader_threads
-        is_peer = ((Peers.union(self.groups).mask >> min(rank, WARP - 1)) & 1) == 1
-        if condition & is_peer:
-            cute.arch.mbarrier_arrive(self._empty(self.stage(state)), rank)
-
-    def _phase(self, state: Uint32) -> Uint32:
-        return self._lap_and_stage(state)[0] % 2
-
-    def _lap_and_stage(self, state: Uint32) -> tuple[Uint32, Uint32]:
-        if self.in_use is None:
-            return state // self.stages, state % self.stages
-        return self.in_use.divmod(Uint32(state))
+    def release(self, stage: Int32, condition: Boolean) -> None:
+        """Consumer: frees the stage in every peer, if `condition`. A branch would take longer."""
+        code = """{
+            .reg .pred tells;
+            setp.ne.b32 tells, $0, 0;
+            setp.ne.and.b32 tells, $1, 0, tells;
+            @tells mbarrier.arrive.shared::cluster.b64 _, [$2];
+        }"""
+        address = self.peers_empty + stage * BARRIER_BYTES
+        ptx.emit(code, self.peers_empty, Int32(condition), address)
 
     @property
     def _length(self) -> Uint32:

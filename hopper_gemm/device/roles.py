@@ -35,6 +35,11 @@ def become_consumer(registers: RegisterSplit, warp: Int32) -> Int32:
     return warp - WARPGROUP_WARPS
 
 
+def sync_consumers(consumers: int) -> None:
+    """Waits for all consumer warpgroups. Not beside an `OrderBarrier`, whose barrier it uses."""
+    cute.arch.barrier(barrier_id=_FIRST_NAMED_BARRIER, number_of_threads=consumers * WARPGROUP)
+
+
 @dataclass(frozen=True)
 class OrderBarrier:
     """Ping-pong: consumer warpgroups take the tensor cores one at a time, round-robin.

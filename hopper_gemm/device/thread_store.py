@@ -36,7 +36,7 @@ def copy_vectors(form: Subtile, lines: int, buffer: Int32, target: Target) -> No
     row, col = lane // line_lanes, lane % line_lanes * items
     first = matrix.at(batch, top + row, left + col, form.item_bytes)
     downs = range(0, lines, WARP // line_lanes)
-    vectors = [ptx.load_shared_vector(buffer + swizzled(form, row + x, col)) for x in downs]
+    vectors = [ptx.load_shared(buffer + swizzled(form, row + x, col), 4) for x in downs]
     for down, words in zip(downs, vectors, strict=True):
         address = first + down * matrix.layout.row_stride * form.item_bytes
         ptx.store_vector_if(window.holds(top + row + down, left + col), address, words)

@@ -1,4 +1,4 @@
-"""Warpgroup MMA on operands in shared memory.
+"""Warpgroup MMA. B lies in shared memory, and A there or in registers.
 
 An accumulator is a register tensor of shape (columns / 2, slabs). A *slab* is the 64 rows of one
 WGMMA, of which warp w holds rows 16w to 16w + 15. A lane's first value lies in row `lane // 4` of
@@ -9,6 +9,7 @@ The instruction is raw PTX, since the DSL has no WGMMA atom for TF32.
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cutlass.cute as cute
@@ -73,7 +74,7 @@ class Mma:
             for slab in range(slabs):
                 sums[slab] = ptx.emit(
                     self._instruction(values),
-                    a_start + _low_word(self.a, slab * WGMMA_ROWS, k),
+                    a_start + _low_word(self.a, slab * self._slab_pitch, k),
                     b_start + _low_word(self.b, first_col, k),
                     Int32(accumulate if k == 0 else 1),
                     updates=sums[slab],
@@ -120,13 +121,18 @@ class Mma:
         lines = ["wgmma.fence.sync.aligned;"]
         for k, slab in itertools.product(range(0, a.depth, self._instruction_depth), range(slabs)):
             lines += [
-                f"add.s32 low, ${count}, {_low_word(a, slab * WGMMA_ROWS, k)};",
+                f"add.s32 low, ${count}, {_low_word(a, slab * self._slab_pitch, k)};",
                 f"mov.b64 a, {{low, {_high_word(a)}}};",
                 f"add.s32 low, ${count + 1}, {_low_word(b, 0, k)};",
                 f"mov.b64 b, {{low, {_high_word(b)}}};",
                 self._wgmma(slab * values, cols // 2, "accumulate" if k == 0 else "1"),
             ]
         return "\n".join([*lines, "wgmma.commit_group.sync.aligned;"])
+
+    @property
+    def _slab_pitch(self) -> int:
+        """The rows from one slab of an accumulator to the next. Of two parts, each gives one."""
+        return WGMMA_ROWS if self.a.parts == 1 else self.a.extent // 2
 
     @property
     def _instruction_depth(self) -> int:
@@ -153,6 +159,42 @@ class Mma:
             f"wgmma.mma_async.sync.aligned.{shape}.f32.{_PTX_TYPES[a.dtype]}.{_PTX_TYPES[b.dtype]} "
             f"{ptx.vector(first, values)}, a, b, {accumulate}, 1, 1{transposes};"
         )
+
+
+def start_from_registers(
+    b: OperandTile, acc: cute.Tensor, pairs: Sequence[tuple[Sequence[Uint32], Int32]]
+) -> None:
+    """Starts `acc = sum(A @ B.T for A, B in pairs)` for one slab, as one commit group.
+
+    Each A is words of 16-bit values, in an accumulator's order, and each B the address of a tile.
+    """
+    sums, count, kind = _read(acc), cute.size(acc), _PTX_TYPES[b.dtype]
+    code = f"""{{
+        .reg .b64 b;
+        .reg .pred accumulate;
+        mov.b64 b, {{${count + 4}, {_high_word(b)}}};
+        setp.ne.b32 accumulate, ${count + 5}, 0;
+        wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {ptx.vector(0, count)},
+            {ptx.vector(count, 4)}, b, accumulate, 1, 1, {int(not b.k_major)};
+    }}"""
+    # Naming the words keeps the compiler from working any of them out after the fence.
+    ptx.emit("wgmma.fence.sync.aligned;", *(word for words, _ in pairs for word in words))
+    for index, ((words, tile), k) in enumerate(itertools.product(pairs, range(0, b.depth, 16))):
+        low_word = _start_field(tile) + _low_word(b, 0, k)
+        sums = ptx.emit(code, *words[k // 4 :][:4], low_word, Int32(index > 0), updates=sums)
+    warpgroup.commit_group()
+    _write(acc, sums)
+
+
+def add_columns(acc: cute.Tensor, product: cute.Tensor, width: Uint32) -> None:
+    """Adds a slab's `product` to `acc`, as far as the group of 32 columns that `width` ends in."""
+    count, lines = cute.size(acc), []
+    for index in range(count):
+        if index % 16 == 0 and index:
+            lines.append(f"setp.le.u32 ends, ${2 * count}, {2 * index}; @ends bra.uni done;")
+        lines.append(f"add.f32 ${index}, ${index}, ${count + index};")
+    code = f"{{ .reg .pred ends; {' '.join(lines)} done: }}"
+    _write(acc, ptx.emit(code, *_read(product), width, updates=_read(acc)))
 
 
 def wait_all(acc: cute.Tensor) -> None:

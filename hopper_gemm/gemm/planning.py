@@ -68,13 +68,12 @@ def problem_of(request: Request, settings: Settings | None = None) -> Problem:
         periods=periods if any(periods) else (),
         stack=tuple(matrix_of(x.T) for x in stack),
         terms=tuple(
-            Term(matrix_of(left), tuple(matrix_of(x.T) for x in halves(right, recipe.is_gated)))
+            Term((matrix_of(left),), tuple(matrix_of(x.T) for x in halves(right, recipe.is_gated)))
             for left, right in terms
         ),
         b_dtype="" if b.dtype == a.dtype else ALL_DTYPE_NAMES[b.dtype],
         fast_accum=options.fast_accum,
         scales=tuple(grid for _, grid in block_scales(request)),
-        saves_memory=options.saves_memory,
     )
 
 

@@ -75,12 +75,12 @@ def prepare(request: Request, card: Card, settings: Settings) -> Prepared | Decl
 
 def _add_gemm(builder: CallBuilder, plan: Plan, request: Request, results: list[Result]) -> None:
     """Adds the GEMM's launch, after any that repack its operands or its scales."""
-    operands = [request.a.data, *planning.weight_parts(request)]
+    a, b = [request.a.data], list(planning.weight_parts(request))
     scales = [tensor for tensor, _ in planning.block_scales(request)]
     if plan.config.swap_ab:
-        operands.reverse()
+        a, b = b, a
         scales.reverse()
-    operands += planning.further_operands(request)
+    operands = [*a, *b, *planning.further_operands(request)]
     for index, copy in enumerate(plan.operands.copies):
         if copy is not None:
             source, operands[index] = operands[index], builder.scratch(copy.bytes)
@@ -96,9 +96,9 @@ def _add_gemm(builder: CallBuilder, plan: Plan, request: Request, results: list[
         counters = builder.counters()
     matrices, partials = _outputs(builder, plan, request, results)
     addresses = Addresses(
-        a=operands[0],
-        b=operands[1 : 1 + plan.spec.b.parts],
-        further=operands[1 + plan.spec.b.parts :],
+        a=operands[: len(a)],
+        b=operands[len(a) : len(a) + len(b)],
+        further=operands[len(a) + len(b) :],
         out=planning.matrix_parts(request.options.recipe, matrices),
         inputs=planning.epilogue_of(request)[1],
         reductions=partials,

@@ -50,7 +50,6 @@ class Options(NamedTuple):
     transposes_b: bool = False  # `b` is N x K, as a layer's weight is: `.T` costs a microsecond
     delivery: str = STORE
     keeps_partials: bool = False  # a reduction comes back as its partial results, along axis 0
-    saves_memory: bool = False  # the caller has a budget, so a workspace must gain more
     check: Callable[["Request"], Any] | None = None  # the op's own, in its arguments' names
 
 

@@ -22,7 +22,7 @@ class OperandTile:
     depth: int  # along K
     dtype: str
     k_major: bool  # whether K is the contiguous dimension
-    parts: int = 1  # a gated B comes from two matrices, which each fill half of the extent
+    parts: int = 1  # a gate's weights come from two matrices, which each fill half of the extent
 
     @cached_property
     def item_bytes(self) -> int:

@@ -48,7 +48,9 @@ def lookup(problem: Problem, card: Card) -> Config | None:
     configs = _read_once(file_path()).get(card_key(card))
     config = configs and configs.get(problem_key(problem))
     # Plain products are what is tuned. A bias or an activation hardly changes the winner.
-    if not config or not problem.can_swap or not outputs.epilogue_spec(problem).is_light:
+    if not config or problem.program.is_gated or not problem.can_swap:
+        return None
+    if not outputs.epilogue_spec(problem).is_light:
         return None
     if problem.scales or problem.fast_accum:  # another mainloop, which may have another winner
         return None
@@ -71,7 +73,7 @@ def card_key(card: Card) -> str:
 
 def problem_key(problem: Problem) -> str:
     operands = stage(problem)
-    layout = "tn"[operands.a.k_major] + "nt"[operands.b[0].k_major]
+    layout = ("n" if operands.a[0].k_major else "t") + ("t" if operands.b[0].k_major else "n")
     return (
         f"{problem.batch}x{problem.m}x{problem.n}x{problem.k} {layout} "
         f"{SHORT_NAMES[problem.dtype]}->{SHORT_NAMES[problem.out_dtype]}"

@@ -50,14 +50,14 @@ def two_products(maps: GridConstant[tuple], steps: Uint32, height: Uint32):
             for step in cutlass.range(steps):
                 fill(k_ring, k, k_map, step, step * K.extent, 0)
                 fill(v_ring, v, v_map, step, 0, step * V.depth)
-            k_ring.drain(steps)
-            v_ring.drain(steps)
+            k_ring.drain(k_ring.at(steps))
+            v_ring.drain(v_ring.at(steps))
     else:
         own = roles.become_consumer(REGISTERS, warp)
         consumer = own // WARPGROUP_WARPS
         first_row = consumer * WGMMA_ROWS
         scores, sums = wgmma.accumulator(1, K.extent), wgmma.accumulator(1, V.extent)
-        q_ring.wait_full(Uint32(0))
+        q_ring.wait_full(q_ring.at(Uint32(0)))
         for step in cutlass.range(steps):
             order = roles.OrderBarrier(CONSUMERS, step * CONSUMERS + consumer, steps * CONSUMERS)
             order.wait()
@@ -67,21 +67,23 @@ def two_products(maps: GridConstant[tuple], steps: Uint32, height: Uint32):
         store(stores.of_warp(own), [scores, sums], out_map, top + own * WARP_ROWS)
 
 
-def fill(ring, loader, tensor_map, state, row, k):
+def fill(ring, loader, tensor_map, step, row, k):
+    state = ring.at(step)
     ring.wait_empty(state)
     full = ring.full_barrier(state)
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive_and_expect_tx(full, loader.stage_bytes())
-        stage = loader.address(ring.stage(state))
+        stage = loader.address(state.stage)
         loader.load([tma.address_of(tensor_map)], row, k, BATCH, stage, full)
 
 
-def multiply(ring, a, b, acc, first_row, state):
+def multiply(ring, a, b, acc, first_row, step):
+    state = ring.at(step)
     ring.wait_full(state)
-    stage = b.address(ring.stage(state))
-    wgmma.Mma(a.tile, b.tile).start(acc, a.address(0), stage, first_row, 0, accumulate=state > 0)
+    stage = b.address(state.stage)
+    wgmma.Mma(a.tile, b.tile).start(acc, a.address(0), stage, first_row, 0, accumulate=step > 0)
     wgmma.wait_all(acc)
-    ring.release(state, Boolean(True))
+    ring.release(state.stage, Boolean(True))
 
 
 def store(tile_store, accumulators, tensor_map, top):

@@ -114,7 +114,7 @@ def test_a_swap_exchanges_the_operands_and_their_block_scales(rig):
     rig.run(Request(Operand(a, of_a), Operand(b, of_b), Options(config=config)))
     pack, gemm = rig.launches
     assert pack.numbers == [gemm.addresses.scales, *at(of_b, of_a)]
-    assert (gemm.addresses.a, *gemm.addresses.b) == at(b, a)
+    assert (*gemm.addresses.a, *gemm.addresses.b) == at(b, a)
 
 
 def test_a_pairs_row_scales_lead_the_epilogues_inputs(rig):

@@ -23,9 +23,9 @@ def plan_and_addresses(parts, matrices, inputs, reductions):
     problem = Problem.of("bfloat16", "bfloat16", view, [view] * parts, (), given, program)
     problem = problem._replace(terms=(Term(problem.a, problem.b),) * inputs)
     fresh = itertools.count(1 << 40, 1024)
-    counts = parts, inputs * (1 + parts), matrices, inputs, reductions
+    counts = 1, parts, inputs * (1 + parts), matrices, inputs, reductions
     groups = [tuple(itertools.islice(fresh, n)) for n in counts]
-    addresses = Addresses(next(fresh), *groups, next(fresh), next(fresh), next(fresh))
+    addresses = Addresses(*groups, next(fresh), next(fresh), next(fresh))
     return make_plan(problem, Config(tile_n=64, cluster=None), H100), addresses
 
 
@@ -54,7 +54,7 @@ def test_compiled_host_code_binds_each_address_to_its_argument(tmp_path):
     def record(spec, arguments, numbers):
         a, b, further, scales, epilogue, workspace = launch.bind(spec, arguments, numbers)
         tensors = [
-            a,
+            *a,
             *b,
             *further,
             *epilogue.matrices,

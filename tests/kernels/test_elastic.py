@@ -103,6 +103,42 @@ def test_an_epilogue_in_place_reads_and_writes_each_element_once(tile_m, swap_ab
         assert_same(stream, want)
 
 
+@pytest.mark.parametrize("tile", [{"tile_m": 128, "pingpong": True}, {"tile_m": 256}], ids=str)
+def test_a_gate_pairs_the_two_slabs_of_a_swapped_tile(tile):
+    draw = random.Random(0)
+    for _ in range(20):
+        m, n, k = (math.ceil(2 ** draw.uniform(0, top)) for top in (9.5, 8, 7))
+        a, b = operands(m, 16 * n, 8 * k)
+        bias, stream_k = integers(16 * n), draw.random() < 0.5
+        config = Config(
+            **tile,
+            tile_n=192,
+            width=draw.randrange(8, 193, 8),
+            swap_ab=True,
+            cluster=draw.choice(CLUSTERS),
+            stream_k=stream_k,
+        )
+        epilogue = ep.Bias(bias) >> ep.Keep() >> ep.SwiGLU()
+        got = hg.matmul(a, b, epilogue=epilogue, config=config)
+        want = hg.matmul(a, b, epilogue=epilogue, config=Config(tile_n=128, cluster=None))
+        assert_same(got, want)
+        assert_same(got[1], (exact(a, b, torch.float64) + bias).to(BF16))
+
+
+@either_way
+def test_a_strip_on_the_spare_sms_finishes_the_result(swap_ab):
+    for m, n, width, cluster in [
+        (4096, 4096, 200, (4, 4)),
+        (3000, 5000, 168, (4, 2)),
+        (777, 1111, 72, (2, 4)),
+        (520, 776, 208, (2, 1)),
+    ]:
+        config = Config(
+            tile_m=256, tile_n=208, width=width, cluster=cluster, strip=True, swap_ab=swap_ab
+        )
+        assert_exact(*operands(m, 8 * math.ceil(n / 8), 136), BF16, config)
+
+
 @either_way
 def test_fp8_is_promoted_at_any_width(swap_ab):
     a, b = operands(333, 1000, 1040)

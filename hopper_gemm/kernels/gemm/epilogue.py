@@ -93,7 +93,7 @@ class WarpEpilogue:
         spec = self.spec
         for form, source in zip(spec.epilogue.inputs, self.arguments.inputs, strict=True):
             if form.is_matrix == matrices and not form.period:
-                for slab in range(spec.slabs):
+                for slab in range(spec.out_slabs):
                     first = self._fragment(tile, slab * spec.row_subtiles)
                     first.prefetch(form, source, spec.out_cols, "L2" if matrices else "L1")
 
@@ -106,7 +106,7 @@ class WarpEpilogue:
             TileValues, spec, self.arguments.inputs, self.arguments.scalars, fragments, acc
         )
         if spec.is_elastic:
-            for slab in range(spec.slabs):  # no slab can use what another's branches have loaded
+            for slab in range(spec.out_slabs):  # none can use what another's branches have loaded
                 self._run_to_edge(new_values(), fragments, slab * spec.row_subtiles)
             return
         evaluated = map(new_values().of_subtile, range(spec.subtiles))
@@ -162,7 +162,7 @@ class WarpEpilogue:
         result = self.arguments.matrices[0].layout
         if self.elastic is None:
             return Window(0, 0, result.rows, result.cols)
-        return self.elastic.window(tile, self.spec.tile_m, result)
+        return self.elastic.window(tile, self.spec.out_rows, result)
 
     def _scaled(
         self, fragments: list[Fragment], results: list[list[Float32]], work_index: Uint32

@@ -56,11 +56,29 @@ def gather(
             if fixup.own > 1:
                 kept = Uint32(0)
                 _fetch(spec, _slot(spec, workspace, fixup.first_slot, warp, quads), quads, width)
-            for other in cutlass.range(fixup.splits - 1, unroll=1):
-                split = other + (other >= kept)  # every split but the kept one
-                slot = fixup.first_slot + split * fixup.slot_stride
-                _fetch(spec, _slot(spec, workspace, slot, warp, quads), quads, width, adds=True)
+            for first in cutlass.range(0, fixup.splits - 1, spec.splits_in_flight, unroll=1):
+                _add_others(spec, workspace, fixup, warp, quads, width, Uint32(first), kept)
     return is_last
+
+
+def _add_others(
+    spec: GemmSpec,
+    workspace: Workspace,
+    fixup: Fixup,
+    warp: Int32,
+    quads: cute.Tensor,
+    width: Uint32 | None,
+    first: Uint32,
+    kept: Uint32,
+) -> None:
+    """Adds a few of the splits other than `kept`. Their loads wait for L2 together."""
+    for other in range(spec.splits_in_flight):
+        split = first + other + (first + other >= kept)
+        slot = _slot(spec, workspace, fixup.first_slot + split * fixup.slot_stride, warp, quads)
+        cols = width
+        if other > 0:  # past the last split, no column is read
+            cols = (spec.tile_n if width is None else width) * Uint32(split < fixup.splits)
+        _fetch(spec, slot, quads, cols, adds=True)
 
 
 def _slot(

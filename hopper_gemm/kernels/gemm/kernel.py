@@ -40,7 +40,7 @@ def gemm(
     """Sets shared memory up, waits for the inputs, and sends each warp to its role."""
     warp = roles.warp_index()
     if warp == 0:
-        tma.prefetch_maps([maps.a, *maps.b, *maps.sections.maps, *maps.matrices])
+        tma.prefetch_maps([*maps.a, *maps.b, *maps.sections.maps, *maps.matrices])
     stores, pipeline, absmax = _allocate(spec, launch, elastic)
     worker, row, col = map(Uint32, cute.arch.block_idx())
     cta = CtaCoord(launch.first_worker + worker, row, col)
@@ -78,14 +78,14 @@ def _produce(
     work_range: WorkRange,
 ) -> None:
     """The producer: fills a stage for each K step of each work tile."""
-    state = Uint32(0)
+    state = pipeline.ring.at(Uint32(0))
     for index in cutlass.range(work_range.work_tiles, unroll=1):
         work = schedule.work_tile(work_range, index)
         tile = schedule.tile(work.block, cta)
         for step in cutlass.range(work.steps, unroll=1):
-            pipeline.fill(state + step, maps, scales, tile, work.k_step(step))
+            pipeline.fill(state, maps, scales, tile, work.k_step(step))
             prefetch_matrices(pipeline, outputs.inputs, tile, work.steps - 1 - step)
-        state += work.steps
+            state = pipeline.ring.after(state)
     pipeline.ring.drain(state)
 
 
@@ -104,7 +104,7 @@ def _consume(
     # In ping-pong two tiles are in flight, and the consumers take the work tiles alternately.
     in_flight = spec.consumers // spec.consumers_per_tile
     tile_warps = spec.consumers_per_tile * WARPGROUP_WARPS
-    state = Uint32(0)
+    passed = Uint32(0)  # stages, by either consumer
     for index in cutlass.range(work_range.work_tiles, unroll=1):
         work = schedule.work_tile(work_range, index)
         if index % in_flight == Uint32(warp) // tile_warps % in_flight:
@@ -112,7 +112,7 @@ def _consume(
             acc = wgmma.accumulator(spec.slabs, spec.tile_n)
             order = roles.OrderBarrier(in_flight, index, work_range.work_tiles)
             first_row = _first_row(spec, warp)
-            mainloop.multiply(pipeline, acc, first_row, state, work, order, epilogue.deferred)
+            mainloop.multiply(pipeline, acc, first_row, passed, work, order, epilogue.deferred)
             tile = schedule.tile(work.block, cta)
             # A tile outside the matrix was multiplied too: its CTA's peers count on its loads.
             should_store = Boolean(epilogue.is_needed(tile))
@@ -128,7 +128,7 @@ def _consume(
                 epilogue.run(tile, index, acc)
             else:
                 epilogue.skip()
-        state += work.steps
+        passed += work.steps
     epilogue.finish()
 
 
@@ -152,4 +152,4 @@ def _allocate(
 def _first_row(spec: GemmSpec, warp: Int32) -> Int32:
     """The first row, within a tile, of this consumer warp's warpgroup."""
     consumer = Uint32(warp) // WARPGROUP_WARPS
-    return Int32(consumer % spec.consumers_per_tile * spec.slabs * WGMMA_ROWS)
+    return Int32(consumer % spec.consumers_per_tile * spec.out_slabs * WGMMA_ROWS)

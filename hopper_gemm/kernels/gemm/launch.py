@@ -1,13 +1,14 @@
-"""The GEMM's host side: it encodes the tensor maps, and launches the kernel once or twice."""
+"""The GEMM's host side: it encodes the tensor maps, and launches the kernel up to three times."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int64
+from cutlass import Boolean, Constexpr, Float32, Int64, Uint32
 
 from hopper_gemm.device.arguments import typed
+from hopper_gemm.device.elementwise import either
 from hopper_gemm.device.loader import operand_map
 from hopper_gemm.device.memory import Strided
 from hopper_gemm.device.tile_store import output_map
@@ -20,8 +21,7 @@ from hopper_gemm.kernels.gemm.sections import Sections
 from hopper_gemm.plan.gemm.addresses import Addresses, address_count
 from hopper_gemm.plan.gemm.elastic import Elastic
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
-from hopper_gemm.plan.gemm.spec import GemmArguments, GemmSpec, PackedScales
-from hopper_gemm.plan.integers import select
+from hopper_gemm.plan.gemm.spec import GemmArguments, GemmSpec, PackedScales, Strip
 from hopper_gemm.plan.layout import Layout
 
 
@@ -29,20 +29,20 @@ from hopper_gemm.plan.layout import Layout
 def launch(spec: Constexpr[GemmSpec], arguments: GemmArguments, *of_call: Any) -> None:
     """Runs one GEMM. `of_call` is its flattened `Addresses`, the epilogue's scalars, the stream."""
     gemm.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
-    schedule, stream = arguments.schedule, of_call[-1]
-    a, b_parts, further, scales, epilogue, workspace = bind(spec, arguments, of_call[:-1])
+    stream = of_call[-1]
+    a_parts, b_parts, further, scales, epilogue, workspace = bind(spec, arguments, of_call[:-1])
     out_maps = []
     if cutlass.const_expr(spec.tma_store):
         out_maps = list(map(output_map, epilogue.matrices, spec.matrix_subtiles))
     for index in cutlass.range(arguments.launches):
-        own = _either(index == 0, arguments.first, arguments.second)
+        own, schedule, elastic = _of_launch(arguments, index)
         maps = Maps(
-            operand_map(a, spec.a, own.a_lines),
+            [operand_map(part, spec.a, own.a_lines) for part in a_parts],
             [operand_map(part, spec.b, own.b_lines) for part in b_parts],
             Sections.of(spec, own, arguments, further),
             out_maps,
         )
-        gemm(spec, maps, scales, epilogue, workspace, arguments.elastic, schedule, own).launch(
+        gemm(spec, maps, scales, epilogue, workspace, elastic, schedule, own).launch(
             grid=(own.workers, schedule.block_m, schedule.block_n),
             block=(spec.threads, 1, 1),
             cluster=(1, own.cluster_m, own.cluster_n),
@@ -57,7 +57,7 @@ def signature(spec: GemmSpec) -> tuple[Any, ...]:
     """`launch`'s arguments up to the stream, as stand-ins that give their types."""
     program, layout = spec.epilogue.program, typed(Layout)
     arguments = GemmArguments(
-        a=layout,
+        a=(layout,) * spec.a.parts,
         b=(layout,) * spec.b.parts,
         further=(layout,) * spec.further_operands,
         scales=(typed(PackedScales),) * len(spec.scale_runs),
@@ -69,6 +69,7 @@ def signature(spec: GemmSpec) -> tuple[Any, ...]:
         launches=typed(int),
         first=typed(Launch),
         second=typed(Launch),
+        strips=(typed(Strip),) * spec.is_elastic,
     )
     addresses, scalars = [Int64(0)] * address_count(spec), [Float32(0)] * program.scalars
     return spec, arguments, *addresses, *scalars
@@ -76,7 +77,7 @@ def signature(spec: GemmSpec) -> tuple[Any, ...]:
 
 def bind(
     spec: GemmSpec, arguments: GemmArguments, numbers: Sequence[Any]
-) -> tuple[Strided, list[Strided], list[Strided], Scales, EpilogueArguments, Workspace]:
+) -> tuple[list[Strided], list[Strided], list[Strided], Scales, EpilogueArguments, Workspace]:
     """Pairs each address with its layout. `numbers` has the addresses, and then the scalars."""
 
     def tensors(addresses: Sequence[Int64], layouts: Sequence[Layout]) -> list[Strided]:
@@ -91,7 +92,7 @@ def bind(
         partials=tensors(addresses.reductions, arguments.partials),
     )
     return (
-        Strided(addresses.a, arguments.a),
+        tensors(addresses.a, arguments.a),
         tensors(addresses.b, arguments.b),
         tensors(addresses.further, arguments.further),
         Scales(addresses.scales, arguments.scales),
@@ -100,6 +101,17 @@ def bind(
     )
 
 
-def _either(is_first: Boolean, first: Launch, second: Launch) -> Launch:
-    """One of two launches, chosen at run time, so that the kernel is traced only once."""
-    return Launch(*(select(is_first, *pair) for pair in zip(first, second, strict=True)))
+def _of_launch(arguments: GemmArguments, index: Uint32) -> tuple[Launch, Schedule, Elastic]:
+    """A launch's own arguments, chosen at run time, so that the kernel is traced only once."""
+    launch = _either(index == 0, arguments.first, arguments.second)
+    own = Strip(launch, arguments.schedule, arguments.elastic)
+    for strip in arguments.strips:
+        own = _either((index + 1 == arguments.launches) & (strip.launch.workers > 0), strip, own)
+    return own
+
+
+def _either(condition: Boolean, chosen: Any, other: Any) -> Any:
+    """`either`, for each integer of two nested records."""
+    if not isinstance(chosen, tuple):
+        return either(condition, chosen, other)
+    return type(chosen)(*(_either(condition, *pair) for pair in zip(chosen, other, strict=True)))

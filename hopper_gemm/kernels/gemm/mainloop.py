@@ -10,8 +10,9 @@ from cutlass import Boolean, Float32, Int32, Uint32
 from cutlass.cute.nvgpu import warpgroup
 
 from hopper_gemm.device import wgmma
+from hopper_gemm.device.ring import State
 from hopper_gemm.device.roles import OrderBarrier
-from hopper_gemm.kernels.gemm import scales
+from hopper_gemm.kernels.gemm import scales, splitting
 from hopper_gemm.kernels.gemm.deferred_store import DeferredStore
 from hopper_gemm.kernels.gemm.pipeline import Pipeline
 from hopper_gemm.plan.gemm.schedule import WorkTile
@@ -24,32 +25,36 @@ def multiply(
     pipeline: Pipeline,
     acc: cute.Tensor,
     first_row: Int32,
-    state: Uint32,
+    passed: Uint32,
     work: WorkTile,
     order: OrderBarrier,
     deferred: DeferredStore | None,
 ) -> None:
-    """Sets `acc` to the product of a work tile's stages, which start at `state`.
+    """Sets `acc` to the product of a work tile's stages, which follow so many `passed`.
 
     Meanwhile it finishes any deferred store, even where K has fewer steps than that has subtiles.
     """
-    spec = pipeline.spec
+    spec, ring = pipeline.spec, pipeline.ring
     # The first WGMMA overwrites `acc`, but ptxas cannot tell. Left unset, `acc` stays live through
     # the epilogue, and makes it spill; and with promotion, the WGMMAs are serialised.
     is_zeroed = spec.promotes or spec.epilogue.program != PLAIN
     if cutlass.const_expr(is_zeroed):
         acc.fill(0.0)
+    if cutlass.const_expr(spec.splits_operands):
+        splitting.multiply(pipeline, acc, first_row, passed, work.steps)
+        return
+    state, steps = ring.at(passed), 0
     order.wait()
-    steps = 0
     if cutlass.const_expr(not spec.promotes_every_step):
         steps = work.unpromoted if spec.promotes else work.steps
+        previous = state.stage
         for step in cutlass.range(steps, unroll=1):
-            pipeline.ring.wait_full(state + step)
-            stage = pipeline.operands(state + step)
-            pipeline.start_mma(acc, stage, first_row, 0, accumulate=step > 0)
+            ring.wait_full(state)
+            pipeline.start_mma(acc, pipeline.operands(state), first_row, 0, accumulate=step > 0)
             # One step stays in flight, so the tensor cores never wait; the one before it is done.
             warpgroup.wait_group(1)
-            pipeline.ring.release(state + step - 1, step > 0)
+            ring.release(previous, step > 0)
+            previous, state = state.stage, ring.after(state)
             if cutlass.const_expr(deferred is not None):
                 deferred.advance()  # type: ignore[union-attr]
         if cutlass.const_expr(deferred is not None):
@@ -57,9 +62,9 @@ def multiply(
         if cutlass.const_expr(not spec.promotes):
             order.arrive()
         wgmma.wait_all(acc)
-        pipeline.ring.release(state + steps - 1, steps > 0)
+        ring.release(previous, steps > 0)
     if cutlass.const_expr(spec.promotes):
-        _promote(pipeline, acc, first_row, state + steps, state + work.steps)
+        _promote(pipeline, acc, first_row, state, work.steps - steps)
         order.arrive()
     if not is_zeroed and steps == 0:  # a split of Stream-K can be empty
         wgmma.clear(acc)
@@ -73,7 +78,7 @@ class _Stage(NamedTuple):
     scales: list[Float32]
 
     @staticmethod
-    def at(pipeline: Pipeline, state: Uint32, first_row: Int32) -> "_Stage":
+    def at(pipeline: Pipeline, state: State, first_row: Int32) -> "_Stage":
         """Reads a stage that has landed."""
         a, b = pipeline.operands(state)
         return _Stage(a, b, scales.read(pipeline.spec, pipeline.scales(state), first_row))
@@ -81,15 +86,15 @@ class _Stage(NamedTuple):
 
 @cute.jit
 def _promote(
-    pipeline: Pipeline, acc: cute.Tensor, first_row: Int32, begin: Uint32, end: Uint32
+    pipeline: Pipeline, acc: cute.Tensor, first_row: Int32, state: State, steps: Uint32
 ) -> None:
-    """Adds the stages from state `begin` up to `end` to `acc`, one at a time, in full fp32."""
-    pipeline.ring.wait_full(begin, begin < end)
-    stage = _Stage.at(pipeline, begin, first_row)
-    for step in cutlass.range(end - begin, unroll=1):
-        state = begin + step
-        stage = _add_stage(pipeline, acc, first_row, stage, state, state + 1 < end)
-        pipeline.ring.release(state, Boolean(True))
+    """Adds so many stages, from `state` on, to `acc`, one at a time, in full fp32."""
+    pipeline.ring.wait_full(state, steps > 0)
+    stage = _Stage.at(pipeline, state, first_row)
+    for step in cutlass.range(steps, unroll=1):
+        stage = _add_stage(pipeline, acc, first_row, stage, state, step + 1 < steps)
+        pipeline.ring.release(state.stage, Boolean(True))
+        state = pipeline.ring.after(state)
 
 
 def _add_stage(
@@ -97,7 +102,7 @@ def _add_stage(
     acc: cute.Tensor,
     first_row: Int32,
     stage: _Stage,
-    state: Uint32,
+    state: State,
     has_next: Boolean,
 ) -> _Stage:
     """Adds a stage's product, scaled, to `acc`. The other consumer's WGMMAs fill the gaps.
@@ -112,9 +117,12 @@ def _add_stage(
         row = first_row + slab * WGMMA_ROWS
         pipeline.start_mma(product, (stage.a, stage.b), row, col, accumulate=False)
         if (slab, col) == sections[-1]:
-            pipeline.ring.wait_full(state + 1, has_next)
-            following = _Stage.at(pipeline, state + 1, first_row)
+            pipeline.ring.wait_full(pipeline.ring.after(state), has_next)
+            following = _Stage.at(pipeline, pipeline.ring.after(state), first_row)
         wgmma.wait_all(product)
+        if pipeline.width is not None:
+            wgmma.add_columns(acc[None, slab], product, pipeline.width)
+            continue
         addends = [product[index] for index in range(cols // 2)]
         if spec.scale_runs:
             factors = scales.factors(spec, pipeline.scales(state), stage.scales, slab, col)

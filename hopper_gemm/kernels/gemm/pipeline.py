@@ -13,7 +13,7 @@ from cutlass import Boolean, Constexpr, Int32, Uint32
 
 from hopper_gemm.device import cluster, tma
 from hopper_gemm.device.loader import Loader
-from hopper_gemm.device.ring import Ring
+from hopper_gemm.device.ring import Ring, State
 from hopper_gemm.device.wgmma import Mma
 from hopper_gemm.kernels.gemm import scales
 from hopper_gemm.kernels.gemm.scales import Scales
@@ -28,8 +28,8 @@ from hopper_gemm.plan.hardware import SWIZZLE_PERIOD, TMA_ALIGNMENT
 class Maps(NamedTuple):
     """The GEMM's tensor maps."""
 
-    a: tma.TensorMap
-    b: Sequence[tma.TensorMap]  # one for each part
+    a: Sequence[tma.TensorMap]  # one for each part
+    b: Sequence[tma.TensorMap]
     sections: Sections
     matrices: Sequence[tma.TensorMap]  # none where threads store them
 
@@ -37,8 +37,8 @@ class Maps(NamedTuple):
 def corner_of(spec: GemmSpec, elastic: Elastic | None, tile: Tile) -> tuple[Uint32, Uint32]:
     """The first row and column of the result that a tile multiplies."""
     if elastic is None:
-        return tile.row * spec.tile_m, tile.col * spec.out_cols
-    return elastic.corner(tile, spec.tile_m)
+        return tile.row * spec.out_rows, tile.col * spec.out_cols
+    return elastic.corner(tile, spec.out_rows)
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Pipeline:
     b: Loader
     ring: Ring
     first_scales: Int32  # the address of the first stage's, if there are any
+    term_buffers: Int32  # where the consumers split B, if they do
     elastic: Elastic | None = None
 
     @staticmethod
@@ -59,27 +60,24 @@ class Pipeline:
         """The stages and their barriers, which are not initialised yet."""
         row, column = cluster.row_and_column(launch.cluster_m, launch.cluster_n)
         if spec.is_elastic:
-            first = Int32(smem.allocate(spec.ring_bytes, SWIZZLE_PERIOD).toint())
+            first = _reserve(smem, spec.ring_bytes, SWIZZLE_PERIOD)
             start = slice_start(row.index, launch.a_lines, elastic.a_reach)
             a = Loader(spec.a, first, row.peers, launch.a_lines, start)
             end_of_a = a.address(Int32(elastic.stages.value))
             start = slice_start(column.index, launch.b_lines, elastic.b_reach)
             b = Loader(spec.b, end_of_a, column.peers, launch.b_lines, start, elastic.width)
             ring = Ring.allocate(smem, MAX_STAGES, [a.peers, b.peers], in_use=elastic.stages)
-            return Pipeline(spec, a, b, ring, Int32(0), elastic)
+            return Pipeline(spec, a, b, ring, Int32(0), Int32(0), elastic)
         a = Loader.allocate(smem, spec.a, spec.stages, row, launch.a_lines)
         b = Loader.allocate(smem, spec.b, spec.stages, column, launch.b_lines)
+        term_buffers = _reserve(smem, spec.term_buffer_bytes, SWIZZLE_PERIOD)
         # A warpgroup's WGMMAs end together, and each warp has read its scales before them. Scales
         # of single columns are read afterwards, so each warp must then release for itself.
         ring = Ring.allocate(
             smem, spec.stages, [a.peers, b.peers], by_warp=spec.scales_single_columns
         )
-        first_scales = Int32(0)
-        if spec.scale_bytes:
-            first_scales = Int32(
-                smem.allocate(spec.stages * spec.scale_bytes, TMA_ALIGNMENT).toint()
-            )
-        return Pipeline(spec, a, b, ring, first_scales)
+        first_scales = _reserve(smem, spec.stages * spec.scale_bytes, TMA_ALIGNMENT)
+        return Pipeline(spec, a, b, ring, first_scales, term_buffers)
 
     @property
     def width(self) -> Uint32 | None:
@@ -87,7 +85,7 @@ class Pipeline:
         return None if self.elastic is None else self.elastic.width
 
     @cute.jit
-    def fill(self, state: Uint32, maps: Maps, packed: Scales, tile: Tile, k_step: Uint32) -> None:
+    def fill(self, state: State, maps: Maps, packed: Scales, tile: Tile, k_step: Uint32) -> None:
         """Producer: waits for a free stage, and starts this CTA's loads into it."""
         spec = self.spec
         self.ring.wait_empty(state)
@@ -98,9 +96,9 @@ class Pipeline:
             cute.arch.mbarrier_arrive_and_expect_tx(full, arriving + spec.scale_bytes)
             k = k_step * spec.tile_k
             top, left = corner_of(spec, self.elastic, tile)
-            source = maps.sections.source(spec, [maps.a, *maps.b], left, k)
-            self.a.load(source.maps[:1], top, source.k, tile.batch, a, full)
-            self.b.load(source.maps[1:], source.col, source.k, tile.batch, b, full)
+            source = maps.sections.source(spec, [*maps.a, *maps.b], left, k)
+            self.a.load(source.maps[: spec.a.parts], top, source.k, tile.batch, a, full)
+            self.b.load(source.maps[spec.a.parts :], source.col, source.k, tile.batch, b, full)
             scales.load(spec, packed, tile, k, self.scales(state), Int32(full.toint()))
 
     def start_mma(
@@ -118,11 +116,15 @@ class Pipeline:
         else:
             mma.start_elastic(acc, *stage, first_row, self.width, accumulate)
 
-    def operands(self, state: Uint32) -> tuple[Int32, Int32]:
+    def operands(self, state: State) -> tuple[Int32, Int32]:
         """The addresses of a stage's A and B."""
-        stage = self.ring.stage(state)
-        return self.a.address(stage), self.b.address(stage)
+        return self.a.address(state.stage), self.b.address(state.stage)
 
-    def scales(self, state: Uint32) -> Int32:
+    def scales(self, state: State) -> Int32:
         """The address of a stage's scales."""
-        return self.first_scales + self.ring.stage(state) * self.spec.scale_bytes
+        return self.first_scales + state.stage * self.spec.scale_bytes
+
+
+def _reserve(smem: cutlass.memory.SmemAllocator, size: int, alignment: int) -> Int32:
+    """The address of so many bytes of shared memory, which may be none."""
+    return Int32(smem.allocate(size, alignment).toint() if size else 0)

@@ -36,7 +36,7 @@ def _ask(pipeline: Pipeline, inputs: Sequence[Strided], tile: Tile, part: Uint32
     spec = pipeline.spec
     top, left = corner_of(spec, pipeline.elastic, tile)
     cols = spec.out_cols if pipeline.width is None else pipeline.width
-    lane, rows = Uint32(cute.arch.lane_idx()), spec.tile_m // _STEPS
+    lane, rows = Uint32(cute.arch.lane_idx()), spec.out_rows // _STEPS
     for form, source in zip(spec.epilogue.inputs, inputs, strict=True):
         if form.is_matrix and not form.period:
             item_bytes = ITEM_BYTES[form.dtype]

@@ -21,7 +21,7 @@ from hopper_gemm.plan.integers import round_up
 class Source(NamedTuple):
     """Where a stage comes from."""
 
-    maps: Sequence[Int64]  # the addresses of the tensor maps of A, and of each part of B
+    maps: Sequence[Int64]  # the addresses of the tensor maps of each part of A, and of B
     col: Uint32  # in that B
     k: Uint32
 
@@ -51,7 +51,7 @@ class Sections(NamedTuple):
             for index, x in enumerate(further)
         ]
         widths = [x.rows for x in (arguments.b[0], *arguments.further[: spec.stacked])]
-        lefts = [arguments.a, *(arguments.further[index] for index in of_a)]
+        lefts = [arguments.a[0], *(arguments.further[index] for index in of_a)]
         depths = [round_up(x.cols, spec.tile_k) for x in lefts]
         return Sections(maps, *(list(itertools.accumulate(x[:-1])) for x in (widths, depths)))
 

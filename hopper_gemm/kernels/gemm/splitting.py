@@ -22,22 +22,22 @@ _RUN = 8  # values of B that a thread splits at a time: 16 bytes of each term
 
 @cute.jit
 def multiply(
-    pipeline: Pipeline, acc: cute.Tensor, first_row: Int32, begin: Uint32, steps: Uint32
+    pipeline: Pipeline, acc: cute.Tensor, first_row: Int32, passed: Uint32, steps: Uint32
 ) -> None:
-    """Adds the product of so many stages, from state `begin` on, to `acc`, in full fp32."""
+    """Adds the product of so many stages, after those `passed`, to `acc`, in full fp32."""
     product = wgmma.accumulator(1, pipeline.spec.tile_n)
     product.fill(0.0)
     for step in cutlass.range(steps, unroll=1):
-        _start_step(pipeline, acc, product, first_row, begin + step)
+        _start_step(pipeline, acc, product, first_row, passed + step)
     _promote(acc, product)
 
 
 def _start_step(
-    pipeline: Pipeline, acc: cute.Tensor, product: cute.Tensor, first_row: Int32, state: Uint32
+    pipeline: Pipeline, acc: cute.Tensor, product: cute.Tensor, first_row: Int32, passed: Uint32
 ) -> None:
     """Splits a stage, adds the step before to `acc`, and starts this one's WGMMAs."""
-    spec, size = pipeline.spec, pipeline.spec.b_term.bytes
-    buffer = pipeline.term_buffers + Int32(state % 2) * (SPLIT_TERMS * size)
+    spec, size, state = pipeline.spec, pipeline.spec.b_term.bytes, pipeline.ring.at(passed)
+    buffer = pipeline.term_buffers + Int32(passed % 2) * (SPLIT_TERMS * size)
     b_terms = [buffer + term * size for term in range(SPLIT_TERMS)]
     pipeline.ring.wait_full(state)
     a, b = pipeline.operands(state)
@@ -47,7 +47,7 @@ def _start_step(
     # Past this, all have read the stage, written B's terms, and finished with the other buffer.
     cute.arch.fence_proxy("async.shared", space="cta")
     roles.sync_consumers(spec.consumers)
-    pipeline.ring.release(state, Boolean(True))
+    pipeline.ring.release(state.stage, Boolean(True))
     a_terms = split_terms(values)
     pairs = [(a_terms[of_a], b_terms[of_b]) for of_a, of_b in PRODUCTS]
     wgmma.start_from_registers(spec.b_term, product, pairs)

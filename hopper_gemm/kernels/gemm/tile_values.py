@@ -59,7 +59,9 @@ class TileValues(Evaluator[Element]):
 
     def leaf(self, kind: str, argument: int, element: Element) -> Float32:
         spec, (slab, row, col) = self._spec, element
-        if kind == "product":  # a gated tile has its gates in its left half
+        if kind == "product" and spec.a.parts == 2:  # the gates are the first slab
+            return self._acc[value_index(row, col), argument]
+        if kind == "product":  # any gates are the left half
             return self._acc[value_index(row, col + argument * spec.out_cols), slab]
         if kind == "leads":
             return Float32(float(col // argument % 2 == 0))

@@ -13,8 +13,7 @@ from cutlass import BFloat16, Constexpr, Float32, Int64, Uint32
 
 from hopper_gemm.device.arguments import typed
 from hopper_gemm.device.memory import Strided, load_fragment, store_fragment
-from hopper_gemm.kernels.repack.split import split_terms
-from hopper_gemm.plan.dtypes import SPLIT_PRODUCTS
+from hopper_gemm.device.split import PRODUCTS, split_terms
 from hopper_gemm.plan.hardware import WARP
 from hopper_gemm.plan.integers import ceil_div
 from hopper_gemm.plan.layout import Layout
@@ -69,13 +68,23 @@ def repack(
     for line in cutlass.range_constexpr(side):
         at = (row + line * row_step, col)
         if cutlass.const_expr(spec.split):
-            terms = split_terms(fragment[line, None], spec.split)
-            for term in cutlass.range_constexpr(SPLIT_PRODUCTS):
-                plane = target + Int64(packed.cols) * (term * BFloat16.width // 8)
-                store_fragment(terms[term], Strided(plane, packed), at, as_vector=True)
+            _store_terms(fragment[line, None], spec.split == "a", Strided(target, packed), at)
         else:
             result = Strided(target, packed)
             store_fragment(fragment[line, None], result, at, spec.vector_stores, col_step)
+
+
+def _store_terms(values: cute.Tensor, is_a: bool, target: Strided, at: tuple[Any, Any]) -> None:
+    """Stores the operand's term of each product. They lie end to end, so one GEMM adds them up."""
+    terms = split_terms([values[index] for index in range(cute.size(values))])
+    for product, (of_a, of_b) in enumerate(PRODUCTS):
+        words = cute.make_rmem_tensor(cute.size(values) // 2, Uint32)
+        for index, word in enumerate(terms[of_a if is_a else of_b]):
+            words[index] = word
+        run = target.address + Int64(target.layout.cols) * (product * BFloat16.width // 8)
+        store_fragment(
+            cute.recast_tensor(words, BFloat16), Strided(run, target.layout), at, as_vector=True
+        )
 
 
 def _take(index: Uint32, size: Uint32) -> tuple[Uint32, Uint32]:

@@ -17,8 +17,8 @@ Address = TypeVar("Address")  # a stand-in tensor while a call is prepared; an i
 class Addresses(NamedTuple, Generic[Address]):
     """Where a call's tensors lie, as the kernel takes them: after any swap or repacking."""
 
-    a: Address
-    b: Sequence[Address]  # of each part
+    a: Sequence[Address]  # of each part
+    b: Sequence[Address]
     further: Sequence[Address]  # the stack, and then each further term's A and B
     out: Sequence[Address]  # the result, then the further output matrices
     inputs: Sequence[Address]  # the epilogue's
@@ -30,14 +30,14 @@ class Addresses(NamedTuple, Generic[Address]):
     def flatten(self) -> tuple[Address, ...]:
         """Every address, in the order of the fields."""
         a, b, further, out, inputs, reductions, scales, workspace, counters = self
-        return a, *b, *further, *out, *inputs, *reductions, scales, workspace, counters
+        return *a, *b, *further, *out, *inputs, *reductions, scales, workspace, counters
 
     @staticmethod
     def unflatten(spec: GemmSpec, flat: Sequence[Address]) -> "Addresses[Address]":
         """The inverse of `flatten`, for a call of this kernel."""
-        a, *middle, scales, workspace, counters = flat
-        rest = iter(middle)
-        b, further, out, inputs, reductions = (tuple(islice(rest, n)) for n in _lengths(spec))
+        *groups, scales, workspace, counters = flat
+        rest = iter(groups)
+        a, b, further, out, inputs, reductions = (tuple(islice(rest, n)) for n in _lengths(spec))
         return Addresses(a, b, further, out, inputs, reductions, scales, workspace, counters)
 
 
@@ -49,7 +49,7 @@ def address_count(spec: GemmSpec) -> int:
 
 
 def _lengths(spec: GemmSpec) -> tuple[int, ...]:
-    """The lengths of `b`, `further`, `out`, `inputs` and `reductions`."""
+    """The lengths of `a`, `b`, `further`, `out`, `inputs` and `reductions`."""
     program = spec.epilogue.program
     of_epilogue = program.matrices, spec.epilogue.inputs, program.reductions
-    return spec.b.parts, spec.further_operands, *map(len, of_epilogue)
+    return spec.a.parts, spec.b.parts, spec.further_operands, *map(len, of_epilogue)

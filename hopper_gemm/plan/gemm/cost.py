@@ -76,7 +76,9 @@ class Job(NamedTuple):
 
     @staticmethod
     def of(problem: Problem, operands: Operands) -> "Job":
-        return Job(problem.m, problem.n * len(problem.b), operands.k, problem.batch)
+        return Job(
+            problem.m * len(problem.a), problem.n * len(problem.b), operands.k, problem.batch
+        )
 
 
 class Model:
@@ -236,7 +238,7 @@ def _epilogue_work(spec: GemmSpec) -> tuple[float, float, bool]:
     stored = 0 if program.delivery == DISCARD else len(program.matrices)
     moved = ITEM_BYTES[spec.out_dtype] * (stored + inputs)
     operations = sum(node[0] not in LEAVES for node in program.nodes) + len(program.reductions)
-    return moved / spec.b.parts, operations / spec.b.parts, inputs > 0
+    return moved / spec.epilogue.parts, operations / spec.epilogue.parts, inputs > 0
 
 
 def _slowness_of_store(spec: GemmSpec, rates: Rates) -> float:

@@ -24,9 +24,9 @@ def describe(plan: Plan) -> str:
     resident = min(schedule.workers.value, max(1, plan.card.sms // size))
     last_wave = schedule.split_blocks / schedule.split_workers.value
     waves = ceil_div(schedule.whole_blocks, resident) + last_wave
-    tiles = ceil_div(problem.m, spec.tile_m) * ceil_div(problem.n, plan.out_cols) * problem.batch
+    tiles = ceil_div(problem.m, spec.out_rows) * ceil_div(problem.n, plan.out_cols) * problem.batch
     batch = f"{problem.batch} x " if problem.batch > 1 else ""
-    names = "ba" if plan.config.swap_ab else "abb"
+    names = "b" * len(problem.a) + "a" if plan.config.swap_ab else "abb"
     sections = {
         "problem": [
             f"{batch}({given.m} x {given.k}) @ ({given.k} x {given.n}), "
@@ -68,7 +68,7 @@ def describe(plan: Plan) -> str:
 def picture(plan: Plan) -> str:
     """The output's top left corner, with the CTA that takes each tile and the wave it comes in."""
     schedule = plan.schedule
-    rows = ceil_div(plan.problem.m, plan.spec.tile_m)
+    rows = ceil_div(plan.problem.m, plan.spec.out_rows)
     cols = ceil_div(plan.problem.n, plan.out_cols)
     cells = [[""] * min(cols, _PICTURE_COLS) for _ in range(min(rows, _PICTURE_ROWS))]
     for row, line in enumerate(cells):
@@ -113,7 +113,7 @@ def _cell(plan: Plan, row: int, col: int) -> str:
 def _loop_nest(plan: Plan) -> Iterator[str]:
     """The schedule as lines of pseudocode."""
     spec, schedule = plan.spec, plan.schedule
-    rows, cols = schedule.block_m * spec.tile_m, schedule.block_n * plan.out_cols
+    rows, cols = schedule.block_m * spec.out_rows, schedule.block_n * plan.out_cols
     yield f"for worker in 0..{schedule.workers.value}, all at once:"
     if schedule.whole_blocks:
         order = f"{plan.config.traversal}, in bands of {schedule.band_height.value * rows} rows"

@@ -47,8 +47,8 @@ def epilogue_spec(problem: Problem) -> EpilogueSpec:
     periods = problem.periods or [0] * len(problem.inputs)
     inputs = tuple(map(_input, problem.inputs, problem.input_dtypes, periods))
     program = problem.program
-    has_axes = bool(program.reductions) or program.reads_rows or program.reads_columns
-    return EpilogueSpec(program, inputs, is_transposed=problem.is_swapped and has_axes)
+    has_axes = program.reductions or program.reads_rows or program.reads_columns or program.is_gated
+    return EpilogueSpec(program, inputs, is_transposed=problem.is_swapped and bool(has_axes))
 
 
 def layouts(problem: Problem, spec: GemmSpec) -> list[list[Layout]]:

@@ -13,9 +13,16 @@ from hopper_gemm.plan.gemm import outputs, scales
 from hopper_gemm.plan.gemm.elastic import Elastic, slice_lines
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
-from hopper_gemm.plan.gemm.spec import BY_COLUMNS, BY_ROWS, MAX_SPLIT_TILES, GemmArguments, GemmSpec
+from hopper_gemm.plan.gemm.spec import (
+    BY_COLUMNS,
+    BY_ROWS,
+    MAX_SPLIT_TILES,
+    GemmArguments,
+    GemmSpec,
+    Strip,
+)
 from hopper_gemm.plan.gemm.staging import Operands, stage
-from hopper_gemm.plan.hardware import WGMMA_ROWS
+from hopper_gemm.plan.hardware import CORE_LINES, WGMMA_ROWS
 from hopper_gemm.plan.integers import Divisor, ceil_div, round_up
 from hopper_gemm.plan.layout import MAX_SIZE
 from hopper_gemm.plan.repack import RepackSpec
@@ -40,6 +47,7 @@ class Plan(NamedTuple):
     launches: tuple[Launch, ...]
     workspace_bytes: int
     packing: scales.Packing | None
+    strip: Strip | None
 
     def kernels(self) -> list[GemmSpec | RepackSpec | scales.PackSpec]:
         """The GEMM, and every kernel that runs ahead of it."""
@@ -57,19 +65,22 @@ class Plan(NamedTuple):
     def arguments(self) -> GemmArguments:
         """The kernel's arguments that are not addresses."""
         inputs, matrices, partials = outputs.layouts(self.problem, self.spec)
+        elastic = _elastic(self.problem, self.spec, width_of(self.config))
+        strip = self.strip or Strip(self.launches[0]._replace(workers=0), self.schedule, elastic)
         return GemmArguments(
-            self.operands.a.layout,
+            [part.layout for part in self.operands.a],
             [part.layout for part in self.operands.b],
             [operand.layout for operand in self.operands.further],
             [source.target for source in self.packing.sources[:2]] if self.packing else [],
             inputs,
             matrices,
             partials,
-            _elastic(self.problem, self.spec, width_of(self.config)),
+            elastic,
             self.schedule,
-            len(self.launches),
+            len(self.launches) + (self.strip is not None),
             self.launches[0],
             self.launches[-1],
+            [strip] if self.spec.is_elastic else [],
         )
 
 
@@ -77,25 +88,35 @@ def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
     """Plans a problem that is not empty, and that `outputs.can_address`."""
     if config.width and not problem.can_be_elastic:
         raise UnsupportedError(
-            "config: gates, reductions and block scales need the whole of a tile. Drop width."
+            "config: reductions and block scales need the whole of a tile. Drop width."
         )
     if problem.program.is_gated:
         config = _for_gates(config)
     _check_columns(problem, config)
     problem = problem.swapped() if config.swap_ab else problem
+    problem = problem._replace(presplit=config.presplit)
     operands = stage(problem)
     check_sizes(problem)
-    schedule = _schedule(problem, operands, config, card)
+    block_cols = width_of(config) * cluster_of(config)[1]
+    strip_cols = problem.n % block_cols if config.strip and problem.n > block_cols else 0
+    schedule = _schedule(problem, operands, config, card, problem.n - strip_cols)
     spec = spec_maker(problem, operands)(config)
     _check_kernel(spec, config)
     if problem.program.block:
         _check_blocks(problem, spec, schedule)
     launches = _launches(problem, spec, config, card, schedule.workers.value)
+    strip = None
+    if strip_cols:
+        taken = schedule.workers.value * math.prod(cluster_of(config))
+        strip = _strip(problem, operands, spec, config, card, strip_cols, taken)
+        launches = tuple(launch._replace(lets_next_start=1) for launch in launches)
     workspace = _workspace_bytes(spec, schedule)
     packing = scales.plan_packing(problem, spec, schedule)
     if packing and packing.bytes // 4 > MAX_SIZE:
         raise UnsupportedError("a and b have too many block scales. Multiply them in parts.")
-    return Plan(problem, config, card, spec, operands, schedule, launches, workspace, packing)
+    return Plan(
+        problem, config, card, spec, operands, schedule, launches, workspace, packing, strip
+    )
 
 
 def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmSpec]:
@@ -104,7 +125,7 @@ def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmS
         dtype=operands.dtype,
         b_dtype=problem.b_dtype or operands.dtype,
         out_dtype=problem.out_dtype,
-        a_k_major=operands.a.k_major,
+        a_k_major=operands.a[0].k_major,
         b_k_major=operands.b[0].k_major,
         stores=outputs.stores_of(problem),
         promotes=problem.promotes,
@@ -134,7 +155,17 @@ def _spec_maker(stores: tuple[str, str], **of_problem: Any) -> Callable[[Config]
 
 
 def _for_gates(config: Config) -> Config:
-    """The config for a gated program, which pairs columns, so that a swap must be undone."""
+    """The config for a gated program, where a thread must hold both a gate and its partner.
+
+    They are the two halves of a fixed tile's columns, or the two slabs of an elastic tile's rows.
+    """
+    if config.width:
+        if not config.swap_ab or config.tile_m != (128 if config.pingpong else 256):
+            raise UnsupportedError(
+                "config: a gated tile with a width needs swap_ab, and a tile_m of 128 with "
+                "pingpong or of 256 without. Drop width, or set those."
+            )
+        return config
     if config.swap_ab:
         return dataclasses.replace(
             config,
@@ -152,7 +183,7 @@ def _check_columns(problem: Problem, config: Config) -> None:
     """Refuses a config whose tiles part columns that belong together."""
     if config.swap_ab and not problem.can_swap:
         raise UnsupportedError("config: this epilogue reads along rows. Drop swap_ab.")
-    if not problem.fits_tiles(width_of(config) // len(problem.b)):
+    if not config.swap_ab and not problem.fits_tiles(width_of(config) // len(problem.b)):
         raise UnsupportedError(
             f"config: this epilogue needs runs of {problem.run} columns in one tile. Make "
             f"{'width' if config.width else 'tile_n'} a multiple of {problem.run * len(problem.b)}."
@@ -189,8 +220,10 @@ def split_remainder(blocks: int, workers: int, max_splits: int, k_steps: int) ->
     return (remainder, split_workers) if split_workers > remainder else (0, 0)
 
 
-def _schedule(problem: Problem, operands: Operands, config: Config, card: Card) -> Schedule:
-    """The tile scheduler's parameters."""
+def _schedule(
+    problem: Problem, operands: Operands, config: Config, card: Card, cols: int
+) -> Schedule:
+    """The tile scheduler's parameters, for so many of the result's columns."""
     block_m, block_n = cluster_of(config)
     size = block_m * block_n
     _, workers = resident_workers(card, config.sms, size, config.hybrid)
@@ -205,8 +238,8 @@ def _schedule(problem: Problem, operands: Operands, config: Config, card: Card) 
             f"Use at most {workers}."
         )
     workers = config.workers or workers
-    blocks_m = ceil_div(problem.m, config.tile_m * block_m)
-    blocks_n = ceil_div(problem.n * len(problem.b), width_of(config) * block_n)
+    blocks_m = ceil_div(problem.m * len(problem.a), config.tile_m * block_m)
+    blocks_n = ceil_div(cols * len(problem.b), width_of(config) * block_n)
     blocks = blocks_m * blocks_n * problem.batch
     k, k_steps = operands.k, operands.k_steps(config.tile_k)
     max_splits = min(config.max_splits or k_steps, k_steps) if config.stream_k else 1
@@ -257,9 +290,10 @@ def _elastic(problem: Problem, spec: GemmSpec, width: int) -> Elastic:
     return Elastic(
         width=width,
         stages=Divisor.of(spec.stages_at(width)),
-        a_reach=min(problem.m, spec.tile_m) if spec.a_k_major else spec.a.lines,
+        a_reach=min(problem.m, spec.out_rows) if spec.a_k_major else spec.a.lines,
         b_reach=min(problem.n, width),
-        last_top=max(0, round_up(problem.m, row_step) - spec.tile_m),
+        first_left=0,
+        last_top=max(0, round_up(problem.m, row_step) - spec.out_rows),
         last_left=max(last_of_stack, round_up(problem.n, col_step) - width),
     )
 
@@ -277,7 +311,7 @@ def _launches(
         leads_pair = last < workers
         # Started early, the next kernel would wait on the very SMs that a cap is to keep free.
         lets_next_start = leads_pair or (config.sms or card.sms) >= card.sms
-        return Launch(first, last - first, rows, cols, *lines, int(lets_next_start))
+        return Launch(first, last - first, rows, cols, *lines, int(first > 0), int(lets_next_start))
 
     rows, cols = cluster_of(config)
     clusters, resident = resident_workers(card, config.sms, rows * cols, config.hybrid)
@@ -291,9 +325,40 @@ def _launches(
     return (launch(0, workers, rows, cols),)
 
 
+def _strip(
+    problem: Problem,
+    operands: Operands,
+    spec: GemmSpec,
+    config: Config,
+    card: Card,
+    cols: int,
+    taken_sms: int,
+) -> Strip:
+    """The launch of the result's last `cols` columns, in pairs, on the SMs that are not taken."""
+    pairs = (min(config.sms or card.sms, 2 * card.capacity(2)) - taken_sms) // 2
+    if pairs < 1 or problem.stack:
+        raise UnsupportedError(
+            "config: strip needs two spare SMs, and one matrix of b. Drop strip."
+        )
+    step = math.lcm(CORE_LINES, problem.run)
+    width = round_up(ceil_div(cols, ceil_div(cols, width_of(config))), step)
+    own = dataclasses.replace(
+        config, width=width, cluster=2, workers=pairs, stream_k=False, max_splits=None
+    )
+    schedule = _schedule(problem, operands, own, card, cols)
+    [launch] = _launches(problem, spec, own, card, schedule.workers.value)
+    elastic = _elastic(problem, spec, width)._replace(first_left=problem.n - cols)
+    return Strip(launch._replace(is_partner=1), schedule, elastic)
+
+
 def _check_kernel(spec: GemmSpec, config: Config) -> None:
     """Refuses a kernel that does not fit an SM, or whose tiles its cluster cannot divide."""
     tile = f"{spec.tile_m}x{spec.tile_n}x{spec.tile_k}"
+    if spec.splits_operands and (spec.pingpong or spec.is_elastic or spec.tile_m > 128):
+        raise UnsupportedError(
+            "config: presplit=False needs a tile_m of 64 or 128, without pingpong or a width. "
+            "Drop those, or presplit."
+        )
     if spec.accumulator_registers > spec.max_accumulator_registers:
         raise UnsupportedError(
             f"config: a {tile} tile needs {spec.accumulator_registers} accumulator registers here, "
@@ -316,7 +381,7 @@ def _check_kernel(spec: GemmSpec, config: Config) -> None:
         )
     block_m, block_n = cluster_of(config)
     for name, operand, ctas in (("a", spec.a, block_n), ("b", spec.b, block_m)):
-        if ctas > operand.max_multicast:
+        if ctas > operand.max_multicast and not spec.is_elastic:  # whose slices may overlap
             raise UnsupportedError(
                 f"config: {ctas} CTAs cannot split the {operand.lines} lines of {name}'s tile "
                 "into multiples of 8. Use a smaller cluster or a larger tile."

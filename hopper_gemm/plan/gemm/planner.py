@@ -18,7 +18,6 @@ _LONG_WAVES = 16  # past that, a partial last wave hardly counts
 _LONG_CALL = 60  # microseconds of multiplying. In less, clusters of 16 cost more than they save.
 _SNUG = 1.09  # time that a grid takes, over that with no tile or SM wasted
 _STREAM_K_MARGIN = 1.01  # it takes a workspace, so it has to win clearly
-_THRIFTY_MARGIN = 1.05  # the same, for a problem that saves memory
 _MOST_MODELS = 5  # that are searched for grids, to keep planning quick
 _SHORTLIST = 5  # grids of each that the full model is asked about
 _VARIETY = 0.02  # `ranked` marks each further grid of one tiling down by this much
@@ -39,13 +38,12 @@ def choose(
     ):
         return _for_blocks(problem, card, max_sms)
     best_time, best = math.inf, None
-    margin = _THRIFTY_MARGIN if problem.saves_memory else _STREAM_K_MARGIN
     promising = sorted(models(problem, card), key=lambda pair: pair[0].floor)
     for model, tiling in promising[:_MOST_MODELS]:
         if model.floor >= best_time:
             break
         for guess, grid in _grids(model, card, max_sms, whole_k)[:_SHORTLIST]:
-            if guess < 1.05 * best_time and (time := _time(model, grid, margin)) < best_time:
+            if guess < 1.05 * best_time and (time := _time(model, grid)) < best_time:
                 best_time, best = time, (tiling, model.width, grid)
     if best is None:
         raise UnsupportedError(

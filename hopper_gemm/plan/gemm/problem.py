@@ -13,7 +13,7 @@ from hopper_gemm.plan.program import PLAIN, Program
 class Term(NamedTuple):
     """A further product, which is added to the first: more K, from other matrices."""
 
-    a: Matrix
+    a: tuple[Matrix, ...]
     b: tuple[Matrix, ...]
 
 
@@ -22,8 +22,8 @@ class Problem(NamedTuple):
 
     dtype: str  # "tfloat32" is fp32 that may be rounded
     out_dtype: str
-    a: Matrix  # M x K
-    b: tuple[Matrix, ...]  # N x K; two for a gated program
+    a: tuple[Matrix, ...]  # M x K
+    b: tuple[Matrix, ...]  # N x K. A gated program has two parts here; or in `a`, once swapped.
     outs: tuple[Matrix, ...]
     inputs: tuple[Matrix, ...] = ()  # M x N, with strides of 0 where they broadcast
     input_dtypes: tuple[str, ...] = ()
@@ -32,10 +32,10 @@ class Problem(NamedTuple):
     b_dtype: str = ""  # where it differs
     fast_accum: bool = False  # FP8 stays in the tensor cores' short accumulator
     scales: tuple[ScaleGrid, ...] = ()  # of the blocks of `a` and of each part of `b`
-    saves_memory: bool = False  # its caller has a budget, so a workspace must gain more
     periods: tuple[int, ...] = ()  # of each input, if any repeats along N; 0 for the others
     stack: tuple[Matrix, ...] = ()  # further matrices whose rows follow those of `b`
     terms: tuple[Term, ...] = ()
+    presplit: bool = True  # as in `Config`
 
     @staticmethod
     def of(
@@ -59,7 +59,7 @@ class Problem(NamedTuple):
         problem = Problem(
             dtype,
             out_dtype,
-            next(matrices),
+            (next(matrices),),
             tuple(next(matrices).transposed() for _ in b),
             tuple(next(matrices) for _ in outs),
             tuple(matrices),
@@ -82,7 +82,7 @@ class Problem(NamedTuple):
 
     @property
     def k(self) -> int:
-        return self.a.layout.cols
+        return self.a[0].layout.cols
 
     @property
     def batch(self) -> int:
@@ -100,12 +100,12 @@ class Problem(NamedTuple):
     @property
     def can_swap(self) -> bool:
         """Whether nothing in it holds only along N."""
-        return not (self.program.is_gated or self.stack or self.terms) and self.run == 1
+        return not (self.stack or self.terms) and self.run == 1
 
     @property
     def can_be_elastic(self) -> bool:
         """Whether its kernel can leave some of a tile's columns out."""
-        return not (self.program.is_gated or self.program.reductions or self.scales)
+        return not (self.program.reductions or self.scales)
 
     def fits_tiles(self, cols: int) -> bool:
         """Whether tiles of so many columns each hold whole runs, and lie within one matrix of B."""
@@ -121,10 +121,9 @@ class Problem(NamedTuple):
 
     def swapped(self) -> "Problem":
         """The same product, as `out.T = b @ a.T`. See `can_swap`."""
-        [b] = self.b
         return self._replace(
-            a=b,
-            b=(self.a,),
+            a=self.b,
+            b=self.a,
             outs=tuple(map(Matrix.transposed, self.outs)),
             inputs=tuple(map(Matrix.transposed, self.inputs)),
             is_swapped=not self.is_swapped,
@@ -138,7 +137,7 @@ class Problem(NamedTuple):
         rows, batches = self.m, self.out.layout.batches
         if not batches or self.program.reads_rows or any(x.layout.batch_strides[0] for x in self.b):
             return self
-        tall = [x.layout for x in (self.a, *self.outs, *self.inputs)]
+        tall = [x.layout for x in (*self.a, *self.outs, *self.inputs)]
         has_gaps = rows > 1 and any(x.batch_strides[0] != rows * x.row_stride for x in tall)
         if has_gaps or rows * batches[0] > MAX_SIZE:
             return self
@@ -152,7 +151,7 @@ class Problem(NamedTuple):
             return Matrix(x, matrix.aligned)
 
         return self._replace(
-            a=fold(self.a),
+            a=tuple(map(fold, self.a)),
             b=tuple(fold(x, is_tall=False) for x in self.b),
             outs=tuple(map(fold, self.outs)),
             inputs=tuple(map(fold, self.inputs)),

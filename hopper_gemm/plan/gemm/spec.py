@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hopper_gemm.plan.config import MAX_STAGES
-from hopper_gemm.plan.dtypes import FLOAT8_MAX, ITEM_BYTES, SHORT_NAMES, dtype_name
+from hopper_gemm.plan.dtypes import FLOAT8_MAX, ITEM_BYTES, SHORT_NAMES, SPLIT_TERMS, dtype_name
 from hopper_gemm.plan.gemm.elastic import Elastic
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
 from hopper_gemm.plan.hardware import (
@@ -60,6 +60,11 @@ class EpilogueSpec(NamedTuple):
     program: Program = PLAIN
     inputs: tuple[Input, ...] = ()
     is_transposed: bool = False  # the kernel's rows are the program's columns
+
+    @property
+    def parts(self) -> int:
+        """How many sums make one element of the result: a gate takes two."""
+        return 2 if self.program.is_gated else 1
 
     @property
     def matrix_inputs(self) -> int:
@@ -142,11 +147,12 @@ class GemmSpec:
 
     @cached_property
     def a(self) -> OperandTile:
-        return OperandTile(self.tile_m, self.tile_k, self.dtype, self.a_k_major)
+        parts = self.epilogue.parts if self.epilogue.is_transposed else 1
+        return OperandTile(self.tile_m, self.tile_k, self.dtype, self.a_k_major, parts)
 
     @cached_property
     def b(self) -> OperandTile:
-        parts = 2 if self.epilogue.program.is_gated else 1
+        parts = 1 if self.epilogue.is_transposed else self.epilogue.parts
         return OperandTile(self.tile_n, self.tile_k, self.b_dtype, self.b_k_major, parts)
 
     @cached_property
@@ -155,8 +161,13 @@ class GemmSpec:
         return self.stacked + self.terms * (1 + self.b.parts)
 
     @cached_property
+    def out_rows(self) -> int:
+        """The rows of a tile of the result: half of `tile_m`, if it is gated and swapped."""
+        return self.tile_m // self.a.parts
+
+    @cached_property
     def out_cols(self) -> int:
-        """The columns of a tile of the result: half of `tile_n`, if it is gated."""
+        """The columns of a tile of the result: half of `tile_n`, if it is gated and upright."""
         return self.tile_n // self.b.parts
 
     @cached_property
@@ -178,6 +189,11 @@ class GemmSpec:
         return self.tile_m // (self.consumers_per_tile * WGMMA_ROWS)
 
     @cached_property
+    def out_slabs(self) -> int:
+        """Those of the result. A swapped gate has its gates in one slab, and the rest in another."""
+        return self.slabs // self.a.parts
+
+    @cached_property
     def sums(self) -> int:
         """How many of a tile's sums a consumer thread holds."""
         return self.slabs * self.tile_n // 2
@@ -186,7 +202,9 @@ class GemmSpec:
     def accumulator_registers(self) -> int:
         """The registers that a consumer thread needs for its sums."""
         product_cols = self.promoted_cols if self.promotes else 0
-        return self.sums + product_cols // 2
+        # A step of A, as fp32 and as its terms.
+        of_a = self.tile_k // 2 + SPLIT_TERMS * self.tile_k // 4 if self.splits_operands else 0
+        return self.sums + product_cols // 2 + of_a
 
     @cached_property
     def promoted_cols(self) -> int:
@@ -197,6 +215,21 @@ class GemmSpec:
     @cached_property
     def promotes_every_step(self) -> bool:
         return self.promotes and self.dtype in FLOAT8_MAX
+
+    @cached_property
+    def splits_operands(self) -> bool:
+        """Whether its stages hold fp32, which the consumers split into bf16 terms."""
+        return self.dtype == "float32"
+
+    @cached_property
+    def b_term(self) -> OperandTile:
+        """One of those terms, of a stage of B."""
+        return OperandTile(self.tile_n, self.tile_k, "bfloat16", self.b_k_major)
+
+    @cached_property
+    def term_buffer_bytes(self) -> int:
+        """The shared memory for B's terms, of two stages."""
+        return 2 * SPLIT_TERMS * self.b_term.bytes if self.splits_operands else 0
 
     @cached_property
     def scale_lines(self) -> tuple[int, ...]:
@@ -243,6 +276,12 @@ class GemmSpec:
         return 128 if self.promotes else 96
 
     @cached_property
+    def splits_in_flight(self) -> int:
+        """How many splits Stream-K's fixup has the registers to load at once."""
+        spare_registers = 128 if self.consumers == 1 else 64
+        return max(1, min(4, spare_registers // self.sums))
+
+    @cached_property
     def defers_store(self) -> bool:
         """Whether a finished tile can wait in registers, in 16 bits, beside the next one's sums."""
         program = self.epilogue.program
@@ -279,7 +318,7 @@ class GemmSpec:
     @cached_property
     def subtiles(self) -> int:
         """How many subtiles one warp stores of one tile."""
-        return self.slabs * self.row_subtiles
+        return self.out_slabs * self.row_subtiles
 
     @cached_property
     def row_subtiles(self) -> int:
@@ -312,7 +351,8 @@ class GemmSpec:
     def _room(self) -> int:
         """The shared memory that is left for stages and buffers."""
         barriers = 2 * BARRIER_BYTES * MAX_STAGES if self.is_elastic else 0
-        return SMEM_BYTES - barriers - (EXCHANGE_BYTES if self.epilogue.exchanges else 0)
+        exchange = EXCHANGE_BYTES if self.epilogue.exchanges else 0
+        return SMEM_BYTES - barriers - exchange - self.term_buffer_bytes
 
     @cached_property
     def _stage_bytes(self) -> int:
@@ -343,11 +383,19 @@ class PackedScales(NamedTuple):
     depth_shift: int
 
 
+class Strip(NamedTuple):
+    """The result's last columns, and the launch that multiplies them on the spare SMs."""
+
+    launch: Launch
+    schedule: Schedule
+    elastic: Elastic
+
+
 class GemmArguments(NamedTuple):
     """All of a call that stays the same from call to call. Each layout has two batch sizes."""
 
-    a: Layout  # M x K
-    b: Sequence[Layout]  # N x K, for each part
+    a: Sequence[Layout]  # M x K, for each part
+    b: Sequence[Layout]  # N x K
     further: Sequence[Layout]  # the stack, and then each further term's A and B
     scales: Sequence[PackedScales]  # of A and of B, or none
     inputs: Sequence[Layout]  # the epilogue's
@@ -355,6 +403,7 @@ class GemmArguments(NamedTuple):
     partials: Sequence[Layout]  # of its reductions
     elastic: Elastic
     schedule: Schedule
-    launches: int  # two for a hybrid pair
+    launches: int  # two for a hybrid pair, and one more for a strip
     first: Launch
     second: Launch
+    strips: Sequence[Strip]  # of an elastic kernel: one, which has no workers unless it is used

@@ -21,45 +21,45 @@ class Operand(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """A, and each part of B, as the GEMM reads them."""
+    """Each part of A and of B, as the GEMM reads them."""
 
     dtype: str  # as the GEMM reads it
-    a: Operand
+    a: tuple[Operand, ...]
     b: tuple[Operand, ...]
     stack: tuple[Operand, ...] = ()
     terms: tuple["Operands", ...] = ()
 
     @property
     def k(self) -> int:
-        return sum(term.a.layout.cols for term in (self, *self.terms))
+        return sum(term.a[0].layout.cols for term in (self, *self.terms))
 
     @property
     def further(self) -> list[Operand]:
         """The stack, and then each further term's A and B."""
-        return [*self.stack, *(x for term in self.terms for x in (term.a, *term.b))]
+        return [*self.stack, *(x for term in self.terms for x in (*term.a, *term.b))]
 
     @property
     def copies(self) -> list[Copy | None]:
-        return [operand.copy for operand in (self.a, *self.b, *self.further)]
+        return [operand.copy for operand in (*self.a, *self.b, *self.further)]
 
     @property
     def lie_alike(self) -> bool:
         """Whether one WGMMA can read every A, and every B."""
         terms = (self, *self.terms)
         of_b = {x.k_major for x in (*self.stack, *(term.b[0] for term in terms))}
-        return len({term.a.k_major for term in terms}) == len(of_b) == 1
+        return len({term.a[0].k_major for term in terms}) == len(of_b) == 1
 
     def k_steps(self, tile_k: int) -> int:
         """Each term takes whole steps."""
-        return sum(ceil_div(term.a.layout.cols, tile_k) for term in (self, *self.terms))
+        return sum(ceil_div(term.a[0].layout.cols, tile_k) for term in (self, *self.terms))
 
 
 def stage(problem: Problem) -> Operands:
     """Decides which operands are read where they lie, and which are repacked or split."""
     dtype = problem.dtype
-    if dtype == "float32":
-        b = tuple(_packed(part, 4, "b") for part in problem.b)
-        return Operands("bfloat16", _packed(problem.a, 4, "a"), b)
+    if dtype == "float32" and problem.presplit:
+        a = tuple(_packed(part, 4, "a") for part in problem.a)
+        return Operands("bfloat16", a, tuple(_packed(part, 4, "b") for part in problem.b))
     stack = tuple(_staged(matrix, dtype) for matrix in problem.stack)
     terms = tuple(_staged_term(*term, dtype) for term in problem.terms)
     return _staged_term(problem.a, problem.b, dtype)._replace(stack=stack, terms=terms)
@@ -72,11 +72,15 @@ def reads_sections(problem: Problem) -> bool:
     return is_16_bit and fits and stage(problem).lie_alike
 
 
-def _staged_term(a: Matrix, b: tuple[Matrix, ...], dtype: str) -> Operands:
-    parts = tuple(_staged(part, dtype) for part in b)
-    if parts[0].k_major != parts[-1].k_major:  # one WGMMA reads both parts
-        parts = tuple(_packed(part, ITEM_BYTES[dtype], None) for part in b)
-    return Operands(dtype, _staged(a, dtype), parts)
+def _staged_term(a: tuple[Matrix, ...], b: tuple[Matrix, ...], dtype: str) -> Operands:
+    return Operands(dtype, _staged_parts(a, dtype), _staged_parts(b, dtype))
+
+
+def _staged_parts(matrices: tuple[Matrix, ...], dtype: str) -> tuple[Operand, ...]:
+    parts = tuple(_staged(matrix, dtype) for matrix in matrices)
+    if parts[0].k_major != parts[-1].k_major:  # they share a stage, which has one layout
+        parts = tuple(_packed(matrix, ITEM_BYTES[dtype], None) for matrix in matrices)
+    return parts
 
 
 def _staged(matrix: Matrix, dtype: str) -> Operand:
@@ -84,8 +88,9 @@ def _staged(matrix: Matrix, dtype: str) -> Operand:
     item_bytes = ITEM_BYTES[dtype]
     if layout := tma_layout(matrix, item_bytes):
         return Operand(layout, True, None)
-    # WGMMA transposes 16-bit operands only.
-    if item_bytes == 2 and (layout := tma_layout(matrix.transposed(), item_bytes)):
+    # WGMMA transposes 16-bit operands only, which the terms of fp32 are.
+    can_transpose = item_bytes == 2 or dtype == "float32"
+    if can_transpose and (layout := tma_layout(matrix.transposed(), item_bytes)):
         return Operand(layout.transposed(), False, None)
     return _packed(matrix, item_bytes, None)
 

@@ -52,7 +52,7 @@ def models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]:
     for swaps, group in _groups(problem, operands).items():
         oriented = problem.swapped() if swaps else problem
         staged = (
-            Operands(problem.b_dtype or operands.dtype, operands.b[0], (operands.a,))
+            Operands(problem.b_dtype or operands.dtype, operands.b, operands.a)
             if swaps
             else operands
         )
@@ -76,15 +76,20 @@ def _groups(problem: Problem, operands: Operands) -> dict[bool, list[Config]]:
     """The tilings to try, by whether they swap the operands."""
     groups: dict[bool, list[Config]] = {False: [], True: []}
     epilogue = epilogue_spec(problem)
-    if problem.m in _ELASTIC_ROWS and problem.can_be_elastic and ITEM_BYTES[problem.dtype] == 2:
+    if (
+        problem.m in _ELASTIC_ROWS
+        and problem.can_be_elastic
+        and not problem.program.is_gated
+        and ITEM_BYTES[problem.dtype] == 2
+    ):
         groups[False] += _ELASTIC_TILINGS if operands.b[0].k_major else []
         # Swapped, an epilogue would read its matrices an item at a time.
-        if problem.can_swap and operands.a.k_major and not epilogue.matrix_inputs:
+        if problem.can_swap and operands.a[0].k_major and not epilogue.matrix_inputs:
             groups[True] += _ELASTIC_TILINGS
     # A stack rules out most widths, and a heavy epilogue the larger elastic tile.
     needs_filling = problem.stack or epilogue.is_heavy or not any(groups.values())
     fixed = [*TILINGS, *(FILLING_TILINGS if needs_filling else [])]
-    if not problem.can_swap:
+    if not problem.can_swap or problem.program.is_gated:
         return {False: fixed + groups[False]}
     # Wide tiles lie so that the output's rows are contiguous, and narrow ones along its short side.
     layout, shortest = problem.out.layout, min(problem.m, problem.n)
