@@ -13,7 +13,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int64, Uint32
 
 from hopper_gemm.device.arguments import typed
-from hopper_gemm.device.elementwise import larger
+from hopper_gemm.device.elementwise import either, larger
 from hopper_gemm.device.memory import read, write
 from hopper_gemm.plan.classifier.softmax import (
     LOWEST_SHIFT,
@@ -25,6 +25,7 @@ from hopper_gemm.plan.hardware import WARP
 from hopper_gemm.plan.integers import ceil_div
 
 _WARPS = 32
+_BATCH = 8  # parts that a warp loads at once, with no branch between them
 
 
 class Arguments(NamedTuple):
@@ -53,10 +54,13 @@ def row_totals(arguments: Arguments) -> None:
 
     maximum, total = Float32(-math.inf), Float32(0)
     parts = arguments.parts * is_wanted  # none for a token that is not
-    for part in cutlass.range(warp, parts, _WARPS, unroll=4):
-        index = Int64(part) * arguments.tokens + token
-        maximum = larger(maximum, read(arguments.maxima, index))
-        total += read(arguments.sums, index)
+    for first in cutlass.range(warp, parts, _BATCH * _WARPS, unroll=1):
+        for step in cutlass.range_constexpr(_BATCH):
+            part = first + step * _WARPS
+            is_inside = part < parts  # if not, the first is read again, which changes no maximum
+            index = Int64(either(is_inside, part, first)) * arguments.tokens + token
+            maximum = larger(maximum, read(arguments.maxima, index))
+            total += either(is_inside, read(arguments.sums, index), 0)
     of_warps[lane, warp, 0], of_warps[lane, warp, 1] = maximum, total
     cute.arch.sync_threads()
 
