@@ -22,7 +22,7 @@ from hopper_gemm.device.arguments import typed
 from hopper_gemm.device.elementwise import divide, either, exp, larger, smaller
 from hopper_gemm.device.memory import read, write
 from hopper_gemm.device.words import PACKED_KINDS, floats_in, words_of
-from hopper_gemm.kernels.classifier.summary import RowReduction, Summary, Total
+from hopper_gemm.kernels.classifier.summary import RowReduction, Summary, Total, loss_of
 from hopper_gemm.plan.classifier.softmax import (
     MAX_WARPS,
     SMALLEST_SUM,
@@ -297,10 +297,9 @@ def _counted(row: _Row, value: Float32) -> Float32:
 
 
 def _write_loss(summary: Summary, row: _Row, arguments: Arguments) -> None:
-    """Writes the loss as a softplus of the odds, so that a small one does not cancel."""
+    """Writes the row's loss."""
     odds = summary.maximum - summary.target + cute.math.log(summary.sum)  # against the target
-    loss = larger(odds, Float32(0)) + cute.math.log1p(cute.math.exp(-cute.math.absf(odds)))
-    write(arguments.results, row.index, _counted(row, loss))
+    write(arguments.results, row.index, _counted(row, loss_of(odds)))
 
 
 def _loss_terms(

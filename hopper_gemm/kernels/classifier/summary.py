@@ -73,6 +73,11 @@ class Summary(NamedTuple):
         return [first] if self.total is None else [first, [*self.total, zero, zero]]
 
 
+def loss_of(odds: Float32) -> Float32:
+    """The softplus of the log-odds against a target, so that a small loss does not cancel."""
+    return larger(odds, Float32(0)) + cute.math.log1p(cute.math.exp(-cute.math.absf(odds)))
+
+
 def _sum_of_warp(value: Float32) -> Float32:
     return across_lanes(operator.add, value)
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from hopper_gemm.gemm.checks import DTYPE_NAMES
-from hopper_gemm.ops.classifier.head import Gradients, Head, Wanted, join_fields, new_gradients
-from hopper_gemm.ops.classifier.objective import Classes, Objective, Settings, Statistics
+from hopper_gemm.ops.classifier.head import Gradients, Head, Wanted, new_gradients
+from hopper_gemm.ops.classifier.objective import Settings
+from hopper_gemm.ops.classifier.running_loss import running_loss
 from hopper_gemm.ops.classifier.tokens import scratch_matrix
 from hopper_gemm.ops.pytorch.dispatch import is_plain, operator, refuse_second_derivatives, wanted
 from hopper_gemm.plan.classifier.softmax import RescaleSpec
@@ -44,23 +45,21 @@ def _forward(
         Wanted(label_smoothing > 0, False, argmax),
     )
     settings = Settings(reduction, ignore_index, label_smoothing, z_loss)
-    objective = Objective(
-        target, Classes.of(target, weight.shape[0], class_weight), token_weight, settings
-    )
+    loss = running_loss(target, weight.shape[0], class_weight, token_weight, settings)
     chunks = head.sizes(x, budget).tokens_ahead(trains_weight=needed[1])
     grads = new_gradients(x, weight, needed, None, torch.float32, torch.float32)
     buffer = scratch_matrix(x, chunks[0].stop, weight.shape[0])
-    records = []
+    argmaxes = []
     for chunk in chunks:
         own, exponentials = x[chunk], buffer[: chunk.stop - chunk.start]
         measured = head.measure(own, target[chunk], want, exponentials)
-        slopes = objective.slopes(measured.statistics, chunk)
+        slopes = loss.add(measured.statistics, chunk)
         into = Gradients.of([grads[0][chunk], *grads[1:]], needed)
         head.differentiate(own, exponentials, measured, slopes, into, adds=chunk.start > 0)
-        records.append((*measured.statistics, measured.argmax))
-    *statistics, best = join_fields(records, torch.cat)
-    best = x.new_empty(0, dtype=torch.float32) if best is None else best
-    return objective.loss(Statistics(*statistics)), best, grads[0], grads[1], grads[2]
+        if measured.argmax is not None:
+            argmaxes.append(measured.argmax)
+    best = torch.cat(argmaxes) if argmax else x.new_empty(0, dtype=torch.float32)
+    return loss.result(), best, grads[0], grads[1], grads[2]
 
 
 def _fake(x: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:

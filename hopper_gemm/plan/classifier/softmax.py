@@ -70,6 +70,13 @@ class RowTotalsSpec:
 
 
 @dataclass(frozen=True)
+class PlainLossSpec:
+    """The kernel that reduces a plain loss, and finds its gradient for each token."""
+
+    name = "plain_loss"
+
+
+@dataclass(frozen=True)
 class ScaleTokensSpec:
     """The kernel that finds each token's factor for the backward GEMMs."""
 

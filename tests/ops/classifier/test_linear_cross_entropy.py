@@ -204,8 +204,9 @@ def test_no_tokens_no_features_and_one_class(device):
 def test_ignoring_every_target(device, route):
     x, weight, target = layer(TOKENS, VOCAB, WIDTH, device)
     leaves = x.requires_grad_(), weight.requires_grad_()
-    for arguments in ({"ignore_index": 3}, {"token_weight": torch.zeros(TOKENS, device=device)}):
-        options = {"z_loss": 0.1, "workspace_bytes": budget_for(route), **arguments}
+    ways = {"ignore_index": 3}, {"token_weight": torch.zeros(TOKENS, device=device)}
+    for arguments, z_loss in itertools.product(ways, (0.0, 0.1)):
+        options = {"z_loss": z_loss, "workspace_bytes": budget_for(route), **arguments}
         total, mean = (
             hg.linear_cross_entropy(*leaves, target.fill_(3), reduction=name, **options)
             for name in ("sum", "mean")
@@ -263,10 +264,11 @@ def test_a_gradient_that_reaches_the_target_alone(device):
 
 
 @ROUTES
-def test_backward_twice(device, route):
+@pytest.mark.parametrize("upstream", [1, 3])
+def test_backward_twice(device, route, upstream):
     x, weight, target = layer(TOKENS, VOCAB, WIDTH, device)
     leaves = x.requires_grad_(), weight.requires_grad_()
-    loss = 3 * hg.linear_cross_entropy(
+    loss = upstream * hg.linear_cross_entropy(
         *leaves, target, z_loss=0.01, workspace_bytes=budget_for(route)
     )
     first = [x.clone() for x in torch.autograd.grad(loss, leaves, retain_graph=True)]
