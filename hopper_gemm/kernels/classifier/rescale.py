@@ -11,6 +11,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64
 
 from hopper_gemm.device.arguments import typed
+from hopper_gemm.device.elementwise import either
 from hopper_gemm.device.memory import DTYPES, read, vector, write
 from hopper_gemm.plan.classifier.softmax import RescaleSpec
 from hopper_gemm.plan.dtypes import ITEM_BYTES
@@ -32,14 +33,19 @@ class Arguments(NamedTuple):
 @cute.kernel
 def rescale(spec: Constexpr[RescaleSpec], arguments: Arguments) -> None:
     """A thread scales one vector; the last one, an item at a time."""
-    first = (Int64(cute.arch.block_idx()[0]) * _THREADS + cute.arch.thread_idx()[0]) * _ITEMS
+    # From the end, which the GEMM ahead wrote last, and L2 may still hold.
+    cta = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
+    first = (Int64(cta) * _THREADS + cute.arch.thread_idx()[0]) * _ITEMS
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
-    factor = read(arguments.factor)
-    if first + _ITEMS <= arguments.count:
+    factor, count = read(arguments.factor), arguments.count
+    if cutlass.const_expr(spec.source_dtype == spec.dtype):
+        is_done = (factor == 1) & (arguments.source == arguments.target)
+        count = either(is_done, Int64(0), count)
+    if first + _ITEMS <= count:
         _rescale_vector(spec, arguments, first, factor)
     else:
-        for index in cutlass.range(first, arguments.count, unroll=1):
+        for index in cutlass.range(first, count, unroll=1):
             value = read(arguments.source, index, DTYPES[spec.source_dtype]).to(Float32)
             write(arguments.target, index, value * factor, spec.dtype)
 
