@@ -20,13 +20,14 @@ from perf.bar import COMPILED, OURS, SPEED_MARGIN, Bar, measure, ratio, speed
 
 SMALL, LARGE = Shape(8192, 50257, 768), Shape(8192, 128256, 4096)
 FLOOR, LEAN, LONG = "three cuBLAS GEMMs", "ours in 128 MiB", "ours on 10x the tokens"
+EAGER = "ours outside a graph"
 _MIB = 2**20
 
 
 def classifier(runner: Runner) -> Iterator[Bar]:
     yield from _on_logits(runner, 50257, 50304, 0.95)
     yield from _on_logits(runner, 128256, 128256, 0.9)
-    yield from _head(runner, SMALL, {OURS: (0.95, 570)})
+    yield from _head(runner, SMALL, {OURS: (0.95, 570), EAGER: (0.97, 570)})
     yield from _head(runner, LARGE, {OURS: (1.0, 3200), LEAN: (0.72, 1350)})
 
 
@@ -68,13 +69,15 @@ def gpt2(runner: Runner) -> Iterator[Bar]:
 
 def _head(runner: Runner, shape: Shape, limits: dict[str, tuple[float, float]]) -> Iterator[Bar]:
     title, workload = _title(shape), heads.head(shape)
-    budgets = {OURS: None, LEAN: 128 * _MIB}
+    budgets = {OURS: None, EAGER: None, LEAN: 128 * _MIB}
     contenders = {
         name: heads.training_step(
             functools.partial(hg.linear_cross_entropy, workspace_bytes=budgets[name])
         )
         for name in limits
     }
+    if EAGER in contenders:
+        contenders[EAGER] = Unusual(contenders[EAGER], is_captured=False)
     # Its own copy of the tokens is made from the first tensors that it is given.
     timed = {FLOOR: heads.floor(shape), **contenders, LONG: heads.repeated(contenders[OURS], 10)}
     case = measure(runner, "head", shape, workload, timed, Method("sustained", 1.6, 4))
