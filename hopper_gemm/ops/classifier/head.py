@@ -251,7 +251,6 @@ def _request(
         out_dtype=None if out is None else out.dtype,
         delivery=delivery,
         keeps_partials=keeps_partials,
-        saves_memory=True,
     )
 
 
