@@ -74,6 +74,9 @@ def every_op(device):
         options = {"weight": weight, "label_smoothing": 0.1, "workspace_bytes": 300_000}
         return hg.linear_cross_entropy(x, w, target, **options)
 
+    def plain_head(x, target):
+        return hg.linear_cross_entropy(x, w, target, workspace_bytes=300_000)
+
     def fused(a, b, bias, residual):
         return hg.matmul(a, b, epilogue=ep.Bias(bias) >> ep.Residual(residual) >> ep.RowSum())
 
@@ -109,6 +112,7 @@ def every_op(device):
         "linear_cross_entropy, keeping": head(),
         "linear_cross_entropy, recomputing": head(workspace_bytes=1),
         "linear_cross_entropy, ahead": Call(frozen_head, [x, target, weight], 1),
+        "linear_cross_entropy, ahead and plain": Call(plain_head, [x, target], 1),
     }
 
 

@@ -36,6 +36,7 @@ def ragged_calls():
     for budget in (None, 1):
         layer = new(300, 72).requires_grad_(), new(20011, 72).requires_grad_()
         hg.linear_cross_entropy(*layer, target, workspace_bytes=budget).backward()
+    hg.linear_cross_entropy(layer[0], new(20011, 72), target, workspace_bytes=11 << 20).backward()
     torch.cuda.synchronize()
 
 

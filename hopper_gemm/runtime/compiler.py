@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from packaging.version import Version
 
 from hopper_gemm.plan.classifier.softmax import (
+    PlainLossSpec,
     RescaleSpec,
     RowTotalsSpec,
     ScaleTokensSpec,
@@ -41,6 +42,7 @@ _BASELINE_CPUS = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")
 _MODULES: dict[type, str] = {
     GemmSpec: "gemm.launch",
     PackSpec: "gemm.pack_scales",
+    PlainLossSpec: "classifier.plain_loss",
     QuantizeSpec: "float8.quantize",
     RepackSpec: "repack.kernel",
     RescaleSpec: "classifier.rescale",

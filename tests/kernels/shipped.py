@@ -78,6 +78,7 @@ def classifier_kernels():
         softmax.SoftmaxSpec("bfloat16", False, True, has_total=True),
         softmax.TargetLogitsSpec("bfloat16", True),
         softmax.RowTotalsSpec(),
+        softmax.PlainLossSpec(),
         softmax.RescaleSpec("float32", "bfloat16"),
         softmax.ScaleTokensSpec("float32", False),
     )
