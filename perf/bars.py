@@ -27,7 +27,7 @@ from perf.bar import (
     ratio,
     speed,
 )
-from perf.fit_planner import HEAVY_FLOPS, random_shapes
+from perf.planner.fit import HEAVY_FLOPS, random_shapes
 
 PLANNED = {OURS: None}
 # Of a suite's mean, and of its worst shape.

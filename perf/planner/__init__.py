@@ -1,0 +1,1 @@
+"""The planner's measurements: random products, their candidates' times, and the fit to those."""
