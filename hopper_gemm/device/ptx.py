@@ -56,15 +56,17 @@ def opaque(word: Uint32) -> Uint32:
     return Uint32(llvm.inline_asm(kind, [word.ir_value()], code, "=r,r", has_side_effects=True))
 
 
-def load_if(index: int, limit: Int32, address: Int64, size: int) -> list[Uint32]:
-    """The words that hold 2 to 16 bytes of global memory if `index < limit`, or else zeros.
+def load_if(
+    index: int, limit: Int32, address: Int64, size: int, space: str = ".global"
+) -> list[Uint32]:
+    """The words that hold 2 to 16 bytes of memory if `index < limit`, or else zeros.
 
     The comparison is inside, or the compiler would keep each one's result in a register.
     """
     count = max(1, size // 4)
     kind = {2: "u16 $0", 4: "b32 $0", 8: "v2.b32 {$0, $1}", 16: f"v4.b32 {vector(0, 4)}"}[size]
     zeros = "".join(f"mov.b32 ${word}, 0; " for word in range(count))
-    load = f"@p ld.global.{kind}, [${count}];"
+    load = f"@p ld{space}.{kind}, [${count}];"
     code = f"{{ .reg .pred p; setp.gt.s32 p, ${count + 1}, {index}; {zeros} {load} }}"
     return _load(code, "=&r," * count + "l,r", count, address, limit)
 
@@ -102,9 +104,11 @@ def store_half_if(condition: Boolean, address: Int64, word: Uint32) -> None:
     emit(code, Int32(condition), address, word)
 
 
-def store_vector_if(condition: Boolean, address: Int64, words: Sequence[Uint32]) -> None:
-    """Stores four words in global memory, if `condition`."""
-    store = f"st.global.v4.b32 [$1], {vector(2, 4)};"
+def store_vector_if(
+    condition: Boolean, address: Int64, words: Sequence[Uint32], space: str = ".global"
+) -> None:
+    """Stores four words, if `condition`."""
+    store = f"st{space}.v4.b32 [$1], {vector(2, 4)};"
     emit(f"{{ .reg .pred p; setp.ne.b32 p, $0, 0; @p {store} }}", Int32(condition), address, *words)
 
 

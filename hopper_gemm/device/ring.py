@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Int32, Int64, Uint32
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
 from hopper_gemm.device import ptx
 from hopper_gemm.device.cluster import Peers
@@ -30,15 +30,33 @@ class State(NamedTuple):
     phase: Int32  # the parity of its lap
 
 
+class Reader(NamedTuple):
+    """One thread of a warp or a warpgroup that releases a stage as one."""
+
+    peers_empty: Int32  # the first `empty` of the peer that this thread tells, or 0
+
+    def barrier(self, stage: Int32) -> Int32:
+        return self.peers_empty + stage * BARRIER_BYTES
+
+    def release(self, stage: Int32, condition: Boolean) -> None:
+        """Frees the stage in every peer, if `condition`. A branch would take longer."""
+        code = """{
+            .reg .pred tells;
+            setp.ne.b32 tells, $0, 0;
+            setp.ne.and.b32 tells, $1, 0, tells;
+            @tells mbarrier.arrive.shared::cluster.b64 _, [$2];
+        }"""
+        ptx.emit(code, self.peers_empty, Int32(condition), self.barrier(stage))
+
+
 @dataclass(frozen=True)
 class Ring:
     """Says when a stage may be filled and when it may be read. A `Loader` holds the data."""
 
     stages: Constexpr[int]
-    reader_threads: Constexpr[int]  # a *reader*, a warp or a warpgroup, releases a stage as one
+    reader_threads: Constexpr[int]
     barriers: cute.Pointer  # each stage's `full`, then each stage's `empty`
     groups: Sequence[Peers]  # of each loader: who fills this CTA's stages, and whose it fills
-    peers_empty: Int32  # where this thread reports a release: a peer's first `empty`, or 0
     in_use: Divisor | None = None  # of the stages, where only the launch knows how many
 
     @staticmethod
@@ -51,13 +69,7 @@ class Ring:
     ) -> "Ring":
         """A new ring. `by_warp` is for warps that still read a stage after its WGMMAs."""
         barriers = smem.allocate_array(Int64, 2 * stages)
-        readers = WARP if by_warp else WARPGROUP
-        rank = Uint32(cute.arch.thread_idx()[0]) % readers  # a reader's thread r tells rank r
-        is_peer = ((Peers.union(groups).mask >> cutlass.min(rank, WARP - 1)) & 1) == 1
-        first_empty = Int32((barriers + stages).toint())
-        mapped = ptx.compute("mapa.shared::cluster", first_empty, rank, result=Uint32, kind="u32")
-        peers_empty = Int32(ptx.opaque(mapped * Uint32(is_peer)))
-        return Ring(stages, readers, barriers, groups, peers_empty, in_use)
+        return Ring(stages, WARP if by_warp else WARPGROUP, barriers, groups, in_use)
 
     @cute.jit
     def init(self, consumers: Constexpr[int]) -> None:
@@ -108,16 +120,40 @@ class Ring:
         else:
             ptx.wait_if(condition, Int32(self._full(state.stage).toint()), state.phase)
 
-    def release(self, stage: Int32, condition: Boolean) -> None:
-        """Consumer: frees the stage in every peer, if `condition`. A branch would take longer."""
+    def reader(self) -> Reader:
+        """Consumer: this thread's way to release stages. It takes a register while it is kept."""
+        thread = ptx.opaque(Uint32(cute.arch.thread_idx()[0]))
+        rank = thread % self.reader_threads  # a reader's thread r tells rank r
+        is_peer = ((Peers.union(self.groups).mask >> cutlass.min(rank, WARP - 1)) & 1) == 1
+        first_empty = Int32(self._empty(Uint32(0)).toint())
+        mapped = ptx.compute("mapa.shared::cluster", first_empty, rank, result=Uint32, kind="u32")
+        return Reader(Int32(ptx.opaque(mapped * Uint32(is_peer))))
+
+    def wait_or_release(
+        self, state: State, reader: Reader, previous: Int32, holds: Boolean
+    ) -> Boolean:
+        """`wait_full`. If that must wait, it first ends the WGMMAs and frees the stage they read.
+
+        `holds` says whether there is such a `previous` stage. Returns whether there still is.
+        """
         code = """{
-            .reg .pred tells;
-            setp.ne.b32 tells, $0, 0;
-            setp.ne.and.b32 tells, $1, 0, tells;
-            @tells mbarrier.arrive.shared::cluster.b64 _, [$2];
+            .reg .pred landed, tells;
+            mbarrier.test_wait.parity.shared::cta.b64 landed, [$1], $2;
+            @landed bra.uni done;
+            wgmma.wait_group.sync.aligned 0;
+            setp.ne.b32 tells, $3, 0;
+            setp.ne.and.b32 tells, $0, 0, tells;
+            @tells mbarrier.arrive.shared::cluster.b64 _, [$4];
+            mov.b32 $0, 0;
+        again:
+            mbarrier.try_wait.parity.shared::cta.b64 landed, [$1], $2;
+            @!landed bra.uni again;
+        done:
         }"""
-        address = self.peers_empty + stage * BARRIER_BYTES
-        ptx.emit(code, self.peers_empty, Int32(condition), address)
+        full = Int32(self._full(state.stage).toint())
+        inputs = full, state.phase, reader.peers_empty, reader.barrier(previous)
+        [still_holds] = ptx.emit(code, *inputs, updates=[Int32(holds).bitcast(Float32)])
+        return still_holds.bitcast(Int32) != 0
 
     @property
     def _length(self) -> Uint32:

@@ -17,7 +17,7 @@ _CHOICES = {
 }
 _COUNTS = ("sms", "workers", "max_splits")
 _FLAGS = ("hybrid", "reverse_k", "pingpong", "swap_ab", "stream_k", "atomic", "persistent")
-_FLAGS += ("presplit", "strip")
+_FLAGS += ("presplit",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,6 @@ class Config:
     workers: int | None = None
     persistent: bool = True
     presplit: bool = True
-    strip: bool = False
     _text: ClassVar[str]  # set on each instance; ClassVar keeps it out of the fields
 
     def __post_init__(self) -> None:
@@ -65,8 +64,6 @@ class Config:
             _refuse("supertile_m", self.supertile_m, "a positive integer")
         if self.width is not None and self.width > self.tile_n:
             _refuse("width", self.width, f"at most tile_n, which is {self.tile_n}")
-        if self.strip and self.width is None:
-            _refuse("width", None, "a multiple of 8, since strip is set")
         if not self.stream_k and (self.atomic or self.max_splits is not None):
             _refuse("stream_k", False, "True, since atomic or max_splits is set")
         # Kept, since every call hashes it, and torch.compile can read it as one constant.

@@ -8,6 +8,7 @@ WARP_ROWS = 16  # rows of a WGMMA's result that one warp holds
 CORE_LINES = 8  # a swizzle pattern repeats after this many lines
 SWIZZLE_PERIOD = 1024  # bytes of the widest such pattern, to which a swizzled tile is aligned
 SMEM_BYTES = 227 * 1024  # that one CTA may have
+CTA_SMEM_BYTES = 1024  # that a second CTA on the SM costs beside its own
 BARRIER_BYTES = 8
 TMA_ALIGNMENT = 16  # bytes, of an address and of each stride
 LINE_BYTES = 128  # of a cache line

@@ -26,7 +26,8 @@ from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.plan.card import H100, H200, Card
 from hopper_gemm.plan.config import Config, cluster_of
 from hopper_gemm.plan.gemm import cost, planner
-from hopper_gemm.plan.gemm.plan import make_plan, resident_workers
+from hopper_gemm.plan.gemm.grid import resident_workers
+from hopper_gemm.plan.gemm.plan import make_plan
 from hopper_gemm.runtime.precompile import fill_cache
 
 # Above this a call reaches the power limit, and only long windows rank configs rightly.

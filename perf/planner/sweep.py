@@ -115,7 +115,9 @@ def _heat(
     gemm: Gemm, contenders: Mapping[str, Contender]
 ) -> tuple[dict[str, _Graph], dict[str, float]]:
     """Captures, checks and times each contender once."""
-    sets = [gemm.new_tensors() for _ in range(min(_MOST_CALLS, math.ceil(_COLD_BYTES / gemm.bytes)))]
+    sets = [
+        gemm.new_tensors() for _ in range(min(_MOST_CALLS, math.ceil(_COLD_BYTES / gemm.bytes)))
+    ]
     microseconds = 3 + max(gemm.flops / 7e8, gemm.bytes / 3e6)  # roughly
     calls = sets * math.ceil(min(_MOST_CALLS, _GRAPH_MICROSECONDS / microseconds) / len(sets))
     out, pool = sets[0][-1], torch.cuda.graph_pool_handle()

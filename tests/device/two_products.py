@@ -83,7 +83,7 @@ def multiply(ring, a, b, acc, first_row, step):
     stage = b.address(state.stage)
     wgmma.Mma(a.tile, b.tile).start(acc, a.address(0), stage, first_row, 0, accumulate=step > 0)
     wgmma.wait_all(acc)
-    ring.release(state.stage, Boolean(True))
+    ring.reader().release(state.stage, Boolean(True))
 
 
 def store(tile_store, accumulators, tensor_map, top):

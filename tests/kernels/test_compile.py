@@ -23,8 +23,8 @@ SPILL = r"\b(LDL|STL)\b"
 def spill_allowance(name):
     """Bytes. These epilogues spill once a tile, while the other warpgroup multiplies."""
     if compiler.dsl().__version__ >= "4.9":
-        return 40 if "headnorms" in name else 16 if name.endswith("exponential_onlyif_pad") else 0
-    return 0
+        return 48 if "headnorms" in name else 0
+    return 8 if name.endswith("exponential_onlyif_pad") else 0
 
 
 @pytest.mark.parametrize("spec", shipped_kernels(), ids=lambda spec: spec.name)

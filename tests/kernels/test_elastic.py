@@ -126,20 +126,6 @@ def test_a_gate_pairs_the_two_slabs_of_a_swapped_tile(tile):
 
 
 @either_way
-def test_a_strip_on_the_spare_sms_finishes_the_result(swap_ab):
-    for m, n, width, cluster in [
-        (4096, 4096, 200, (4, 4)),
-        (3000, 5000, 168, (4, 2)),
-        (777, 1111, 72, (2, 4)),
-        (520, 776, 208, (2, 1)),
-    ]:
-        config = Config(
-            tile_m=256, tile_n=208, width=width, cluster=cluster, strip=True, swap_ab=swap_ab
-        )
-        assert_exact(*operands(m, 8 * math.ceil(n / 8), 136), BF16, config)
-
-
-@either_way
 def test_fp8_is_promoted_at_any_width(swap_ab):
     a, b = operands(333, 1000, 1040)
     for width in (8, 72, 136, 192):

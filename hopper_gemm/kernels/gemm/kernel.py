@@ -9,7 +9,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, GridConstant, Int32, Uint32
 
-from hopper_gemm.device import cluster, roles, tma, wgmma
+from hopper_gemm.device import cluster, ptx, roles, tma, wgmma
 from hopper_gemm.device.tile_store import TileStore
 from hopper_gemm.kernels.gemm import fixup, mainloop, overlap
 from hopper_gemm.kernels.gemm.absmax import BlockAbsmax
@@ -18,12 +18,20 @@ from hopper_gemm.kernels.gemm.pipeline import Maps, Pipeline
 from hopper_gemm.kernels.gemm.prefetch import prefetch_matrices
 from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.plan.gemm.elastic import Elastic
-from hopper_gemm.plan.gemm.schedule import CtaCoord, Launch, Schedule, WorkRange
+from hopper_gemm.plan.gemm.schedule import (
+    CtaCoord,
+    Fixup,
+    Launch,
+    Schedule,
+    Tile,
+    WorkRange,
+    WorkTile,
+)
 from hopper_gemm.plan.gemm.spec import BY_COLUMNS, GemmSpec
 from hopper_gemm.plan.hardware import WARP_ROWS, WARPGROUP_WARPS, WGMMA_ROWS
 from hopper_gemm.plan.program import ADD
 
-_ROOMY_TILE = 256 * 192  # a larger one leaves no register to spare
+_CROWDED_SUMS = 192  # so many leave no register to spare
 
 
 @cute.kernel
@@ -48,14 +56,17 @@ def gemm(
     pipeline.ring.init(spec.consumers_per_tile)
     cluster.publish_barriers()
 
-    overlap.wait_for_inputs(launch)  # all of the above may overlap the previous kernel
-    if cutlass.const_expr(spec.epilogue.program.is_conditional):  # all of the work, or none
+    # All of the above may overlap the previous kernel, and the loading warp goes further still.
+    is_conditional = spec.epilogue.program.is_conditional
+    if (warp > 0) | (launch.first_worker > 0) | is_conditional:
+        overlap.wait_for_inputs(launch)
+    if cutlass.const_expr(is_conditional):  # all of the work, or none
         work_range = work_range._replace(work_tiles=work_range.work_tiles * outputs.condition())
 
     if roles.is_producer(warp):
         roles.become_producer(spec.register_split)
         if warp == 0:
-            _produce(pipeline, maps, scales, outputs, schedule, cta, work_range)
+            _produce(pipeline, maps, scales, outputs, schedule, launch, cta, work_range)
             overlap.outlast_partner()
     else:
         consumer_warp = roles.become_consumer(spec.register_split, warp)
@@ -64,7 +75,8 @@ def gemm(
         epilogue = WarpEpilogue.of(
             spec, outputs, maps.matrices, store, own_row, pipeline.elastic, absmax
         )
-        _consume(pipeline, epilogue, workspace, schedule, cta, work_range, consumer_warp)
+        meeting = fixup.Meeting(workspace, pipeline.a.first_stage, launch.cluster_k)
+        _consume(pipeline, epilogue, meeting, schedule, cta, work_range, consumer_warp)
 
 
 @cute.jit
@@ -74,6 +86,7 @@ def _produce(
     scales: Scales,
     outputs: EpilogueArguments,
     schedule: Schedule,
+    launch: Launch,
     cta: CtaCoord,
     work_range: WorkRange,
 ) -> None:
@@ -83,6 +96,7 @@ def _produce(
         work = schedule.work_tile(work_range, index)
         tile = schedule.tile(work.block, cta)
         for step in cutlass.range(work.steps, unroll=1):
+            overlap.wait_for_first_load(launch, (index == 0) & (step == 0))
             pipeline.fill(state, maps, scales, tile, work.k_step(step))
             prefetch_matrices(pipeline, outputs.inputs, tile, work.steps - 1 - step)
             state = pipeline.ring.after(state)
@@ -93,7 +107,7 @@ def _produce(
 def _consume(
     pipeline: Pipeline,
     epilogue: WarpEpilogue,
-    workspace: fixup.Workspace,
+    meeting: fixup.Meeting,
     schedule: Schedule,
     cta: CtaCoord,
     work_range: WorkRange,
@@ -112,16 +126,19 @@ def _consume(
             acc = wgmma.accumulator(spec.slabs, spec.tile_n)
             order = roles.OrderBarrier(in_flight, index, work_range.work_tiles)
             first_row = _first_row(spec, warp)
+            early = None
+            if cutlass.const_expr(spec.has_spare_registers):  # while the first stage is on its way
+                early = _worked_out(schedule, cta, work_range, work)
             mainloop.multiply(pipeline, acc, first_row, passed, work, order, epilogue.deferred)
-            tile = schedule.tile(work.block, cta)
+            tile = schedule.tile(work.block, cta) if early is None else early[0]
             # A tile outside the matrix was multiplied too: its CTA's peers count on its loads.
             should_store = Boolean(epilogue.is_needed(tile))
             if should_store & work.is_split:
-                splits = schedule.fixup(work_range, work.block, cta)
+                splits = schedule.fixup(work_range, work.block, cta) if early is None else early[1]
                 should_store = fixup.gather(
-                    spec, workspace, splits, warp % tile_warps, acc, pipeline.width
+                    spec, meeting, splits, warp % tile_warps, acc, pipeline.width
                 )
-                if cutlass.const_expr(spec.tile_m * spec.tile_n > _ROOMY_TILE):
+                if cutlass.const_expr(spec.sums >= _CROWDED_SUMS and not spec.is_elastic):
                     # No registers were left to keep it in. The shuffle makes it a new value.
                     tile = schedule.tile(Uint32(cute.arch.make_warp_uniform(work.block)), cta)
             if should_store:
@@ -130,6 +147,17 @@ def _consume(
                 epilogue.skip()
         passed += work.steps
     epilogue.finish()
+
+
+@cute.jit
+def _worked_out(
+    schedule: Schedule, cta: CtaCoord, work_range: WorkRange, work: WorkTile
+) -> tuple[Tile, Fixup]:
+    """A work tile's tile and fixup, which the compiler would otherwise put off until their use."""
+    splits = Fixup(*[Uint32(0)] * len(Fixup._fields))
+    if work.is_split:
+        splits = Fixup(*map(ptx.opaque, schedule.fixup(work_range, work.block, cta)))
+    return Tile(*map(ptx.opaque, schedule.tile(work.block, cta))), splits
 
 
 def _allocate(

@@ -1,11 +1,11 @@
-"""The GEMM's host side: it encodes the tensor maps, and launches the kernel up to three times."""
+"""The GEMM's host side: it encodes the tensor maps, and launches the kernel once or twice."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int64, Uint32
+from cutlass import Boolean, Constexpr, Float32, Int64
 
 from hopper_gemm.device.arguments import typed
 from hopper_gemm.device.elementwise import either
@@ -21,7 +21,7 @@ from hopper_gemm.kernels.gemm.sections import Sections
 from hopper_gemm.plan.gemm.addresses import Addresses, address_count
 from hopper_gemm.plan.gemm.elastic import Elastic
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
-from hopper_gemm.plan.gemm.spec import GemmArguments, GemmSpec, PackedScales, Strip
+from hopper_gemm.plan.gemm.spec import GemmArguments, GemmSpec, PackedScales
 from hopper_gemm.plan.layout import Layout
 
 
@@ -29,25 +29,26 @@ from hopper_gemm.plan.layout import Layout
 def launch(spec: Constexpr[GemmSpec], arguments: GemmArguments, *of_call: Any) -> None:
     """Runs one GEMM. `of_call` is its flattened `Addresses`, the epilogue's scalars, the stream."""
     gemm.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
-    stream = of_call[-1]
+    schedule, stream = arguments.schedule, of_call[-1]
     a_parts, b_parts, further, scales, epilogue, workspace = bind(spec, arguments, of_call[:-1])
     out_maps = []
     if cutlass.const_expr(spec.tma_store):
         out_maps = list(map(output_map, epilogue.matrices, spec.matrix_subtiles))
     for index in cutlass.range(arguments.launches):
-        own, schedule, elastic = _of_launch(arguments, index)
+        own = _either(index == 0, arguments.first, arguments.second)
         maps = Maps(
             [operand_map(part, spec.a, own.a_lines) for part in a_parts],
             [operand_map(part, spec.b, own.b_lines) for part in b_parts],
             Sections.of(spec, own, arguments, further),
             out_maps,
         )
-        gemm(spec, maps, scales, epilogue, workspace, elastic, schedule, own).launch(
+        gemm(spec, maps, scales, epilogue, workspace, arguments.elastic, schedule, own).launch(
             grid=(own.workers, schedule.block_m, schedule.block_n),
             block=(spec.threads, 1, 1),
-            cluster=(1, own.cluster_m, own.cluster_n),
+            cluster=(own.cluster_k.value, own.cluster_m, own.cluster_n),
             smem=spec.smem_bytes,
-            min_blocks_per_mp=1,
+            min_blocks_per_mp=spec.ctas_per_sm,
+            preferred_smem_carveout=100,  # or the DSL would ask a card for it
             use_pdl=True,
             stream=stream,
         )
@@ -69,7 +70,6 @@ def signature(spec: GemmSpec) -> tuple[Any, ...]:
         launches=typed(int),
         first=typed(Launch),
         second=typed(Launch),
-        strips=(typed(Strip),) * spec.is_elastic,
     )
     addresses, scalars = [Int64(0)] * address_count(spec), [Float32(0)] * program.scalars
     return spec, arguments, *addresses, *scalars
@@ -101,17 +101,8 @@ def bind(
     )
 
 
-def _of_launch(arguments: GemmArguments, index: Uint32) -> tuple[Launch, Schedule, Elastic]:
-    """A launch's own arguments, chosen at run time, so that the kernel is traced only once."""
-    launch = _either(index == 0, arguments.first, arguments.second)
-    own = Strip(launch, arguments.schedule, arguments.elastic)
-    for strip in arguments.strips:
-        own = _either((index + 1 == arguments.launches) & (strip.launch.workers > 0), strip, own)
-    return own
-
-
 def _either(condition: Boolean, chosen: Any, other: Any) -> Any:
-    """`either`, for each integer of two nested records."""
+    """One of two launches, chosen at run time, so that the kernel is traced only once."""
     if not isinstance(chosen, tuple):
         return either(condition, chosen, other)
     return type(chosen)(*(_either(condition, *pair) for pair in zip(chosen, other, strict=True)))

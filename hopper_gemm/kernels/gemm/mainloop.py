@@ -10,7 +10,7 @@ from cutlass import Boolean, Float32, Int32, Uint32
 from cutlass.cute.nvgpu import warpgroup
 
 from hopper_gemm.device import wgmma
-from hopper_gemm.device.ring import State
+from hopper_gemm.device.ring import Reader, State
 from hopper_gemm.device.roles import OrderBarrier
 from hopper_gemm.kernels.gemm import scales, splitting
 from hopper_gemm.kernels.gemm.deferred_store import DeferredStore
@@ -43,17 +43,21 @@ def multiply(
     if cutlass.const_expr(spec.splits_operands):
         splitting.multiply(pipeline, acc, first_row, passed, work.steps)
         return
-    state, steps = ring.at(passed), 0
+    state, reader, steps = ring.at(passed), ring.reader(), 0
     order.wait()
     if cutlass.const_expr(not spec.promotes_every_step):
         steps = work.unpromoted if spec.promotes else work.steps
         previous = state.stage
         for step in cutlass.range(steps, unroll=1):
-            ring.wait_full(state)
+            holds_previous = step > 0
+            if cutlass.const_expr(spec.is_elastic and not spec.pingpong):  # it often waits for DRAM
+                holds_previous = ring.wait_or_release(state, reader, previous, holds_previous)
+            else:
+                ring.wait_full(state)
             pipeline.start_mma(acc, pipeline.operands(state), first_row, 0, accumulate=step > 0)
             # One step stays in flight, so the tensor cores never wait; the one before it is done.
             warpgroup.wait_group(1)
-            ring.release(previous, step > 0)
+            reader.release(previous, holds_previous)
             previous, state = state.stage, ring.after(state)
             if cutlass.const_expr(deferred is not None):
                 deferred.advance()  # type: ignore[union-attr]
@@ -62,9 +66,9 @@ def multiply(
         if cutlass.const_expr(not spec.promotes):
             order.arrive()
         wgmma.wait_all(acc)
-        ring.release(previous, steps > 0)
+        reader.release(previous, steps > 0)
     if cutlass.const_expr(spec.promotes):
-        _promote(pipeline, acc, first_row, state, work.steps - steps)
+        _promote(pipeline, reader, acc, first_row, state, work.steps - steps)
         order.arrive()
     if not is_zeroed and steps == 0:  # a split of Stream-K can be empty
         wgmma.clear(acc)
@@ -86,14 +90,19 @@ class _Stage(NamedTuple):
 
 @cute.jit
 def _promote(
-    pipeline: Pipeline, acc: cute.Tensor, first_row: Int32, state: State, steps: Uint32
+    pipeline: Pipeline,
+    reader: Reader,
+    acc: cute.Tensor,
+    first_row: Int32,
+    state: State,
+    steps: Uint32,
 ) -> None:
     """Adds so many stages, from `state` on, to `acc`, one at a time, in full fp32."""
     pipeline.ring.wait_full(state, steps > 0)
     stage = _Stage.at(pipeline, state, first_row)
     for step in cutlass.range(steps, unroll=1):
         stage = _add_stage(pipeline, acc, first_row, stage, state, step + 1 < steps)
-        pipeline.ring.release(state.stage, Boolean(True))
+        reader.release(state.stage, Boolean(True))
         state = pipeline.ring.after(state)
 
 

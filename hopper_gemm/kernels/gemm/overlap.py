@@ -10,12 +10,11 @@ It reads its inputs on the strength of three things that the PTX manual promises
 3. The second's acquire fence keeps its reads from being served by anything older, such as a line
    left in L1; and its proxy fence extends that to TMA.
 
-A strip's launch follows the second in the same way.
-
 A `fence.sc` on each side would say the same more directly, but costs each call 1.5 microseconds.
 """
 
 import cutlass.cute as cute
+from cutlass import Boolean, Int32
 
 from hopper_gemm.device import ptx
 from hopper_gemm.plan.gemm.schedule import Launch
@@ -24,7 +23,7 @@ from hopper_gemm.plan.gemm.schedule import Launch
 @cute.jit
 def wait_for_inputs(launch: Launch) -> None:
     """Waits for the stream's earlier work, and then lets the next launch start, if it may."""
-    if launch.is_partner == 0:
+    if launch.first_worker == 0:
         cute.arch.griddepcontrol_wait()
     else:
         ptx.emit("fence.acquire.gpu;")  # the DSL has only the slower `acq_rel`
@@ -33,6 +32,12 @@ def wait_for_inputs(launch: Launch) -> None:
         cute.arch.griddepcontrol_launch_dependents()
 
 
+def wait_for_first_load(launch: Launch, is_first: Boolean) -> None:
+    """The same wait, for the producer's loop. By then it has worked out what to load."""
+    code = "{ .reg .pred p; setp.ne.b32 p, $0, 0; @p griddepcontrol.wait; }"
+    ptx.emit(code, Int32(is_first & (launch.first_worker == 0)))
+
+
 def outlast_partner() -> None:
-    """Waits for the launch ahead. Later work waits only for a call's last, so that ends last."""
+    """Waits for the launch ahead. Later work waits only for a pair's second, so that ends last."""
     cute.arch.griddepcontrol_wait()

@@ -58,7 +58,7 @@ class Pipeline:
         smem: cutlass.memory.SmemAllocator, spec: GemmSpec, launch: Launch, elastic: Elastic
     ) -> "Pipeline":
         """The stages and their barriers, which are not initialised yet."""
-        row, column = cluster.row_and_column(launch.cluster_m, launch.cluster_n)
+        row, column = cluster.row_and_column(launch.cluster_m, launch.cluster_n, launch.cluster_k)
         if spec.is_elastic:
             first = _reserve(smem, spec.ring_bytes, SWIZZLE_PERIOD)
             start = slice_start(row.index, launch.a_lines, elastic.a_reach)

@@ -9,6 +9,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Uint32
 
 from hopper_gemm.device import ptx, roles, wgmma
+from hopper_gemm.device.ring import Reader
 from hopper_gemm.device.split import PRODUCTS, split_terms
 from hopper_gemm.device.subtile_buffer import swizzled
 from hopper_gemm.kernels.gemm.pipeline import Pipeline
@@ -27,13 +28,19 @@ def multiply(
     """Adds the product of so many stages, after those `passed`, to `acc`, in full fp32."""
     product = wgmma.accumulator(1, pipeline.spec.tile_n)
     product.fill(0.0)
+    reader = pipeline.ring.reader()
     for step in cutlass.range(steps, unroll=1):
-        _start_step(pipeline, acc, product, first_row, passed + step)
+        _start_step(pipeline, reader, acc, product, first_row, passed + step)
     _promote(acc, product)
 
 
 def _start_step(
-    pipeline: Pipeline, acc: cute.Tensor, product: cute.Tensor, first_row: Int32, passed: Uint32
+    pipeline: Pipeline,
+    reader: Reader,
+    acc: cute.Tensor,
+    product: cute.Tensor,
+    first_row: Int32,
+    passed: Uint32,
 ) -> None:
     """Splits a stage, adds the step before to `acc`, and starts this one's WGMMAs."""
     spec, size, state = pipeline.spec, pipeline.spec.b_term.bytes, pipeline.ring.at(passed)
@@ -47,7 +54,7 @@ def _start_step(
     # Past this, all have read the stage, written B's terms, and finished with the other buffer.
     cute.arch.fence_proxy("async.shared", space="cta")
     roles.sync_consumers(spec.consumers)
-    pipeline.ring.release(state.stage, Boolean(True))
+    reader.release(state.stage, Boolean(True))
     a_terms = split_terms(values)
     pairs = [(a_terms[of_a], b_terms[of_b]) for of_a, of_b in PRODUCTS]
     wgmma.start_from_registers(spec.b_term, product, pairs)

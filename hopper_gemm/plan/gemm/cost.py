@@ -11,11 +11,11 @@ from typing import NamedTuple
 from hopper_gemm.plan.card import CLUSTER_SIZES, Card
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.dtypes import ITEM_BYTES
-from hopper_gemm.plan.gemm.plan import split_remainder
+from hopper_gemm.plan.gemm.grid import most_cluster_splits, split_remainder
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.spec import BY_COLUMNS, BY_ROWS, GemmSpec
 from hopper_gemm.plan.gemm.staging import Operands
-from hopper_gemm.plan.hardware import LINE_BYTES, SMEM_BYTES, WGMMA_ROWS
+from hopper_gemm.plan.hardware import LINE_BYTES, WGMMA_ROWS
 from hopper_gemm.plan.integers import ceil_div
 from hopper_gemm.plan.program import DISCARD, LEAVES
 
@@ -87,7 +87,7 @@ class Model:
     def __init__(
         self, job: Job, spec: GemmSpec, card: Card, width: int | None = None, rates: Rates = RATES
     ) -> None:
-        self.job, self.spec, self._rates = job, spec, rates
+        self.job, self.spec, self._card, self._rates = job, spec, card, rates
         self.width = width = width or spec.tile_n
         self.tiles_m, self.tiles_n = ceil_div(job.m, spec.tile_m), ceil_div(job.n, width)
         self.k_steps = ceil_div(job.k, spec.tile_k)
@@ -124,7 +124,7 @@ class Model:
         self._partial = min(job.m, spec.tile_m) * width * 4
         self._fixed = rates.launch + self._store  # the last store is never hidden
         self._fixed += rates.elastic_launch if spec.is_elastic else 0
-        self._fixed -= rates.overlap if 2 * spec.smem_bytes < SMEM_BYTES else 0
+        self._fixed -= rates.overlap if spec.ctas_per_sm > 1 else 0
         useful = job.batch * job.m * job.n / (tiles * spec.tile_m * width)
         step_energy = clocks * useful * rates.tensor_energy + smem * rates.smem_energy
         self._energy = tiles * self.k_steps * (step_energy + loaded * rates.load_energy)
@@ -200,7 +200,10 @@ class Model:
                 dram += max(0, l2 - dram) * min(1, remainder * dram / self._l2_bytes)
             time += self._phase(block / splits, l2 * remainder, dram * remainder / bandwidth)
             l2_total, dram_total = l2_total + l2 * remainder, dram_total + dram * remainder
-            if splits > 1:
+            most = most_cluster_splits(spec, self._card, rows * cols, blocks)
+            if 1 < splits <= most and worker_splits == 1 and not waves:
+                time += 0.4 * self._fixup(splits, worker_splits)
+            elif splits > 1:
                 time += self._fixup(splits, worker_splits)
                 l2_total += 2 * worker_splits * split_workers * rows * cols * self._partial
         return self._throttled(time, l2_total, dram_total)

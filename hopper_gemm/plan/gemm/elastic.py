@@ -20,18 +20,17 @@ class Elastic(NamedTuple):
     stages: Divisor
     a_reach: int  # the lines of a tile of A that are loaded: fewer than all, of a short matrix
     b_reach: int
-    first_left: int  # where the first column of tiles starts: above 0 in a strip
     last_top: int  # no tile starts further down, or
     last_left: int  # further right
 
     def corner(self, tile: Tile, height: int) -> tuple[int, int]:
         """The first row and column that a tile multiplies."""
-        top, left = tile.row * height, self.first_left + tile.col * self.width
+        top, left = tile.row * height, tile.col * self.width
         return smaller(top, self.last_top), smaller(left, self.last_left)
 
     def window(self, tile: Tile, height: int, result: Layout) -> Window:
         """The part of the result that a tile stores."""
-        top, left = tile.row * height, self.first_left + tile.col * self.width
+        top, left = tile.row * height, tile.col * self.width
         return Window(top, left, result.rows, smaller(left + self.width, result.cols))
 
 

@@ -11,18 +11,12 @@ from hopper_gemm.plan.config import MAX_STAGES, Config, cluster_of, width_of
 from hopper_gemm.plan.dtypes import ITEM_BYTES, SPLIT_PRODUCTS
 from hopper_gemm.plan.gemm import outputs, scales
 from hopper_gemm.plan.gemm.elastic import Elastic, slice_lines
+from hopper_gemm.plan.gemm.grid import most_cluster_splits, resident_workers, split_remainder
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
-from hopper_gemm.plan.gemm.spec import (
-    BY_COLUMNS,
-    BY_ROWS,
-    MAX_SPLIT_TILES,
-    GemmArguments,
-    GemmSpec,
-    Strip,
-)
+from hopper_gemm.plan.gemm.spec import BY_COLUMNS, BY_ROWS, MAX_SPLIT_TILES, GemmArguments, GemmSpec
 from hopper_gemm.plan.gemm.staging import Operands, stage
-from hopper_gemm.plan.hardware import CORE_LINES, WGMMA_ROWS
+from hopper_gemm.plan.hardware import WGMMA_ROWS
 from hopper_gemm.plan.integers import Divisor, ceil_div, round_up
 from hopper_gemm.plan.layout import MAX_SIZE
 from hopper_gemm.plan.repack import RepackSpec
@@ -47,7 +41,6 @@ class Plan(NamedTuple):
     launches: tuple[Launch, ...]
     workspace_bytes: int
     packing: scales.Packing | None
-    strip: Strip | None
 
     def kernels(self) -> list[GemmSpec | RepackSpec | scales.PackSpec]:
         """The GEMM, and every kernel that runs ahead of it."""
@@ -65,8 +58,6 @@ class Plan(NamedTuple):
     def arguments(self) -> GemmArguments:
         """The kernel's arguments that are not addresses."""
         inputs, matrices, partials = outputs.layouts(self.problem, self.spec)
-        elastic = _elastic(self.problem, self.spec, width_of(self.config))
-        strip = self.strip or Strip(self.launches[0]._replace(workers=0), self.schedule, elastic)
         return GemmArguments(
             [part.layout for part in self.operands.a],
             [part.layout for part in self.operands.b],
@@ -75,12 +66,11 @@ class Plan(NamedTuple):
             inputs,
             matrices,
             partials,
-            elastic,
+            _elastic(self.problem, self.spec, width_of(self.config)),
             self.schedule,
-            len(self.launches) + (self.strip is not None),
+            len(self.launches),
             self.launches[0],
             self.launches[-1],
-            [strip] if self.spec.is_elastic else [],
         )
 
 
@@ -97,26 +87,17 @@ def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
     problem = problem._replace(presplit=config.presplit)
     operands = stage(problem)
     check_sizes(problem)
-    block_cols = width_of(config) * cluster_of(config)[1]
-    strip_cols = problem.n % block_cols if config.strip and problem.n > block_cols else 0
-    schedule = _schedule(problem, operands, config, card, problem.n - strip_cols)
+    schedule = _schedule(problem, operands, config, card)
     spec = spec_maker(problem, operands)(config)
     _check_kernel(spec, config)
     if problem.program.block:
         _check_blocks(problem, spec, schedule)
-    launches = _launches(problem, spec, config, card, schedule.workers.value)
-    strip = None
-    if strip_cols:
-        taken = schedule.workers.value * math.prod(cluster_of(config))
-        strip = _strip(problem, operands, spec, config, card, strip_cols, taken)
-        launches = tuple(launch._replace(lets_next_start=1) for launch in launches)
-    workspace = _workspace_bytes(spec, schedule)
+    launches = _launches(problem, spec, config, card, schedule)
+    workspace = 0 if launches[0].cluster_k.value > 1 else _workspace_bytes(spec, schedule)
     packing = scales.plan_packing(problem, spec, schedule)
     if packing and packing.bytes // 4 > MAX_SIZE:
         raise UnsupportedError("a and b have too many block scales. Multiply them in parts.")
-    return Plan(
-        problem, config, card, spec, operands, schedule, launches, workspace, packing, strip
-    )
+    return Plan(problem, config, card, spec, operands, schedule, launches, workspace, packing)
 
 
 def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmSpec]:
@@ -203,27 +184,8 @@ def check_sizes(problem: Problem) -> None:
             )
 
 
-def resident_workers(card: Card, sms: int | None, size: int, hybrid: bool) -> tuple[int, int]:
-    """How many workers of `size` CTAs run at once as real clusters, and how many in all."""
-    sms = min(sms or card.sms, card.sms)
-    clusters = min(card.capacity(size), sms // size)
-    if not hybrid or size <= 2:
-        return clusters, clusters
-    return clusters, max(clusters, min(sms, 2 * card.capacity(2)) // size)
-
-
-def split_remainder(blocks: int, workers: int, max_splits: int, k_steps: int) -> tuple[int, int]:
-    """How many blocks Stream-K splits, and among how many workers."""
-    remainder = blocks % workers
-    # The kernel divides `split_workers * k_steps`, so a K near the limit gets fewer workers.
-    split_workers = min(workers, remainder * max_splits, (2**31 - 1) // k_steps)
-    return (remainder, split_workers) if split_workers > remainder else (0, 0)
-
-
-def _schedule(
-    problem: Problem, operands: Operands, config: Config, card: Card, cols: int
-) -> Schedule:
-    """The tile scheduler's parameters, for so many of the result's columns."""
+def _schedule(problem: Problem, operands: Operands, config: Config, card: Card) -> Schedule:
+    """The tile scheduler's parameters."""
     block_m, block_n = cluster_of(config)
     size = block_m * block_n
     _, workers = resident_workers(card, config.sms, size, config.hybrid)
@@ -239,7 +201,7 @@ def _schedule(
         )
     workers = config.workers or workers
     blocks_m = ceil_div(problem.m * len(problem.a), config.tile_m * block_m)
-    blocks_n = ceil_div(cols * len(problem.b), width_of(config) * block_n)
+    blocks_n = ceil_div(problem.n * len(problem.b), width_of(config) * block_n)
     blocks = blocks_m * blocks_n * problem.batch
     k, k_steps = operands.k, operands.k_steps(config.tile_k)
     max_splits = min(config.max_splits or k_steps, k_steps) if config.stream_k else 1
@@ -292,18 +254,18 @@ def _elastic(problem: Problem, spec: GemmSpec, width: int) -> Elastic:
         stages=Divisor.of(spec.stages_at(width)),
         a_reach=min(problem.m, spec.out_rows) if spec.a_k_major else spec.a.lines,
         b_reach=min(problem.n, width),
-        first_left=0,
         last_top=max(0, round_up(problem.m, row_step) - spec.out_rows),
         last_left=max(last_of_stack, round_up(problem.n, col_step) - width),
     )
 
 
 def _launches(
-    problem: Problem, spec: GemmSpec, config: Config, card: Card, workers: int
+    problem: Problem, spec: GemmSpec, config: Config, card: Card, schedule: Schedule
 ) -> tuple[Launch, ...]:
-    """The one launch, or the hybrid pair, that runs so many workers."""
+    """The one launch, or the hybrid pair, that runs the schedule's workers."""
+    workers = schedule.workers.value
 
-    def launch(first: int, last: int, rows: int, cols: int) -> Launch:
+    def launch(first: int, last: int, rows: int, cols: int, splits: int = 1) -> Launch:
         lines = spec.a.lines_for(problem.m, cols), spec.b.lines_for(problem.n, rows)
         if config.width:
             elastic = _elastic(problem, spec, config.width)
@@ -311,9 +273,15 @@ def _launches(
         leads_pair = last < workers
         # Started early, the next kernel would wait on the very SMs that a cap is to keep free.
         lets_next_start = leads_pair or (config.sms or card.sms) >= card.sms
-        return Launch(first, last - first, rows, cols, *lines, int(first > 0), int(lets_next_start))
+        cluster = rows, cols, Divisor.of(splits)
+        return Launch(first, last - first, *cluster, *lines, int(lets_next_start))
 
     rows, cols = cluster_of(config)
+    if not schedule.whole_blocks:
+        splits, rest = divmod(workers, schedule.split_blocks)
+        most = most_cluster_splits(spec, card, rows * cols, schedule.split_blocks)
+        if not rest and splits <= most:
+            return (launch(0, workers, rows, cols, splits),)
     clusters, resident = resident_workers(card, config.sms, rows * cols, config.hybrid)
     # A pair shares the larger of the two operand tiles.
     pair = (2, 1) if cols == 1 or (rows > 1 and width_of(config) >= spec.tile_m) else (1, 2)
@@ -323,32 +291,6 @@ def _launches(
     if clusters < workers <= resident:
         return launch(0, clusters, rows, cols), launch(clusters, workers, *pair)
     return (launch(0, workers, rows, cols),)
-
-
-def _strip(
-    problem: Problem,
-    operands: Operands,
-    spec: GemmSpec,
-    config: Config,
-    card: Card,
-    cols: int,
-    taken_sms: int,
-) -> Strip:
-    """The launch of the result's last `cols` columns, in pairs, on the SMs that are not taken."""
-    pairs = (min(config.sms or card.sms, 2 * card.capacity(2)) - taken_sms) // 2
-    if pairs < 1 or problem.stack:
-        raise UnsupportedError(
-            "config: strip needs two spare SMs, and one matrix of b. Drop strip."
-        )
-    step = math.lcm(CORE_LINES, problem.run)
-    width = round_up(ceil_div(cols, ceil_div(cols, width_of(config))), step)
-    own = dataclasses.replace(
-        config, width=width, cluster=2, workers=pairs, stream_k=False, max_splits=None
-    )
-    schedule = _schedule(problem, operands, own, card, cols)
-    [launch] = _launches(problem, spec, own, card, schedule.workers.value)
-    elastic = _elastic(problem, spec, width)._replace(first_left=problem.n - cols)
-    return Strip(launch._replace(is_partner=1), schedule, elastic)
 
 
 def _check_kernel(spec: GemmSpec, config: Config) -> None:

@@ -7,7 +7,8 @@ import math
 from hopper_gemm.plan.card import CLUSTER_SIZES, Card
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm import cost
-from hopper_gemm.plan.gemm.plan import UnsupportedError, resident_workers, spec_maker
+from hopper_gemm.plan.gemm.grid import most_cluster_splits, resident_workers
+from hopper_gemm.plan.gemm.plan import UnsupportedError, spec_maker
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.staging import stage
 from hopper_gemm.plan.gemm.tilings import TILINGS, adapted, models
@@ -143,6 +144,8 @@ def _grids(
             # grows with the splits, so fewer may do better.
             even = min(workers // remainder, most_splits)
             split_counts = {1, even, min(even + 1, most_splits), min(even, few_splits)}
+            in_cluster = most_cluster_splits(spec, card, cluster[0] * cluster[1], blocks)
+            split_counts.add(min(even, in_cluster))
         for max_splits in split_counts:
             splits = min(max_splits, workers / remainder) if remainder else 0
             guess = model.guess(cluster, waves, splits)

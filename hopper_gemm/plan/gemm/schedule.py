@@ -76,13 +76,13 @@ class Fixup(NamedTuple):
 class Launch(NamedTuple):
     """One launch of the kernel, on a grid of `workers x block_m x block_n` CTAs."""
 
-    first_worker: int
+    first_worker: int  # above 0 in the second launch of a hybrid pair
     workers: int
     cluster_m: int
     cluster_n: int
+    cluster_k: Divisor  # the workers in a cluster: above 1, they have the splits of one block
     a_lines: int  # of each tile of A, that one CTA loads
     b_lines: int
-    is_partner: int  # 1: it runs beside the launch ahead, which belongs to the same call
     lets_next_start: int  # 1: the stream's next launch may take free SMs while this one runs
 
 

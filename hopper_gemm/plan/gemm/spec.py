@@ -18,6 +18,7 @@ from hopper_gemm.plan.gemm.schedule import Launch, Schedule
 from hopper_gemm.plan.hardware import (
     BARRIER_BYTES,
     CORE_LINES,
+    CTA_SMEM_BYTES,
     LINE_BYTES,
     SMEM_BYTES,
     WARPGROUP,
@@ -276,10 +277,28 @@ class GemmSpec:
         return 128 if self.promotes else 96
 
     @cached_property
+    def ctas_per_sm(self) -> int:
+        """Two, where it needs under half of an SM's shared memory, and can do with 128 registers."""
+        is_small = self.consumers == 1 and self.sums <= 32 and self.accumulator_registers <= 96
+        return 2 if is_small and 2 * self.smem_bytes + CTA_SMEM_BYTES <= SMEM_BYTES else 1
+
+    @cached_property
     def splits_in_flight(self) -> int:
         """How many splits Stream-K's fixup has the registers to load at once."""
-        spare_registers = 128 if self.consumers == 1 else 64
+        spare_registers = 128 if self.consumers == self.ctas_per_sm == 1 else 64
         return max(1, min(4, spare_registers // self.sums))
+
+    @cached_property
+    def has_spare_registers(self) -> bool:
+        """Whether a consumer can keep a dozen more numbers beside its sums."""
+        spare = self.max_accumulator_registers - self.accumulator_registers
+        return spare >= 64 and self.epilogue.is_light and not self.defers_store
+
+    @cached_property
+    def sums_fit_stages(self) -> bool:
+        """Whether Stream-K's splits can meet in a cluster, in the memory of their stages."""
+        room = self.stages * (self.a.bytes + self.b.bytes)
+        return not self.atomic and 4 * self.tile_m * self.tile_n <= room
 
     @cached_property
     def defers_store(self) -> bool:
@@ -383,14 +402,6 @@ class PackedScales(NamedTuple):
     depth_shift: int
 
 
-class Strip(NamedTuple):
-    """The result's last columns, and the launch that multiplies them on the spare SMs."""
-
-    launch: Launch
-    schedule: Schedule
-    elastic: Elastic
-
-
 class GemmArguments(NamedTuple):
     """All of a call that stays the same from call to call. Each layout has two batch sizes."""
 
@@ -403,7 +414,6 @@ class GemmArguments(NamedTuple):
     partials: Sequence[Layout]  # of its reductions
     elastic: Elastic
     schedule: Schedule
-    launches: int  # two for a hybrid pair, and one more for a strip
+    launches: int  # two for a hybrid pair
     first: Launch
     second: Launch
-    strips: Sequence[Strip]  # of an elastic kernel: one, which has no workers unless it is used

@@ -1,0 +1,29 @@
+"""How blocks of tiles are dealt out over a card. Plans and the cost model both ask this."""
+
+from hopper_gemm.plan.card import CLUSTER_SIZES, Card
+from hopper_gemm.plan.gemm.spec import GemmSpec
+
+_MOST_CLUSTER_SPLITS = 8
+
+
+def resident_workers(card: Card, sms: int | None, size: int, hybrid: bool) -> tuple[int, int]:
+    """How many workers of `size` CTAs run at once as real clusters, and how many in all."""
+    sms = min(sms or card.sms, card.sms)
+    clusters = min(card.capacity(size), sms // size)
+    if not hybrid or size <= 2:
+        return clusters, clusters
+    return clusters, max(clusters, min(sms, 2 * card.capacity(2)) // size)
+
+
+def split_remainder(blocks: int, workers: int, max_splits: int, k_steps: int) -> tuple[int, int]:
+    """How many blocks Stream-K splits, and among how many workers."""
+    remainder = blocks % workers
+    # The kernel divides `split_workers * k_steps`, so a K near the limit gets fewer workers.
+    split_workers = min(workers, remainder * max_splits, (2**31 - 1) // k_steps)
+    return (remainder, split_workers) if split_workers > remainder else (0, 0)
+
+
+def most_cluster_splits(spec: GemmSpec, card: Card, size: int, blocks: int) -> int:
+    """Into how many equal splits every block can be cut, with all of them in one cluster."""
+    largest = max((x for x in CLUSTER_SIZES if card.capacity(x) >= blocks), default=0)
+    return max(1, min(largest // size, _MOST_CLUSTER_SPLITS)) if spec.sums_fit_stages else 1
