@@ -8,9 +8,11 @@ from hopper_gemm.bench.meter import Contender, Method
 from hopper_gemm.bench.results import Case
 from hopper_gemm.bench.runner import Runner
 from hopper_gemm.bench.shapes import Shape
-from hopper_gemm.bench.workloads import Workload
+from hopper_gemm.bench.workloads import Gemm, Workload
+from perf.planner.draws import HEAVY_FLOPS
 
 OURS, COMPILED = "ours", "torch.compile"
+PLANNED = {OURS: None}
 LONG, SHORT = Method("sustained", 2.4, 4), Method("sustained", 1.4, 2)
 # A bar holds on an H100 and on an H200. These allow for the differences between runs, and between
 # cards of one kind.
@@ -41,6 +43,11 @@ def speed(name: str, figure: float, least: float, margin: float = SPEED_MARGIN) 
 def host_time(name: str, figure: float, most: float) -> Bar:
     """A bar on the CPU's time."""
     return Bar(name, figure, most=most, margin=HOST_MARGIN)
+
+
+def burst(gemm: Gemm) -> Method:
+    """A heavy product moves the clock, and needs windows long enough for it to follow."""
+    return Method("burst", 0.5, 2) if gemm.flops > HEAVY_FLOPS else Method("burst", 0.06, 4)
 
 
 def ratio(case: Case, contender: str = OURS) -> float:

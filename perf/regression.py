@@ -21,6 +21,7 @@ from perf import (
     model_bars,
     peer_bars,
     row_bars,
+    shape_bars,
     sharing,
 )
 from perf.bar import Bar
@@ -39,7 +40,9 @@ _QUICK = [
     bars.suites,
 ]
 # These run only when they are named. The models' and the last three import the peers.
-_SLOW = [bars.serving, energy.energy, float8_bars.recipes, classifier_bars.gpt2]
+_SLOW = [bars.serving, shape_bars.fresh_serving, shape_bars.small_products]
+_SLOW += [shape_bars.large_weights, shape_bars.llama_layer]
+_SLOW += [energy.energy, float8_bars.recipes, classifier_bars.gpt2]
 _SLOW += [model_bars.models, model_bars.other_models, model_bars.fine_tuning]
 _SLOW += [model_bars.compiled_model, model_bars.generation, model_bars.accelerated]
 _SLOW += [model_bars.cold_start, model_bars.model_loss]

@@ -1,6 +1,7 @@
 """Hopper's constants. What differs from card to card is in `card.py`."""
 
 WARP = 32  # threads
+GPC_SMS = 18  # the most in one GPC
 WARPGROUP = 128
 WARPGROUP_WARPS = WARPGROUP // WARP
 WGMMA_ROWS = 64

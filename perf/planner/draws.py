@@ -74,6 +74,8 @@ def _float32(draw: _Draw) -> Gemm:
 def _training(draw: _Draw) -> Gemm:
     """A layer's forward product, or one of its two gradients."""
     tokens, (n, k) = draw.size(3072, 16384, 1024), draw.weight()
+    if draw.random() < 0.3:  # a small model takes more tokens
+        tokens, n, k = 4 * tokens, draw.size(768, 4096, 256), draw.size(768, 2048, 256)
     shapes = Shape(tokens, n, k), Shape(tokens, k, n, "nn"), Shape(n, k, tokens, "tn")
     return Gemm(draw.choice(shapes))
 

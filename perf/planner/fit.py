@@ -1,164 +1,109 @@
-"""Fits the cost model's rates to measurements.
+"""Fits the cost model's rates to a sweep's times, and judges the planner by them."""
 
-    python -m perf.fit_planner sweep sweep.json             # on a Hopper card, about four minutes
-    python -m perf.fit_planner fit sweep.json               # anywhere; prints cost.py's rates
-    python -m perf.fit_planner sweep fresh.json --seed 2    # shapes that it was not fitted to
-    python -m perf.fit_planner judge fresh.json             # the planner's choice against the best
-
-The sweep times the planner's best candidates on random shapes.
-"""
-
-import argparse
+import functools
 import math
-import random
 import statistics
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from hopper_gemm.bench.machine import planning_card
-from hopper_gemm.bench.meter import Method
-from hopper_gemm.bench.results import Case, Results
-from hopper_gemm.bench.runner import open_runner, plan_of, problem_of
-from hopper_gemm.bench.shapes import Shape
-from hopper_gemm.bench.workloads import Gemm
-from hopper_gemm.plan.card import H100, H200, Card
+from hopper_gemm.bench.runner import problem_of
 from hopper_gemm.plan.config import Config, cluster_of
-from hopper_gemm.plan.gemm import cost, planner
-from hopper_gemm.plan.gemm.grid import resident_workers
+from hopper_gemm.plan.gemm import cost
+from hopper_gemm.plan.gemm.grid import Grid, resident_workers
 from hopper_gemm.plan.gemm.plan import make_plan
-from hopper_gemm.runtime.precompile import fill_cache
+from hopper_gemm.plan.gemm.rates import RATES, Rates
+from hopper_gemm.plan.gemm.spec import GemmSpec
+from perf.planner.sweep import Contest
 
-# Above this a call reaches the power limit, and only long windows rank configs rightly.
-HEAVY_FLOPS = 3e10
-# The data say little about these, or would bend them to explain something else.
-KNOWN_RATES = ("dram_efficiency", "l2_usable", "item_store", "fill_bandwidth", "l2_energy")
-
-
-def random_shapes(seed: int, each: int) -> list[Shape]:
-    """Steps of a server, mid-sized products, layers of a training step, and weight gradients."""
-    generator = random.Random(seed)
-
-    def size(low: int, high: int, multiple: int) -> int:
-        drawn = math.exp(generator.uniform(math.log(low), math.log(high)))
-        return max(multiple, round(drawn / multiple) * multiple)
-
-    def weight() -> tuple[int, int]:
-        sides = [size(1024, 8192, 256), size(1024, 28672, 256)]
-        generator.shuffle(sides)
-        return sides[0], sides[1]
-
-    shapes = []
-    for index in range(each):
-        shapes += [
-            Shape(size(1, 64, 1), *weight()),
-            Shape(size(17, 512, 1), *weight()),
-            Shape(size(129, 2500, 1), *weight()),
-            Shape(size(256, 4096, 8), size(256, 4096, 64), size(512, 8192, 64)),
-            Shape(size(4096, 32768, 1024), size(1024, 12288, 256), size(768, 8192, 256))
-            if index % 3
-            else Shape(size(768, 3072, 256), size(768, 3072, 256), size(16384, 65536, 8192), "tn"),
-        ]
-    return shapes
+# A sweep says little about these, and would bend them to explain something else. The
+# energies were fitted to sustained runs, beside the ablations.
+_KNOWN = ("l2_usable", "item_bandwidth", "throttling", "workspace_price")
+_FREE = [name for name in Rates._fields if name not in _KNOWN and not name.endswith("_energy")]
+_CONTENDERS = 24  # of each contest: the fastest, and as many that the model holds to be
 
 
-def sweep(path: Path, shapes: list[Shape]) -> None:
-    card = planning_card()
-    candidates = {
-        gemm: [
-            planner.choose(problem_of(gemm), card),
-            *planner.ranked(problem_of(gemm), card, 6 if gemm.flops > HEAVY_FLOPS else 32),
-        ]
-        for gemm in map(Gemm, shapes)
-    }
-    for gemm, configs in candidates.items():
-        if min(gemm.shape.m, gemm.shape.n) >= 4096:
-            configs.append(Config())
-    plans = [plan_of(gemm, config) for gemm, configs in candidates.items() for config in configs]
-    fill_cache(kernel for plan in plans for kernel in plan.kernels())
-    with open_runner() as runner:
-        for gemm, configs in candidates.items():
-            heavy = gemm.flops > HEAVY_FLOPS
-            method = Method("burst", 0.36, 2) if heavy else Method("burst", 0.003, 3, 0.001)
-            runner.gemm(gemm, {str(config): config for config in configs}, method)
-            runner.results.save(path)
+class _Field:
+    """The configs of one contest that a fit looks at."""
 
+    def __init__(self, contest: Contest) -> None:
+        self._contest, problem = contest, problem_of(contest.gemm)
+        self._kernels: dict[tuple[cost.Job, GemmSpec, int | None], list[tuple[Grid, float]]] = {}
+        for text, time in contest.times.items():
+            plan = make_plan(problem, Config.parse(text), contest.card)
+            config, cluster = plan.config, cluster_of(plan.config)
+            counts = resident_workers(plan.card, None, math.prod(cluster), hybrid=True)
+            grid = (
+                cluster,
+                *((config.workers,) * 2 if config.workers else counts),
+                config.max_splits or 1,
+            )
+            kernel = cost.Job.of(plan.problem, plan.operands), plan.spec, config.width
+            self._kernels.setdefault(kernel, []).append((grid, time))
+        self._narrow_down()
 
-class Contest:
-    """The configs that were timed on one shape."""
+    def _narrow_down(self) -> None:
+        """Drops the configs that are slow, and that the model knows to be."""
+        times, predicted = self._times(), self.predict(RATES)
+        self.weights = np.maximum(times.min() / times, predicted.min() / predicted) ** 8
+        keeps = self.weights >= np.sort(self.weights)[-_CONTENDERS:][0]
+        verdicts = iter(keeps)
+        kept = {key: [x for x in grids if next(verdicts)] for key, grids in self._kernels.items()}
+        self._kernels = {key: grids for key, grids in kept.items() if grids}
+        self.weights, self.times = self.weights[keeps] / self.weights[keeps].sum(), times[keeps]
 
-    def __init__(self, case: Case, card: Card) -> None:
-        timed = [result for result in case.measurements[1:] if result.seconds]
-        problem = problem_of(Gemm(case.shape, case.dtype))
-        self.plans = [make_plan(problem, Config.parse(x.contender), card) for x in timed]
-        self.microseconds = np.array([statistics.median(x.round_seconds) * 1e6 for x in timed])
+    def _times(self) -> np.ndarray:
+        return np.array([time for grids in self._kernels.values() for _, time in grids])
 
-    def predict(self, rates: cost.Rates) -> np.ndarray:
-        times = []
-        for plan in self.plans:
-            job = cost.Job.of(plan.problem, plan.operands)
-            cluster = cluster_of(plan.config)
-            workers = resident_workers(plan.card, None, math.prod(cluster), hybrid=True)
-            model = cost.Model(job, plan.spec, plan.card, plan.config.width, rates)
-            times.append(model.time(cluster, *workers, plan.config.max_splits or 1))
+    def predict(self, rates: Rates) -> np.ndarray:
+        contest, times = self._contest, []
+        rates = _as_timed(rates, contest.is_throttled)
+        for (job, spec, width), grids in self._kernels.items():
+            model = cost.Model(job, spec, contest.card, width, rates)
+            times += [model.time(grid) for grid, _ in grids]
         return np.array(times)
 
-    def residuals(self, rates: cost.Rates) -> np.ndarray:
+    def residuals(self, rates: Rates) -> np.ndarray:
         """Ranking matters more than the level, and among the fast configs most."""
-        errors = np.log(self.predict(rates) / self.microseconds)
-        weights = (self.microseconds.min() / self.microseconds) ** 3
-        level = np.average(errors, weights=weights)
-        return np.append((errors - level) * weights * 5 / math.sqrt(len(errors)), level)
-
-    def regret(self, rates: cost.Rates) -> float:
-        return float(self.microseconds[self.predict(rates).argmin()] / self.microseconds.min())
+        errors = np.log(self.predict(rates) / self.times)
+        level = errors @ self.weights
+        weight = 2 if self._contest.is_throttled else 1  # those are few
+        return weight * np.append(4 * (errors - level) * np.sqrt(self.weights), 0.6 * level)
 
 
-def contests_in(paths: list[Path]) -> list[Contest]:
-    return [
-        Contest(case, H200 if "H200" in results.machine["card"] else H100)
-        for results in map(Results.load, paths)
-        for case in results.cases
-        if not case.skipped
-    ]
+def fit(contests: Sequence[Contest], rounds: int) -> Rates:
+    """The rates, starting from those in use."""
+    fields, start = list(map(_Field, contests)), np.log([getattr(RATES, name) for name in _FREE])
 
-
-def judge(contests: list[Contest]) -> None:
-    """The first config of each contest was the planner's choice."""
-    speeds = [float(x.microseconds.min() / x.microseconds[0]) for x in contests]
-    mean = statistics.geometric_mean(speeds)
-    print(f"the planner's choice over the best candidate: mean {mean:.3f}, worst {min(speeds):.3f}")
-
-
-def fit(contests: list[Contest]) -> cost.Rates:
-    start = np.log(cost.RATES)
-    pull = np.array([2.0 if name in KNOWN_RATES else 0.1 for name in cost.Rates._fields])
+    def rates_of(logs: np.ndarray) -> Rates:
+        return RATES._replace(**dict(zip(_FREE, np.exp(logs).tolist(), strict=True)))
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        rates = cost.Rates(*np.exp(logs).tolist())
-        return np.concatenate([pull * (logs - start), *(c.residuals(rates) for c in contests)])
+        rates = rates_of(logs)
+        return np.concatenate([0.1 * (logs - start), *(x.residuals(rates) for x in fields)])
 
-    bounds = start - 1, start + 1  # further off, a rate would no longer mean what its name says
-    logs = least_squares(
-        residuals, start, bounds=bounds, loss="soft_l1", f_scale=0.05, max_nfev=30
-    ).x
-    rates = cost.Rates(*(float(f"{value:.3g}") for value in np.exp(logs)))
-    regrets = [contest.regret(rates) for contest in contests]
-    print(rates)
-    print(f"chosen over best time: mean {np.mean(regrets):.3f}, worst {max(regrets):.3f}")
-    return rates
+    logs = least_squares(residuals, start, loss="soft_l1", f_scale=0.08, max_nfev=rounds).x
+    return Rates(*(float(f"{value:.3g}") for value in rates_of(logs)))
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Fits the cost model's rates to measurements.")
-    parser.add_argument("step", choices=("sweep", "fit", "judge"))
-    parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--seed", type=int, default=0, help="of the sweep's shapes")
-    arguments = parser.parse_args()
-    if arguments.step == "sweep":
-        sweep(arguments.files[0], random_shapes(arguments.seed, each=16))
-    elif arguments.step == "fit":
-        fit(contests_in(arguments.files))
-    else:
-        judge(contests_in(arguments.files))
+def judge(contests: Sequence[Contest]) -> dict[str, tuple[list[float], list[float]]]:
+    """By kind, the speeds of the planner's choices: over the best candidate's, and over cuBLAS's."""
+    speeds: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
+    last = {contest.gemm: contest for contest in contests}  # a throttled one follows its quick one
+    for contest in last.values():
+        chosen = next(iter(contest.times.values()))
+        speeds[contest.kind][0].append(min(contest.times.values()) / chosen)
+        speeds[contest.kind][1].append(contest.cublas / chosen)
+    return speeds
+
+
+def summary(speeds: list[float]) -> str:
+    return f"mean {statistics.geometric_mean(speeds):.3f}, worst {min(speeds):.3f}"
+
+
+@functools.lru_cache(maxsize=2)
+def _as_timed(rates: Rates, is_throttled: bool) -> Rates:
+    """The rates of the time alone, in a contest."""
+    return rates._replace(throttling=rates.throttling * is_throttled, workspace_price=0)

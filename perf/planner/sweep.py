@@ -7,6 +7,7 @@ the card replays the one before, and only those near the best are timed again.
 import dataclasses
 import functools
 import json
+import lzma
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -48,7 +49,8 @@ class Contest(NamedTuple):
 
 
 def read(path: Path) -> Iterator[Contest]:
-    for line in path.read_text().splitlines():
+    data = lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_bytes()
+    for line in data.splitlines():
         version, kind, (shape, dtype), (name, clusters, *card), *rest = json.loads(line)
         if version != _VERSION:
             raise ValueError(f"{path} is of version {version}, not {_VERSION}. Sweep again.")

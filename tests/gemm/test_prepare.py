@@ -132,8 +132,8 @@ def test_copies_and_the_workspace_have_their_own_parts_of_one_allocation(rig):
     rig.run(Request(Operand(a), Operand(b), Options(config=config)))
     of_a, of_b, gemm = rig.launches
     named, (_, scratch) = gemm.addresses, rig.allocated
-    assert (of_a.numbers, of_b.numbers) == ([*at(a), named.a], [*at(b), *named.b])
-    starts = [address - scratch.data_ptr() for address in (named.a, *named.b, named.workspace)]
+    assert (of_a.numbers, of_b.numbers) == ([*at(a), named.a[0]], [*at(b), *named.b])
+    starts = [address - scratch.data_ptr() for address in (named.a[0], *named.b, named.workspace)]
     assert starts == [0, a.nbytes, 2 * a.nbytes] and named.counters == COUNTERS
     assert scratch.nbytes - starts[-1] == hg.explain(a, b, config=config).workspace_bytes
 
@@ -144,7 +144,7 @@ def test_a_float8_layer_is_one_prepared_call(rig):
     [out] = rig.run(Request(Operand(x), Operand(weight), options))
     of_x, of_weight, gemm = rig.launches
     named = gemm.addresses
-    assert of_x.numbers[:3] == [*at(x), named.a, named.inputs[0]]
+    assert of_x.numbers[:3] == [*at(x), named.a[0], named.inputs[0]]
     assert of_weight.numbers[:3] == [*at(weight), *named.b, named.inputs[1]]
     assert (out.shape, out.dtype, len(rig.allocated)) == ((256, 384), BF16, 2)
 

@@ -1,5 +1,7 @@
 """The kernels that the package ships: one of each kind and tiling."""
 
+import dataclasses
+
 import torch
 
 import hopper_gemm as hg
@@ -45,6 +47,8 @@ def fused_plans():
         yield make_plan(problem_for(left, right, epilogue, given or (None, None)), config, H100)
     elastic = Config(tile_n=192, width=136, pingpong=True)
     yield make_plan(problem_for(a, b, ep.Bias(a[0]) >> ep.Residual(a)), elastic, H100)
+    swapped = dataclasses.replace(elastic, swap_ab=True)
+    yield make_plan(problem_for(a, b, ep.Keep() >> ep.SwiGLU()), swapped, H100)
 
 
 def block_kernels():
@@ -98,7 +102,7 @@ def shipped_kernels():
     variants = [Config(tile_k=32), Config(tile_k=128), Config(stream_k=True, atomic=True)]
     variants += [Config(width=136), Config(tile_m=256, tile_n=192, width=136, swap_ab=True)]
     plans += [plan_of(Gemm(Shape(512, 512, 512)), config) for config in variants]
-    plans += [plan_of(Gemm(Shape(512, 512, 512), "fp8"), Config(tile_n=192, tile_k=128, width=136))]
+    plans += [plan_of(Gemm(Shape(512, 512, 64)), Config(tile_m=64, tile_n=64, stages=6))]
     plans += fused_plans()
     kernels = [kernel for plan in plans for kernel in plan.kernels()]
     kernels += [RepackSpec(size, 4, True, False, False) for size in (1, 8)]

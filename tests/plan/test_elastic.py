@@ -14,7 +14,7 @@ from hopper_gemm.plan.gemm.plan import make_plan
 from hopper_gemm.plan.gemm.schedule import Tile
 from hopper_gemm.plan.gemm.spec import BY_COLUMNS, BY_ROWS
 from hopper_gemm.plan.integers import ceil_div
-from tests.helpers import FP32, meta, problem_for
+from tests.helpers import E4M3, FP32, meta, problem_for
 
 sizes = st.integers(1, 700) | st.integers(1, 90).map(lambda count: 8 * count)
 
@@ -68,6 +68,12 @@ def test_the_planner_fits_tiles_to_the_rows_and_to_one_wave(shape):
 def test_what_needs_a_whole_tile_is_refused(epilogue):
     support = hg.supports(*meta(512, 512, 512), epilogue=epilogue, config=Config(width=136))
     assert not support and "Drop width" in support.reason
+
+
+def test_gates_and_fp8_get_elastic_tiles():
+    gated = hg.explain(*meta(272, 14336, 4096), epilogue=ep.SwiGLU()).config
+    assert gated.swap_ab and gated.width
+    assert hg.explain(*meta(272, 7168, 4096, E4M3)).config.width
 
 
 def test_a_width_is_refused_where_it_cannot_run():

@@ -152,6 +152,21 @@ def test_fp32_follows_pytorchs_setting(request):
     assert "tf32" in hg.explain(*operands).kernel_name
 
 
+@pytest.mark.parametrize("sizes", [(1, 4096, 4096), (256, 256, 256), (8192, 128, 2048)])
+def test_thin_fp32_is_split_in_the_kernel_unless_its_bits_must_not_depend_on_the_batch(sizes):
+    assert "copies         none" in str(hg.explain(*meta(*sizes, FP32)))
+    with hg.options(batch_invariant=True):
+        assert hg.explain(*meta(*sizes, FP32)).config.presplit
+
+
+def test_large_fp32_is_split_ahead_and_so_is_a_gates():
+    assert hg.explain(*meta(8192, 8192, 8192, FP32)).config.presplit
+    gated = {"epilogue": hg.epilogues.SwiGLU()}
+    assert hg.explain(*meta(16, 256, 256, FP32), **gated).config.presplit
+    config = hg.Config(tile_n=64, tile_k=32, cluster=None, presplit=False)
+    assert "Drop presplit" in hg.supports(*meta(16, 256, 256, FP32), config=config, **gated).reason
+
+
 def test_atomic_sums_obey_deterministic_mode():
     config = hg.Config(stream_k=True, atomic=True)
     assert "atomic" in hg.explain(*meta(512, 512, 4096), config=config).kernel_name

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections import defaultdict
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from hopper_gemm import Config
+from hopper_gemm.epilogues import SwiGLU
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.gemm import planner
 from hopper_gemm.plan.gemm.plan import MAX_WORKSPACE_BYTES, UnsupportedError, make_plan
@@ -17,7 +19,7 @@ from hopper_gemm.plan.gemm.schedule import CtaCoord, Launch
 from hopper_gemm.plan.gemm.spec import MAX_SPLIT_TILES
 from hopper_gemm.plan.integers import Divisor, ceil_div
 from hopper_gemm.plan.layout import View
-from tests.helpers import CARDS
+from tests.helpers import CARDS, meta, problem_for
 from tests.plan.strategies import CLUSTERS, configs
 
 CLUSTERS += [(4, 4), (2, 8), (16, 1), (1, 16)]
@@ -42,6 +44,8 @@ def assert_sound(plan):
     steps, fixups = defaultdict(list), defaultdict(list)
     for launch in plan.launches:
         assert schedule.block_m % launch.cluster_m == schedule.block_n % launch.cluster_n == 0
+        size = launch.cluster_m * launch.cluster_n * launch.cluster_k.value
+        assert size <= 16 and launch.workers % launch.cluster_k.value == 0
         grid = map(range, (launch.workers, schedule.block_m, schedule.block_n))
         for worker, row, col in itertools.product(*grid):
             cta = CtaCoord(launch.first_worker + worker, row, col)
@@ -55,10 +59,17 @@ def assert_sound(plan):
                 if spec.promotes:
                     early = [step for step in walked if step < schedule.first_promoted]
                     assert walked[: work.unpromoted] == early
-                if work.is_split:
+                if (
+                    launch.cluster_k.value > 1
+                ):  # a cluster's layers have one tile's splits, in order
+                    split = schedule.fixup(work_range, work.block, cta)
+                    assert work_range.work_tiles == 1 and split.splits == launch.cluster_k.value
+                    assert (work.block, split.own) == divmod(worker, split.splits)
+                    assert spec.sums_fit_stages and plan.workspace_bytes == 0
+                elif work.is_split:
                     fixups[tile].append(schedule.fixup(work_range, work.block, cta))
 
-    rows, cols = ceil_div(problem.m, spec.tile_m), ceil_div(problem.n, plan.out_cols)
+    rows, cols = ceil_div(problem.m, spec.out_rows), ceil_div(problem.n, plan.out_cols)
     inside = {tile for tile in steps if tile.row < rows and tile.col < cols}
     assert inside == set(
         itertools.product(*map(range, (rows, cols, *plan.arguments().matrices[0].batches)))
@@ -101,7 +112,34 @@ def test_the_planners_choice_covers_each_step_once(problem, card, max_sms):
     config = planner.choose(problem, card, max_sms)
     plan = make_plan(problem, dataclasses.replace(config, sms=max_sms), card)
     assert_sound(plan)
-    assert ctas(plan) <= min(card.sms, max_sms or card.sms)
+    assert ctas(plan) <= min(card.sms * plan.spec.ctas_per_sm, max_sms or math.inf)
+
+
+@pytest.mark.parametrize(
+    ("n", "cluster", "splits", "cluster_k"),
+    [
+        (4096, None, 2, 2),
+        (1024, (1, 2), 7, 1),  # 8 clusters of 14 would not fit
+        (1024, None, 4, 4),
+        (896, (1, 2), 7, 7),
+        (2048, None, 4, 1),  # nor would 32 of 4
+        (1920, None, 3, 3),
+    ],
+)
+def test_equal_splits_meet_in_a_cluster_where_all_clusters_fit(n, cluster, splits, cluster_k):
+    config = Config(tile_m=64, tile_n=64, cluster=cluster, stream_k=True, max_splits=splits)
+    plan = make_plan(problem_of(64, n, 4096), config, H100)
+    assert plan.launches[0].cluster_k.value == cluster_k
+    assert (plan.workspace_bytes == 0) == (cluster_k > 1)
+    assert_sound(plan)
+
+
+@settings(max_examples=60)
+@given(st.integers(1, 700), st.integers(1, 400), st.integers(1, 24), st.booleans())
+def test_a_swapped_gate_covers_each_step_once(m, eights, width_eights, stream_k):
+    problem = problem_for(*meta(m, 16 * eights, 1000), SwiGLU())
+    tiling = Config(tile_n=192, width=8 * width_eights, pingpong=True, swap_ab=True)
+    assert_sound(make_plan(problem, dataclasses.replace(tiling, stream_k=stream_k), H100))
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
@@ -125,7 +163,9 @@ def test_under_a_cap_only_a_pairs_own_second_launch_starts_early(config):
 
 def test_both_launches_of_the_hybrid_share_one_supertile():
     plan = make_plan(problem_of(8192, 8192, 8192), Config(), H100)
-    assert plan.launches == (Launch(0, 15, 4, 2, 64, 16, 1), Launch(15, 1, 2, 1, 128, 32, 1))
+    one = Divisor.of(1)
+    eights, pairs = Launch(0, 15, 4, 2, one, 64, 16, 1), Launch(15, 1, 2, 1, one, 128, 32, 1)
+    assert plan.launches == (eights, pairs)
     assert plan.workspace_bytes == 0
     corners = []
     for wave in range(16):

@@ -50,7 +50,7 @@ def multiply(
         previous = state.stage
         for step in cutlass.range(steps, unroll=1):
             holds_previous = step > 0
-            if cutlass.const_expr(spec.is_elastic and not spec.pingpong):  # it often waits for DRAM
+            if cutlass.const_expr(spec.releases_early):
                 holds_previous = ring.wait_or_release(state, reader, previous, holds_previous)
             else:
                 ring.wait_full(state)

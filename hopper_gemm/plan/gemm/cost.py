@@ -1,69 +1,26 @@
-"""How long a GEMM takes, closely enough to rank configs. `perf/fit_planner.py` fits the rates.
+"""How long a GEMM takes, closely enough to rank configs.
 
-The whole waves run first, then the remainder. Each phase is bound by its SMs, by L2 or by DRAM.
-A call that would draw more than the power limit is then slowed down.
+The whole waves run first, then the remainder. Each phase is bound by the consumers, by the producer,
+by the way from L2 into a GPC, or by DRAM. A call that would draw more than the power limit is then
+slowed down.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
-from hopper_gemm.plan.card import CLUSTER_SIZES, Card
+from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.dtypes import ITEM_BYTES
-from hopper_gemm.plan.gemm.grid import most_cluster_splits, split_remainder
+from hopper_gemm.plan.gemm.grid import Grid, most_cluster_splits, split_remainder
 from hopper_gemm.plan.gemm.problem import Problem
-from hopper_gemm.plan.gemm.spec import BY_COLUMNS, BY_ROWS, GemmSpec
+from hopper_gemm.plan.gemm.rates import RATES, Rates
+from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.gemm.staging import Operands
-from hopper_gemm.plan.hardware import LINE_BYTES, WGMMA_ROWS
+from hopper_gemm.plan.gemm.tile_cost import tile_cost
+from hopper_gemm.plan.hardware import GPC_SMS, LINE_BYTES, TMA_ALIGNMENT
 from hopper_gemm.plan.integers import ceil_div
-from hopper_gemm.plan.program import DISCARD, LEAVES
+from hopper_gemm.plan.tiles import OperandTile
 
-_TENSOR_BYTES_PER_CLOCK = 4096  # multiply-adds of one SM, times the bytes of an item
-_WGMMA_LATENCY = 100  # clocks
 _SUPERTILE_ROWS = Config().supertile_m
-
-
-class Rates(NamedTuple):
-    """The model's constants. Times are in microseconds, and bandwidths in bytes a microsecond."""
-
-    clock: float = 1470.0
-    smem_bandwidth: float = 398e3
-    sm_bandwidth: float = 145e3
-    l2_bandwidth: float = 10.9e6
-    dram_efficiency: float = 0.886
-    short_reads: float = 0.971  # of DRAM's bandwidth, where a row is read 128 bytes at a time
-    crossing: float = 0.558  # of DRAM's bandwidth, that can pass from one side of L2 to the other
-    l2_usable: float = 0.583
-    fill_bandwidth: float = 66.1e3  # of the zeros that TMA writes for rows past the matrix
-    load_latency: float = 1.24
-    least_step: float = 0.205  # however many stages there are
-    tile: float = 0.177  # from a tile's last WGMMA to its epilogue
-    launch: float = 1.58
-    cluster_launch: float = 0.145
-    hybrid_launch: float = 0.431
-    elastic_launch: float = 0.347
-    overlap: float = 0.596  # saved where the next call's CTAs fit beside this one's
-    store_bandwidth: float = 71.5e3
-    row_store: float = 1.59  # its time, over that of a TMA store
-    column_store: float = 2.3
-    item_store: float = 5.0
-    deferred_store: float = 0.807  # the part of a store that it hides
-    fixup: float = 0.542
-    split: float = 0.186  # more, for each split of a tile
-    elastic_fixup: float = 0.0068  # more, for each sum that a thread holds, in use or not
-    partial_bandwidth: float = 52.3e3
-    sharpness: float = 7.07  # of the maximum over a phase's bounds
-    # Energy, as the time for which it would draw the power limit.
-    tensor_energy: float = 3.38e-06
-    smem_energy: float = 1.09e-08
-    load_energy: float = 1.11e-08  # from L2 to an SM, whether or not others share the read
-    l2_energy: float = 4.74e-08
-    dram_energy: float = 8.84e-08
-    throttling: float = 0.388  # time grows with this power of the excess
-
-
-RATES = Rates()
 
 
 class Job(NamedTuple):
@@ -73,12 +30,12 @@ class Job(NamedTuple):
     n: int
     k: int
     batch: int
+    copies: tuple[int, ...]  # the bytes of each operand that is repacked first
 
     @staticmethod
     def of(problem: Problem, operands: Operands) -> "Job":
-        return Job(
-            problem.m * len(problem.a), problem.n * len(problem.b), operands.k, problem.batch
-        )
+        m, n = problem.m * len(problem.a), problem.n * len(problem.b)
+        return Job(m, n, operands.k, problem.batch, tuple(x.bytes for x in operands.copies if x))
 
 
 class Model:
@@ -90,163 +47,220 @@ class Model:
         self.job, self.spec, self._card, self._rates = job, spec, card, rates
         self.width = width = width or spec.tile_n
         self.tiles_m, self.tiles_n = ceil_div(job.m, spec.tile_m), ceil_div(job.n, width)
+        self.tiles = self.tiles_m * self.tiles_n * job.batch
         self.k_steps = ceil_div(job.k, spec.tile_k)
-        self.tiles = tiles = self.tiles_m * self.tiles_n * job.batch
-        item_bytes = ITEM_BYTES[spec.dtype]
-        out_bytes, instructions, reads_matrices = _epilogue_work(spec)
-        self._a_bytes, self._b_bytes = job.m * job.k * item_bytes, job.n * job.k * item_bytes
-        self._out_bytes = job.m * job.n * out_bytes
-        self._l2_bytes = card.l2_bytes * rates.l2_usable
+        self._tile = tile = tile_cost(spec, width, rates)
+        row_bytes, self._height = job.k * spec.a.item_bytes, min(spec.tile_m, job.m)
+        self._a_bytes, self._b_bytes = job.m * row_bytes, job.n * row_bytes
+        self._out_bytes = job.m * job.n * tile.out_bytes
         self._dram_bandwidth = card.dram_bytes_per_second / 1e6 * rates.dram_efficiency
-        self._crossing_bandwidth = card.dram_bytes_per_second / 1e6 * rates.crossing
+        self._multiplying = self.k_steps * tile.step
+        self._stored_bytes = self._height * min(width, job.n) * tile.out_bytes
+        self._store = tile.epilogue + self._stored_bytes / tile.store_bandwidth
+        self._fixed = tile.launch + self._store  # the last store is never hidden
+        # Between tiles, all SMs store at once.
+        self._pause = self._store + card.sms * self._stored_bytes / rates.write_bandwidth
+        self._pause *= rates.deferred_store if spec.defers_store else 1
+        self._copying = len(job.copies) * rates.copy_launch + sum(job.copies) / rates.copy_bandwidth
 
-        line = spec.tile_k * item_bytes
-        if line < 256 and spec.a_k_major and spec.b_k_major:
-            self._dram_bandwidth *= rates.short_reads
-        loaded = (min(spec.tile_m, job.m) + min(width, job.n)) * line
-        a_reads = spec.tile_n // spec.promoted_cols if spec.promotes_every_step else 1
-        smem = loaded + (a_reads * WGMMA_ROWS + width) * line * spec.tile_m // WGMMA_ROWS
-        clocks = spec.tile_m * width * line / _TENSOR_BYTES_PER_CLOCK
-        busy = self._maximum(clocks / rates.clock, smem / rates.smem_bandwidth, 0)
-        if spec.promotes_every_step and spec.consumers_per_tile == 1:
-            busy += (_WGMMA_LATENCY + spec.tile_n / 2) / rates.clock  # nobody hides its additions
-        latency = max(rates.least_step, rates.load_latency / (spec.stages_at(width) - 1))
-        self._step = self._maximum(busy, loaded / rates.sm_bandwidth, latency)
-        self._fill = 0 if spec.is_elastic else line / rates.fill_bandwidth
-        self._store = spec.tile_m * width * out_bytes / rates.store_bandwidth
-        self._store *= _slowness_of_store(spec, rates)
-        hidden = self._store * rates.deferred_store if spec.defers_store else 0
-        # An epilogue's arithmetic takes an SM's 128 lanes, and its matrices come from DRAM.
-        self._store += rates.tile + spec.tile_m * width * instructions / 128 / rates.clock
-        if reads_matrices:
-            self._store += spec.subtiles * width / spec.tile_n * rates.load_latency / 2
-        self._pause = self._store - hidden  # of the tensor cores, between two tiles
-        self._partial = min(job.m, spec.tile_m) * width * 4
-        self._fixed = rates.launch + self._store  # the last store is never hidden
-        self._fixed += rates.elastic_launch if spec.is_elastic else 0
-        self._fixed -= rates.overlap if spec.ctas_per_sm > 1 else 0
-        useful = job.batch * job.m * job.n / (tiles * spec.tile_m * width)
-        step_energy = clocks * useful * rates.tensor_energy + smem * rates.smem_energy
-        self._energy = tiles * self.k_steps * (step_energy + loaded * rates.load_energy)
+        # Tensor cores that multiply TMA's zeros draw next to nothing.
+        useful = job.batch * job.m * job.n / (self.tiles * spec.tile_m * width)
+        self.tensor_time = self.tiles * self.k_steps * useful * tile.clocks / rates.clock / card.sms
+        energy = tile.clocks * (1 if spec.is_elastic else useful) * rates.tensor_energy
+        energy += tile.smem_bytes * rates.smem_energy
+        loaded = (self._height + min(width, job.n)) * row_bytes
+        self._energy = self.tiles * (self.k_steps * energy + loaded * rates.load_energy)
 
-        # No grid beats whole waves on every SM, or else a perfect balance with the least fixup.
-        dram = job.batch * (self._a_bytes + self._b_bytes + self._out_bytes)
-        l2, reading = (
-            tiles * self.k_steps * loaded / max(CLUSTER_SIZES),
-            dram / self._dram_bandwidth,
-        )
-        waves, tile = tiles / card.sms, self.k_steps * self._step
-        pauses = 0 if spec.pingpong else max(0, waves - 1) * self._pause
-        whole = self._phase(math.ceil(waves) * tile + pauses, l2, reading)
-        split = self._phase(waves * tile + pauses, l2, reading) + self._fixup(2, 1)
-        self.floor = self._throttled(self._fixed + min(whole, split), l2, dram)
-        self.multiplying = waves * self.k_steps * useful * clocks / rates.clock
+    def doubles_up(self, sms: int) -> bool:
+        """Whether two CTAs on each SM may pay. Splitting fp32 leaves gaps for the other to fill."""
+        return self.spec.splits_operands and self.spec.ctas_per_sm > 1 and self.tiles > sms
 
-    def blocks(self, cluster: tuple[int, int]) -> int:
-        """How many blocks of this shape cover the job."""
-        rows, cols = cluster
-        return ceil_div(self.tiles_m, rows) * ceil_div(self.tiles_n, cols) * self.job.batch
-
-    def guess(self, cluster: tuple[int, int], waves: int, splits: float) -> float:
-        """A much quicker `time`, for a shortlist. `splits` is 0 where there is no remainder."""
-        last_wave = 1 / splits if splits else 0
-        time = self._fixed + (waves + last_wave) * self.k_steps * self._step
+    def guess(self, sms: int, splits: float) -> float:
+        """A quick `time` for lone CTAs, as if multicast and L2 were perfect. It errs low."""
+        sharing = 1 + self.doubles_up(sms)
+        waves, remainder = divmod(self.tiles, sms * sharing)
+        last_wave = 1 / splits if remainder else 0
+        busy = self._consumers(waves, bool(remainder), sharing) + last_wave * self._multiplying
+        dram = self.job.batch * (self._a_bytes + self._b_bytes + self._out_bytes)
+        loading = (waves + last_wave) * self.k_steps * self._tile.latency
+        time = self._fixed + _bound(busy, loading, dram / self._dram_bandwidth, 0)
         if splits > 1:
-            worker_splits = 2 if splits % 1 else 1
-            time += self._fixup(splits, worker_splits) + self._store
-        traffic = (self.spec.tile_m / cluster[1] + self.width / cluster[0]) / 8192
-        return time * (1 + traffic)
+            in_cluster = splits <= most_cluster_splits(self.spec, self._card, 1, self.tiles)
+            time += self._fixup(splits, remainder * splits, in_cluster)
+        if 2 * self.tiles * splits <= sms * self.spec.ctas_per_sm:
+            time -= self._rates.overlap
+        return self._throttled(time, dram, dram)
 
-    def time(self, cluster: tuple[int, int], clusters: int, workers: int, max_splits: int) -> float:
-        """The call's time with `workers` workers, of which `clusters` are real clusters."""
-        job, spec, rates = self.job, self.spec, self._rates
-        rows, cols = cluster
-        blocks_m, blocks_n = ceil_div(self.tiles_m, rows), ceil_div(self.tiles_n, cols)
-        blocks = blocks_m * blocks_n * job.batch
-        waves, remainder = divmod(blocks, workers)
-        split_workers = split_remainder(blocks, workers, max_splits, self.k_steps)[1] or remainder
+    def time(self, grid: Grid) -> float:
+        """The call's time, with the price of its workspace."""
+        job, spec, rates, sms = self.job, self.spec, self._rates, self._card.sms
+        (rows, cols), clusters, workers, max_splits = grid
+        size, down, across = rows * cols, ceil_div(self.tiles_m, rows), ceil_div(self.tiles_n, cols)
+        band = _SUPERTILE_ROWS // (spec.tile_m * rows) or 1
+        blocks = _Blocks(rows, cols, down, across, band if band < down else down)
+        count = down * across * job.batch
+        waves, remainder = divmod(count, workers)
+        last_workers, splits, depth = remainder, 1.0, 1
+        if remainder and max_splits > 1:
+            last_workers = split_remainder(count, workers, max_splits, self.k_steps)[1] or remainder
+            splits, most = (
+                last_workers / remainder,
+                most_cluster_splits(spec, self._card, size, count),
+            )
+            depth = int(splits) if not waves and splits.is_integer() and splits <= most else 1
+        ctas, sharing = (workers if waves else last_workers) * size, 1 + (workers > sms)
 
-        # The bytes that an average block moves. What stays in L2 comes from DRAM once.
-        l2 = self._a_bytes / blocks_m + self._b_bytes / blocks_n
-        height = max(1, min(blocks_m, _SUPERTILE_ROWS // (spec.tile_m * rows)))
-        a_reads = self._reads(self._a_bytes * height / blocks_m, blocks_n * height / workers)
-        b_reads = self._reads(self._b_bytes, blocks_m / max(height, workers / blocks_n))
-        dram = self._a_bytes * a_reads + self._b_bytes * b_reads + self._out_bytes
-        dram /= blocks_m * blocks_n
-        # L2 has two sides, and a line must cross unless all of its readers are on its own.
-        staying = self._a_bytes * 0.5**blocks_n + self._b_bytes * 0.5**blocks_m
-        crossing = 1 - staying / (self._a_bytes + self._b_bytes)
-        bandwidth = min(self._dram_bandwidth, self._crossing_bandwidth / crossing)
-
-        # Workers at a ragged edge wait for TMA's zeros, and hold up the last wave.
-        m_past = blocks_m * rows * spec.tile_m - job.m
-        n_past = blocks_n * cols * self.width - job.n
-        a_past = min(spec.tile_m / cols, m_past) if self.tiles_m > 1 else 0
-        b_past = min(self.width / rows, n_past) if self.tiles_n > 1 else 0
-        edge_delay = max(0, max(a_past, b_past) * self._fill - 0.75 * self._step)
-        block = self.k_steps * (self._step + edge_delay / max(1, waves))
-
-        time = self._fixed + (rates.cluster_launch if rows * cols > 1 else 0)
-        if (workers if waves else split_workers) > clusters:
+        time = self._fixed + size * depth * rates.cluster_launch
+        time += (remainder or workers) * size * self._stored_bytes / rates.write_bandwidth
+        if ctas > clusters * size and depth == 1:
             time += rates.hybrid_launch
-        l2_total, dram_total = l2 * waves * workers, dram * waves * workers
+        if 2 * ctas <= sms * spec.ctas_per_sm:
+            time -= rates.overlap
+
+        loading = self._producer(blocks, workers, waves + bool(remainder), sharing)
+        dram, reading = self._dram(blocks, workers)
+        l2, workspace = 0.0, 0
         if waves:
-            stores = (waves if remainder else waves - 1) * self._pause
-            busy = max(waves * block, stores) if spec.pingpong else waves * block + stores
-            time += self._phase(busy, l2_total, dram_total / bandwidth)
+            busy = self._consumers(waves, bool(remainder), sharing) / waves
+            each, fetching = self._from_l2(blocks, workers, waves, 1, 1)
+            time += waves * _bound(busy, loading, workers * reading, fetching)
+            l2 += waves * workers * each
         if remainder:
-            splits, worker_splits = split_workers / remainder, 2 if split_workers % remainder else 1
-            if worker_splits == 2:  # workers are at different places in K, and share nothing
-                dram += max(0, l2 - dram) * min(1, remainder * dram / self._l2_bytes)
-            time += self._phase(block / splits, l2 * remainder, dram * remainder / bandwidth)
-            l2_total, dram_total = l2_total + l2 * remainder, dram_total + dram * remainder
-            most = most_cluster_splits(spec, self._card, rows * cols, blocks)
-            if 1 < splits <= most and worker_splits == 1 and not waves:
-                time += 0.4 * self._fixup(splits, worker_splits)
-            elif splits > 1:
-                time += self._fixup(splits, worker_splits)
-                l2_total += 2 * worker_splits * split_workers * rows * cols * self._partial
-        return self._throttled(time, l2_total, dram_total)
+            idle = 1 - last_workers * size / sms
+            if idle < 0.5 and spec.ctas_per_sm == 1:
+                reading *= 1 + idle * rates.imbalance
+            each, fetching = self._from_l2(blocks, last_workers, waves + 1, splits, depth)
+            time += _bound(self._multiplying, loading, last_workers * reading, fetching) / splits
+            l2 += remainder * each
+        if splits > 1:
+            time += self._fixup(splits, last_workers * size, depth > 1)
+            if depth == 1:
+                workspace = (remainder + last_workers) * size * spec.tile_m * spec.tile_n * 4
+                l2 += 2 * last_workers * size * self._height * self.width * 4
+        return self._throttled(time, l2, count * dram) * (1 + workspace * rates.workspace_price)
+
+    def _consumers(self, waves: int, has_remainder: bool, sharing: int) -> float:
+        """Their time for the whole waves, where so many CTAs share an SM."""
+        pauses = waves - 1 + has_remainder if waves else 0
+        multiplying = waves * self._multiplying
+        if sharing > 1:  # one CTA's work fills the other's gaps
+            return (multiplying + pauses * self._pause) * self._rates.sharing
+        if self.spec.pingpong:
+            return math.hypot(multiplying + pauses * self._rates.turn, pauses * self._pause / 2)
+        return multiplying + pauses * self._pause
+
+    def _producer(self, blocks: "_Blocks", workers: int, waves: int, sharing: int) -> float:
+        """Its time for a block. Each CTA asks TMA only for its own slice of a tile."""
+        job, spec, rates = self.job, self.spec, self._rates
+        of_a, past_a = _requests(spec.a, job.m, spec.tile_m, blocks.cols, rates)
+        of_b, past_b = _requests(spec.b, job.n, self.width, blocks.rows, rates)
+        step = (of_a + of_b) * rates.request
+        if (past_a or past_b) and not spec.is_elastic:
+            # The edge's tiles hold the call up. Workers take turns at them, unless they keep a row.
+            past_a /= min(waves, blocks.down) if workers % blocks.down else 1
+            step += max(past_a, past_b / min(waves, blocks.across)) * rates.filled_line
+        row_bytes = job.k * spec.a.item_bytes
+        if row_bytes < LINE_BYTES:
+            tiny = (TMA_ALIGNMENT / max(row_bytes, TMA_ALIGNMENT)) ** 2
+            step += (of_a * spec.a_k_major + of_b * spec.b_k_major) * tiny * rates.tiny_k
+        step *= sharing
+        return self.k_steps * (step if step > self._tile.latency else self._tile.latency)
+
+    def _from_l2(
+        self, blocks: "_Blocks", workers: int, waves: int, splits: float, depth: int
+    ) -> tuple[float, float]:
+        """The bytes that L2 sends for a block, and their time in the GPC with the most workers.
+
+        L2 serves a GPC's plain loads of one line as one, until the waves have drifted apart. It does
+        not do so for multicast loads, so a cluster can cost more than it saves.
+        """
+        job, rates, (rows, cols, down, across, band) = self.job, self._rates, blocks
+        most = GPC_SMS * self.spec.ctas_per_sm // (rows * cols * depth)
+        mean = workers / depth * GPC_SMS / self._card.sms + rates.packing
+        beside = depth * (most if mean > most else mean if mean > 1 else 1)
+        # The different tiles of A and of B that the card is reading. Uneven splits share none.
+        running = workers / splits
+        others = (beside - 1) * rates.coalescing / splits / waves if splits % 1 == 0 else 0
+        if running > down * across:
+            others *= down * across / running
+        a = min(self.spec.tile_m * rows, job.m)
+        if cols > 1:
+            a *= rates.multicast_load
+        else:
+            a /= 1 + others / min(down, max(band, running / across))
+        b = min(self.width * cols, job.n)
+        if rows > 1:
+            b *= rates.multicast_load
+        else:
+            b /= 1 + others / min(across, max(1, running / band))
+        sent = (a + b) * self._a_bytes / job.m
+        return sent, beside * sent / rates.gpc_bandwidth
+
+    def _dram(self, blocks: "_Blocks", workers: int) -> tuple[float, float]:
+        """The bytes that an average block moves, and their time. What stays in L2 is read once."""
+        (_, _, down, across, band), a, b = blocks, self._a_bytes, self._b_bytes
+        moved, room = a + b + self._out_bytes, self._card.l2_bytes * self._rates.l2_usable
+        if down * across > workers:
+            a_passes, b_passes = across * band / workers, down / max(band, workers / across)
+            if a_passes > 1:
+                moved += a * (a_passes - 1) * min(1, a * band / down / room)
+            if b_passes > 1:
+                moved += b * (b_passes - 1) * min(1, b / room)
+        moved /= down * across
+        return moved, moved / self._dram_bandwidth
+
+    def _fixup(self, splits: float, ctas: float, in_cluster: bool) -> float:
+        """The time to add a tile's splits up, where so many CTAs have one."""
+        spec, rates, partial = self.spec, self._rates, self._height * self.width * 4
+        each = spec.is_elastic * spec.sums * rates.elastic_fixup
+        time = math.ceil((splits - 1) / spec.splits_in_flight) * rates.fetch
+        if in_cluster:
+            time += splits * spec.slabs * self.width * rates.cluster_column
+            return (
+                time
+                + each
+                + rates.cluster_fixup
+                + partial * (1 - 1 / splits) / rates.cluster_bandwidth
+            )
+        turns = 2 if splits % 1 else 1  # a worker's share may lie in two tiles
+        time += turns * (each + rates.fixup + ctas * partial / rates.workspace_bandwidth)
+        return time + (splits + 2 * turns - 2) * partial / rates.partial_bandwidth
 
     def _throttled(self, time: float, l2: float, dram: float) -> float:
-        """The time at the power limit, for a call that moves so many bytes from L2 and DRAM."""
+        """The time at the power limit, for a GEMM that moves so many bytes; and that of any copies."""
         rates = self._rates
         energy = self._energy + l2 * rates.l2_energy + dram * rates.dram_energy
-        return float(time * (energy / time) ** rates.throttling) if energy > time else time
-
-    def _fixup(self, splits: float, worker_splits: int) -> float:
-        """The fixup's time: each worker writes its splits, and the last reads the others'."""
-        rates, moved = self._rates, (splits + 2 * worker_splits - 2) * self._partial
-        each = rates.fixup + (rates.elastic_fixup * self.spec.sums if self.spec.is_elastic else 0)
-        return worker_splits * each + splits * rates.split + moved / rates.partial_bandwidth
-
-    def _reads(self, working_set: float, passes: float) -> float:
-        """How often DRAM is read for data that is passed over so many times."""
-        return 1 + max(0, passes - 1) * min(1, working_set / self._l2_bytes)
-
-    def _phase(self, busy: float, l2_bytes: float, dram_time: float) -> float:
-        """The time of a phase that is bound by its SMs, by L2 or by DRAM."""
-        return self._maximum(busy, l2_bytes / self._rates.l2_bandwidth, dram_time)
-
-    def _maximum(self, first: float, second: float, third: float) -> float:
-        """A soft maximum: two limits that are close slow each other down."""
-        power = self._rates.sharpness
-        return float((first**power + second**power + third**power) ** (1 / power))
+        if energy > time:
+            time *= (energy / time) ** rates.throttling
+        return time + self._copying
 
 
-@functools.cache
-def _epilogue_work(spec: GemmSpec) -> tuple[float, float, bool]:
-    """The bytes that it moves for each sum, and its instructions; and whether it reads matrices."""
-    program, inputs = spec.epilogue.program, spec.epilogue.matrix_inputs
-    stored = 0 if program.delivery == DISCARD else len(program.matrices)
-    moved = ITEM_BYTES[spec.out_dtype] * (stored + inputs)
-    operations = sum(node[0] not in LEAVES for node in program.nodes) + len(program.reductions)
-    return moved / spec.epilogue.parts, operations / spec.epilogue.parts, inputs > 0
+class _Blocks(NamedTuple):
+    """How blocks of `rows` by `cols` tiles cover one matrix of the job."""
+
+    rows: int
+    cols: int
+    down: int
+    across: int
+    band: int  # the rows of blocks in a supertile
 
 
-def _slowness_of_store(spec: GemmSpec, rates: Rates) -> float:
-    """The time of the kernel's way to store, over that of TMA with whole cache lines."""
-    if spec.tma_store:
-        return math.sqrt(LINE_BYTES / spec.subtile.span)
-    by_vectors = {BY_ROWS: rates.row_store, BY_COLUMNS: rates.column_store}
-    return by_vectors.get(spec.store, rates.item_store)
+def _requests(
+    tile: OperandTile, size: int, extent: int, ctas: int, rates: Rates
+) -> tuple[float, float]:
+    """TMA's requests for one of `ctas` slices of a stage; and those past the matrix, at its edge."""
+    if tile.k_major:
+        lines, panels = ceil_div(extent, ctas), tile.line_bytes // tile.span
+        if size > extent:
+            past = -size % extent
+            return lines * panels, (past if past < lines else lines) * panels
+        return (size if size < lines else lines) * panels, 0
+    count = tile.depth / ctas * tile.line_bytes / tile.span
+    if size * tile.item_bytes < tile.span:
+        return count * (1 + rates.thin_line / rates.request), 0
+    return count, count / 2 if size > extent and size * tile.item_bytes % LINE_BYTES else 0
+
+
+def _bound(first: float, second: float, third: float, fourth: float) -> float:
+    """A soft maximum: limits that are close slow each other down."""
+    return math.sqrt(math.hypot(first * first, second * second, third * third, fourth * fourth))

@@ -1,9 +1,14 @@
 """How blocks of tiles are dealt out over a card. Plans and the cost model both ask this."""
 
+import functools
+
 from hopper_gemm.plan.card import CLUSTER_SIZES, Card
 from hopper_gemm.plan.gemm.spec import GemmSpec
 
 _MOST_CLUSTER_SPLITS = 8
+
+# How a kernel is launched: the cluster's shape, real clusters, workers, and the most splits of K.
+Grid = tuple[tuple[int, int], int, int, int]
 
 
 def resident_workers(card: Card, sms: int | None, size: int, hybrid: bool) -> tuple[int, int]:
@@ -25,5 +30,12 @@ def split_remainder(blocks: int, workers: int, max_splits: int, k_steps: int) ->
 
 def most_cluster_splits(spec: GemmSpec, card: Card, size: int, blocks: int) -> int:
     """Into how many equal splits every block can be cut, with all of them in one cluster."""
-    largest = max((x for x in CLUSTER_SIZES if card.capacity(x) >= blocks), default=0)
-    return max(1, min(largest // size, _MOST_CLUSTER_SPLITS)) if spec.sums_fit_stages else 1
+    largest = _largest_cluster(card.clusters, blocks) if spec.sums_fit_stages else 0
+    return min(largest // size, _MOST_CLUSTER_SPLITS) or 1
+
+
+@functools.lru_cache(maxsize=1024)
+def _largest_cluster(capacities: tuple[int, ...], count: int) -> int:
+    """The largest size of which so many fit at once. So do as many of any smaller size."""
+    fitting = zip(CLUSTER_SIZES, capacities, strict=True)
+    return max((size for size, capacity in fitting if capacity >= count), default=0)

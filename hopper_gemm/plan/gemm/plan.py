@@ -301,6 +301,8 @@ def _check_kernel(spec: GemmSpec, config: Config) -> None:
             "config: presplit=False needs a tile_m of 64 or 128, without pingpong or a width. "
             "Drop those, or presplit."
         )
+    if spec.splits_operands and spec.epilogue.program.is_gated:
+        raise UnsupportedError("config: a gate's operands are split ahead. Drop presplit=False.")
     if spec.accumulator_registers > spec.max_accumulator_registers:
         raise UnsupportedError(
             f"config: a {tile} tile needs {spec.accumulator_registers} accumulator registers here, "

@@ -1,69 +1,84 @@
-"""Chooses a config: the candidate that the cost model expects to be fastest."""
+"""Chooses a config: the candidate that the cost model expects to be fastest.
+
+Asking the model about every candidate would take milliseconds. So each tiling and width gets a quick
+guess, with K whole and with K split, and only the most promising are tried on each grid.
+"""
 
 import dataclasses
 import functools
 import math
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from hopper_gemm.plan.card import CLUSTER_SIZES, Card
+from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm import cost
-from hopper_gemm.plan.gemm.grid import most_cluster_splits, resident_workers
+from hopper_gemm.plan.gemm.grid import Grid, most_cluster_splits, resident_workers
 from hopper_gemm.plan.gemm.plan import UnsupportedError, spec_maker
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.staging import stage
 from hopper_gemm.plan.gemm.tilings import TILINGS, adapted, models
 from hopper_gemm.plan.integers import ceil_div
 
-_STREAM_K_WAVES = 6  # past that, idle SMs in the last wave save as much energy as they cost time
-_LONG_WAVES = 16  # past that, a partial last wave hardly counts
+_CLUSTERS = [(1, 1), (1, 2), (2, 1), (1, 4), (2, 2), (4, 1), (2, 4), (4, 2), (1, 8), (8, 1)]
+# For a call at the power limit. The largest come first, so that they win a tie.
+_LONG_CLUSTERS = [(4, 4), (2, 8), (8, 2), (4, 2), (2, 4), (2, 2), (1, 4), (4, 1), (2, 1), (1, 2)]
 _LONG_CALL = 60  # microseconds of multiplying. In less, clusters of 16 cost more than they save.
-_SNUG = 1.09  # time that a grid takes, over that with no tile or SM wasted
-_STREAM_K_MARGIN = 1.01  # it takes a workspace, so it has to win clearly
-_MOST_MODELS = 5  # that are searched for grids, to keep planning quick
-_SHORTLIST = 5  # grids of each that the full model is asked about
-_VARIETY = 0.02  # `ranked` marks each further grid of one tiling down by this much
+_UNEVEN_CALL = 15  # and in less than this, so do splits of unequal length
+_STREAM_K_WAVES = 6  # past that, idle SMs in the last wave save as much energy as they cost time
+_WASTE = 1.15  # a cluster that takes so many times the waves of lone CTAs is not tried
+_MOST_GRIDS = 64  # that the model is asked about, to keep planning quick
+_VARIETY = 0.02  # `ranked` marks each further grid of one tiling and width down by this much
 
 
-# How a kernel is launched: the cluster's shape, real clusters, workers, and the most splits of K.
-Grid = tuple[tuple[int, int], int, int, int]
+class _Option(NamedTuple):
+    """A tiling at one width, with K whole or split."""
+
+    guess: float
+    model: cost.Model
+    tiling: Config
+    splits: int  # the most
 
 
 def choose(
     problem: Problem, card: Card, max_sms: int | None = None, whole_k: bool = False
 ) -> Config:
-    """The best config. `whole_k` rules Stream-K out."""
+    """The best config. `whole_k` rules out all that would change the order of a sum."""
     widest = TILINGS[0]
     if (
         problem.program.block
         and 2 * problem.m * problem.n > card.sms * widest.tile_m * widest.tile_n
     ):
         return _for_blocks(problem, card, max_sms)
-    best_time, best = math.inf, None
-    promising = sorted(models(problem, card), key=lambda pair: pair[0].floor)
-    for model, tiling in promising[:_MOST_MODELS]:
-        if model.floor >= best_time:
+    best_time, best, tried = math.inf, None, 0
+    options = _options(problem, card, max_sms, whole_k)
+    for guess, model, tiling, splits in sorted(options, key=operator.itemgetter(0)):
+        if guess >= best_time or tried >= _MOST_GRIDS:
             break
-        for guess, grid in _grids(model, card, max_sms, whole_k)[:_SHORTLIST]:
-            if guess < 1.05 * best_time and (time := _time(model, grid)) < best_time:
+        for grid in _grids(model, splits, card, max_sms):
+            tried += 1
+            if (time := model.time(grid)) < best_time:
                 best_time, best = time, (tiling, model.width, grid)
     if best is None:
         raise UnsupportedError(
             f"epilogue: its pieces together need runs of {problem.run} columns, which no tile "
             "holds. Use runs that divide one another."
         )
-    return _config(*best)
+    return _config(*best, card.sms)
 
 
 def ranked(problem: Problem, card: Card, count: int) -> list[Config]:
     """The most promising configs."""
     scored = []
-    for model, tiling in models(problem, card):
-        times = sorted((_time(model, grid), grid) for _, grid in _grids(model, card))
+    for _, model, tiling, splits in _options(problem, card):
+        times = sorted((model.time(grid), grid) for grid in _grids(model, splits, card))
         scored += [
-            (time * (1 + _VARIETY * place), _config(tiling, model.width, grid))
+            (time * (1 + _VARIETY * place), _config(tiling, model.width, grid, card.sms))
             for place, (time, grid) in enumerate(times[:count])
         ]
-    return [config for _, config in sorted(scored, key=lambda pair: pair[0])[:count]]
+    scored.sort(key=operator.itemgetter(0))
+    return list(dict.fromkeys(config for _, config in scored))[:count]
 
 
 def tilings(problem: Problem, card: Card) -> list[Config]:
@@ -87,97 +102,85 @@ def _for_blocks(problem: Problem, card: Card, max_sms: int | None) -> Config:
     operands = stage(problem)
     tiling = adapted(TILINGS[0], False, problem.dtype, problem.promotes)
     model = cost.Model(cost.Job.of(problem, operands), spec_maker(problem, operands)(tiling), card)
-    least_rows = 2 if model.spec.epilogue.exchanges else 1
-    grids = [grid for _, grid in _grids(model, card, max_sms, True, least_rows)]
+    grids = list(_grids(model, 1, card, max_sms, 2 if model.spec.epilogue.exchanges else 1))
     if not grids:  # a single row of tiles
         return dataclasses.replace(tiling, cluster=2)
-    return _config(tiling, model.width, min(grids, key=functools.partial(_time, model)))
+    return _config(tiling, model.width, min(grids, key=model.time), card.sms)
 
 
-def _time(model: cost.Model, grid: Grid, margin: float = _STREAM_K_MARGIN) -> float:
-    """The model's time for a grid, with a margin against Stream-K."""
-    *_, max_splits = grid
-    return model.time(*grid) * (margin if max_splits > 1 else 1)
+def _options(
+    problem: Problem, card: Card, max_sms: int | None = None, whole_k: bool = False
+) -> Iterator[_Option]:
+    sms = min(max_sms or card.sms, card.sms)
+    for model, tiling in models(problem, card, whole_k):
+        yield _Option(model.guess(sms, 1), model, tiling, 1)
+        waves, remainder = divmod(model.tiles, sms)
+        if whole_k or not remainder or waves >= _STREAM_K_WAVES or model.k_steps < 2:
+            continue
+        most = min(sms / remainder, model.k_steps)
+        if most < 2 and model.tensor_time < _UNEVEN_CALL:
+            continue
+        # The fixup grows with the splits, so fewer may do better; above all, within a cluster.
+        few = math.isqrt(model.k_steps // 2) + 2
+        in_cluster = max(2, most_cluster_splits(model.spec, card, 1, model.tiles))
+        counts = {min(most, x) for x in (most, few, in_cluster)}
+        guess, splits = min((model.guess(sms, x), x) for x in counts)
+        yield _Option(guess, model, tiling, math.ceil(splits))
+
+
+def _grids(
+    model: cost.Model, splits: int, card: Card, max_sms: int | None = None, least_rows: int = 1
+) -> Iterator[Grid]:
+    """The grids that are worth trying. With `splits` above 1, those that cut K into up to so many."""
+    spec, tiles_m, tiles_n = model.spec, model.tiles_m, model.tiles_n
+    sms, is_long = min(max_sms or card.sms, card.sms), model.tensor_time > _LONG_CALL
+    most_rows, most_cols = tiles_m, tiles_n
+    if not spec.is_elastic:
+        most_rows, most_cols = (
+            min(tiles_m, spec.b.max_multicast),
+            min(tiles_n, spec.a.max_multicast),
+        )
+    most_waves = _WASTE * (ceil_div(model.tiles, sms) if splits == 1 else max(1, model.tiles / sms))
+    for cluster, clusters, workers in _launches(card, max_sms, is_long):
+        rows, cols = cluster
+        if not least_rows <= rows <= most_rows or cols > most_cols:
+            continue
+        blocks = ceil_div(tiles_m, rows) * ceil_div(tiles_n, cols) * model.job.batch
+        if blocks > most_waves * workers and rows * cols > least_rows:
+            continue
+        remainder = blocks % workers
+        if splits == 1:
+            yield cluster, clusters, workers, 1
+        elif remainder:
+            # Equal splits share operands in L2; one split more puts every worker to use.
+            even = min(workers // remainder, splits)
+            counts = {even, min(even, most_cluster_splits(spec, card, rows * cols, blocks))}
+            if even == 1 or (even < splits and model.tensor_time > _UNEVEN_CALL):
+                counts.add(even + 1)
+            yield from ((cluster, clusters, workers, x) for x in counts if x > 1)
+    if splits == 1 and model.doubles_up(sms) and not max_sms:
+        yield (1, 1), 2 * sms, 2 * sms, 1
+
+
+@functools.cache
+def _launches(
+    card: Card, max_sms: int | None, is_long: bool
+) -> list[tuple[tuple[int, int], int, int]]:
+    """Each shape of cluster that fits the card, with its real clusters and its workers."""
+    shapes = [*_LONG_CLUSTERS, (1, 1)] if is_long else _CLUSTERS
+    counts = [resident_workers(card, max_sms, math.prod(x), hybrid=True) for x in shapes]
+    return [(shape, *count) for shape, count in zip(shapes, counts, strict=True) if count[0]]
 
 
 @functools.lru_cache(maxsize=1024)
-def _config(tiling: Config, width: int, grid: Grid) -> Config:
+def _config(tiling: Config, width: int, grid: Grid, sms: int) -> Config:
     """The config of this tiling on this grid, and at this width if it is elastic."""
-    cluster, *_, max_splits = grid
-    splits = max_splits if max_splits > 1 else None
+    cluster, _, workers, max_splits = grid
     return dataclasses.replace(
         tiling,
         width=tiling.width and width,
         cluster=cluster,
-        stream_k=splits is not None,
-        max_splits=splits,
+        stream_k=max_splits > 1,
+        max_splits=max_splits if max_splits > 1 else None,
+        workers=workers if workers > sms else None,
     )
-
-
-def _grids(
-    model: cost.Model,
-    card: Card,
-    max_sms: int | None = None,
-    whole_k: bool = False,
-    least_rows: int = 1,
-) -> list[tuple[float, Grid]]:
-    """The grids that could run the model's tiles, each with a guess at its time."""
-    most_splits = 1 if whole_k else ceil_div(model.k_steps, 2)
-    few_splits = math.isqrt(most_splits) + 1
-    spec, grids, sms = model.spec, [], min(max_sms or card.sms, card.sms)
-    is_long = model.multiplying > _LONG_CALL
-    sizes = CLUSTER_SIZES if is_long else CLUSTER_SIZES[:-1]
-    limits = least_rows, spec.b.max_multicast, spec.a.max_multicast
-    for shapes, clusters, workers in _cluster_options(
-        card, max_sms, sizes, spec.tile_m, model.width, *limits
-    ):
-        # Of the shapes of one size, the first that wastes the fewest tiles.
-        counts = list(map(model.blocks, shapes))
-        blocks = min(counts)
-        cluster = shapes[counts.index(blocks)]
-        if cluster[0] > model.tiles_m or cluster[1] > model.tiles_n:
-            continue
-        waves, remainder = divmod(blocks, workers)
-        split_counts = {1}
-        if remainder and waves < _STREAM_K_WAVES:
-            # Equal splits share operands in L2; one split more puts every worker to use. The fixup
-            # grows with the splits, so fewer may do better.
-            even = min(workers // remainder, most_splits)
-            split_counts = {1, even, min(even + 1, most_splits), min(even, few_splits)}
-            in_cluster = most_cluster_splits(spec, card, cluster[0] * cluster[1], blocks)
-            split_counts.add(min(even, in_cluster))
-        for max_splits in split_counts:
-            splits = min(max_splits, workers / remainder) if remainder else 0
-            guess = model.guess(cluster, waves, splits)
-            grids.append((guess, (cluster, clusters, workers, max_splits)))
-        # Smaller clusters need more energy, and gain little time once few tiles and SMs are wasted.
-        size, smallest = cluster[0] * cluster[1], 8 if waves >= _LONG_WAVES else 2
-        if is_long and size <= smallest and blocks * sms < _SNUG * model.tiles * workers:
-            break
-    return sorted(grids)
-
-
-@functools.cache
-def _cluster_options(
-    card: Card,
-    max_sms: int | None,
-    sizes: tuple[int, ...],
-    tile_m: int,
-    tile_n: int,
-    least_rows: int,
-    most_rows: int,
-    most_cols: int,
-) -> list[tuple[list[tuple[int, int]], int, int]]:
-    """Each size of cluster that fits, largest first: its shapes, by L2 traffic, and workers."""
-    options = []
-    for size in reversed(sizes):
-        shapes = [
-            (rows, size // rows)
-            for rows in sizes
-            if least_rows <= rows <= min(size, most_rows) and size // rows <= most_cols
-        ]
-        shapes.sort(key=lambda shape: tile_m * shape[0] + tile_n * shape[1])
-        clusters, workers = resident_workers(card, max_sms, size, hybrid=True)
-        if shapes and clusters:
-            options.append((shapes, clusters, workers))
-    return options

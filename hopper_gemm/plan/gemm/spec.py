@@ -301,6 +301,11 @@ class GemmSpec:
         return not self.atomic and 4 * self.tile_m * self.tile_n <= room
 
     @cached_property
+    def releases_early(self) -> bool:
+        """Whether a consumer that has to wait for a stage first frees the one before."""
+        return self.is_elastic and not self.pingpong
+
+    @cached_property
     def defers_store(self) -> bool:
         """Whether a finished tile can wait in registers, in 16 bits, beside the next one's sums."""
         program = self.epilogue.program

@@ -18,85 +18,125 @@ from hopper_gemm.plan.hardware import CORE_LINES
 from hopper_gemm.plan.integers import ceil_div, round_up
 from hopper_gemm.plan.program import PLAIN
 
-# Each is one kernel to compile, so the list is short.
+# Each is one kernel to compile, so the lists are short, and each is offered only where it can win.
 TILINGS = [
     Config(tile_m=128, tile_n=256),
     Config(tile_m=128, tile_n=192, pingpong=True),
     Config(tile_m=256, tile_n=192),
     Config(tile_m=64, tile_n=64, tile_k=128),
 ]
+_LARGEST_TILING = Config(tile_m=256, tile_n=208)  # it loads the least, and fits powers of two
 # For a server's rows, which seldom fill whole tiles and waves. Each serves every width.
-_ELASTIC_ROWS = range(17, 2561)
 _ELASTIC_TILINGS = [
     Config(tile_m=128, tile_n=192, width=192, pingpong=True),
     Config(tile_m=64, tile_n=128, width=128, tile_k=128),
 ]
+_TALL_ELASTIC_TILING = Config(tile_m=192, tile_n=192, width=192)
 FILLING_TILINGS = [  # in their place, for the other problems
     Config(tile_m=128, tile_n=128, pingpong=True),
-    Config(tile_m=192, tile_n=192),
-    Config(tile_m=128, tile_n=224),
     Config(tile_m=128, tile_n=96),
+    Config(tile_m=128, tile_n=224),
+    Config(tile_m=192, tile_n=192),
     Config(tile_m=64, tile_n=128),
 ]
-_LARGEST_TILING = Config(tile_m=256, tile_n=208)  # it loads the least, and fits powers of two
-# For decode. Its stages take under half of an SM, so the next call can start beside them.
+# Two CTAs of each of these fit on an SM: of one call, or of this call and the next.
 _NARROW_TILING = Config(tile_m=64, tile_n=16, tile_k=128, stages=5)
+_SMALL_TILING = Config(tile_m=64, tile_n=64, stages=6)
+_SPLITTING_TILINGS = [  # for fp32 that is too small or too thin to repay a pass of its own
+    Config(tile_m=64, tile_n=16, stages=4, presplit=False),
+    Config(tile_m=64, tile_n=32, tile_k=32, stages=6, presplit=False),
+    Config(tile_m=128, tile_n=64, tile_k=32, presplit=False),
+    Config(tile_m=128, tile_n=128, tile_k=32, presplit=False),
+]
+
+_SERVING_ROWS = 2560
+_NARROW_ROWS = 2 * _NARROW_TILING.tile_n
+_SHORT_K = 1024  # up to here the stores count, and TMA's are the fastest
 _HEAVY_EPILOGUES_SUMS = 128  # the most that a thread can hold beside one
 
 
-def models(problem: Problem, card: Card) -> Iterator[tuple[cost.Model, Config]]:
+def models(
+    problem: Problem, card: Card, whole_k: bool = False
+) -> Iterator[tuple[cost.Model, Config]]:
     """Each tiling that can run the problem, with a cost model for each width that is worth one."""
     operands = stage(problem)
     check_sizes(problem)
-    run = problem.run
-    for swaps, group in _groups(problem, operands).items():
-        oriented = problem.swapped() if swaps else problem
-        staged = (
-            Operands(problem.b_dtype or operands.dtype, operands.b, operands.a)
-            if swaps
-            else operands
-        )
-        job, spec_for = cost.Job.of(oriented, staged), spec_maker(oriented, staged)
-        for tiling in group:
-            if tiling is _LARGEST_TILING and not _suits_largest_tiling(problem, staged):
-                continue
-            tiling = adapted(tiling, swaps, problem.dtype, problem.promotes)
-            spec = spec_for(tiling)
-            if spec.epilogue.is_heavy and spec.sums > _HEAVY_EPILOGUES_SUMS:
-                continue
-            if spec.accumulator_registers > spec.max_accumulator_registers or spec.stages < 2:
-                continue
-            widths = _widths(job, spec, run, card) if spec.is_elastic else [spec.tile_n]
-            for width in widths:
-                if (run == 1 and not problem.stack) or problem.fits_tiles(width // len(problem.b)):
-                    yield cost.Model(job, spec, card, width), tiling
+    for swaps, group in _groups(problem, operands, card).items():
+        if group:
+            b_dtype = problem.b_dtype or operands.dtype
+            staged = Operands(b_dtype, operands.b, operands.a) if swaps else operands
+            yield from _models_of(group, problem, staged, swaps, card)
+    # Split in the kernel, fp32 is summed in another order.
+    if problem.dtype == "float32" and not (whole_k or problem.program.is_gated):
+        unsplit = problem._replace(presplit=False)
+        for swaps in {False, problem.can_swap and problem.m < 2 * problem.n}:
+            staged = stage(unsplit.swapped() if swaps else unsplit)
+            yield from _models_of(_SPLITTING_TILINGS, unsplit, staged, swaps, card)
 
 
-def _groups(problem: Problem, operands: Operands) -> dict[bool, list[Config]]:
+def _models_of(
+    group: list[Config], problem: Problem, staged: Operands, swaps: bool, card: Card
+) -> Iterator[tuple[cost.Model, Config]]:
+    """`models`, for tilings that take the operands in one way."""
+    oriented, run = problem.swapped() if swaps else problem, problem.run
+    job, spec_for = cost.Job.of(oriented, staged), spec_maker(oriented, staged)
+    dtype, promotes = problem.dtype, problem.promotes
+    for tiling in group:
+        if tiling is _LARGEST_TILING and not _suits_largest_tiling(problem, staged):
+            continue
+        tiling = adapted(tiling, swaps, dtype, promotes)
+        spec = spec_for(tiling)
+        if spec.sums > _HEAVY_EPILOGUES_SUMS and spec.epilogue.is_heavy:
+            continue
+        if spec.accumulator_registers > spec.max_accumulator_registers or spec.stages < 2:
+            continue
+        for width in _widths(job, spec, run, card) if spec.is_elastic else [spec.tile_n]:
+            if (run == 1 and not problem.stack) or problem.fits_tiles(width // len(problem.b)):
+                yield cost.Model(job, spec, card, width), tiling
+
+
+def _groups(problem: Problem, operands: Operands, card: Card) -> dict[bool, list[Config]]:
     """The tilings to try, by whether they swap the operands."""
-    groups: dict[bool, list[Config]] = {False: [], True: []}
-    epilogue = epilogue_spec(problem)
-    if (
-        problem.m in _ELASTIC_ROWS
-        and problem.can_be_elastic
-        and not problem.program.is_gated
-        and ITEM_BYTES[problem.dtype] == 2
-    ):
-        groups[False] += _ELASTIC_TILINGS if operands.b[0].k_major else []
-        # Swapped, an epilogue would read its matrices an item at a time.
-        if problem.can_swap and operands.a[0].k_major and not epilogue.matrix_inputs:
-            groups[True] += _ELASTIC_TILINGS
-    # A stack rules out most widths, and a heavy epilogue the larger elastic tile.
-    needs_filling = problem.stack or epilogue.is_heavy or not any(groups.values())
-    fixed = [*TILINGS, *(FILLING_TILINGS if needs_filling else [])]
-    if not problem.can_swap or problem.program.is_gated:
-        return {False: fixed + groups[False]}
+    groups, item_bytes = _elastic_groups(problem, operands, card), ITEM_BYTES[problem.dtype]
+    is_gated, shortest = problem.program.is_gated, min(problem.m, problem.n)
+    fixed = list(TILINGS)
+    # A stack rules out most widths, and a heavy epilogue the larger elastic tiles.
+    if problem.stack or not any(groups.values()) or epilogue_spec(problem).is_heavy:
+        fixed += FILLING_TILINGS
+    elif item_bytes == 1:  # a fixed tile is promoted faster
+        fixed += FILLING_TILINGS[:3]
+    elif problem.k <= _SHORT_K:
+        fixed += FILLING_TILINGS[:2]
+    if problem.k <= _SHORT_K and item_bytes == 2:
+        fixed.append(_SMALL_TILING)
+    if not problem.can_swap or is_gated:
+        groups[False] += fixed
+        return groups
     # Wide tiles lie so that the output's rows are contiguous, and narrow ones along its short side.
-    layout, shortest = problem.out.layout, min(problem.m, problem.n)
+    layout = problem.out.layout
     groups[layout.row_stride < layout.col_stride and shortest > 1] += [*fixed, _LARGEST_TILING]
-    if shortest <= _NARROW_TILING.tile_n:
+    if shortest <= _NARROW_ROWS:
         groups[problem.m < problem.n].append(_NARROW_TILING)
-    return {swaps: group for swaps, group in groups.items() if group}
+    return groups
+
+
+def _elastic_groups(problem: Problem, operands: Operands, card: Card) -> dict[bool, list[Config]]:
+    """Those of `_groups` that are elastic."""
+    groups: dict[bool, list[Config]] = {False: [], True: []}
+    one_wave = card.sms * TILINGS[0].tile_m * TILINGS[0].tile_n
+    has_few_tiles = problem.m <= _SERVING_ROWS or problem.m * problem.n * problem.batch <= one_wave
+    if not (has_few_tiles and problem.can_be_elastic and ITEM_BYTES[problem.dtype] <= 2):
+        return groups
+    is_gated = problem.program.is_gated
+    if operands.b[0].k_major and not is_gated:
+        groups[False] += _ELASTIC_TILINGS
+    # Swapped, an epilogue would read its matrices an item at a time.
+    if problem.can_swap and operands.a[0].k_major and not epilogue_spec(problem).matrix_inputs:
+        if not is_gated:
+            groups[True] += [*_ELASTIC_TILINGS, _TALL_ELASTIC_TILING]
+        elif not problem.promotes:  # only one consumer with two slabs can pair a gate's halves
+            groups[True].append(_ELASTIC_TILINGS[0])
+    return groups
 
 
 def _widths(job: cost.Job, spec: GemmSpec, run: int, card: Card) -> list[int]:
@@ -123,6 +163,8 @@ def _suits_largest_tiling(problem: Problem, operands: Operands) -> bool:
 @functools.cache
 def adapted(tiling: Config, swaps: bool, dtype: str, promotes: bool) -> Config:
     """A tiling for 16-bit types, adapted to this dtype and orientation."""
+    if not tiling.presplit:
+        return dataclasses.replace(tiling, swap_ab=swaps)
     if dtype in FLOAT8_MAX:
         # One consumer's additions hide behind the other's WGMMAs, which taking turns would spoil.
         stages = None if tiling.stages is None else 2 * tiling.stages
