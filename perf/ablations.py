@@ -32,7 +32,7 @@ def _load_within_l2(tensor_map: Int64, corner: Sequence[int], *rest: Any) -> Non
 
 @cute.jit
 def _fill_once(pipeline: Pipeline, state: State, maps: Any, scales: Any, tile: Any, k: Any) -> None:
-    """Loads each stage once, in the first supertile. Not for clusters: nothing would keep their CTAs in step."""
+    """Loads each stage once, in the first supertile. Nothing would keep a cluster in step."""
     if (tile.row < 16) & (tile.col < 8) & (k < pipeline.spec.stages):
         _fill(pipeline, state, maps, scales, tile, k)
     else:

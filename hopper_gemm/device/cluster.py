@@ -1,7 +1,7 @@
 """A CTA's place in its cluster, whose shape is a run-time value.
 
-A cluster is launched as `(depth, height, width)`, so cluster ranks run through its layers first, and
-then down its columns. Only the CTAs of one layer share operands.
+A cluster is launched as `(depth, height, width)`, so cluster ranks run through its layers first,
+and then down its columns. Only the CTAs of one layer share operands.
 """
 
 from collections.abc import Sequence

@@ -16,8 +16,10 @@ _CHOICES = {
     "traversal": ("serpentine", "raster"),
 }
 _COUNTS = ("sms", "workers", "max_splits")
-_FLAGS = ("hybrid", "reverse_k", "pingpong", "swap_ab", "stream_k", "atomic", "persistent")
-_FLAGS += ("presplit",)
+_FLAGS = (
+    *("hybrid", "reverse_k", "pingpong", "swap_ab"),
+    *("stream_k", "atomic", "persistent", "presplit"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)

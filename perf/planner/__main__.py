@@ -17,7 +17,8 @@ from hopper_gemm.plan.gemm import planner
 from hopper_gemm.runtime.precompile import fill_cache
 from perf.planner import draws, fit, sweep
 
-_COUNTS = {"serving": 160, "fp8": 40, "lora": 30, "small": 30, "batched": 30, "fp32": 40}
+_COUNTS = {"training": 12, "serving": 160, "fp8": 40, "fp32": 40}
+_COUNTS |= {"lora": 30, "small": 30, "batched": 30}
 _CANDIDATES = 40
 _AT_THE_LIMIT = 4  # of a heavy product's candidates: the planner's choice, and the fastest others
 
@@ -60,10 +61,9 @@ def main() -> None:
         for name, value in fit.fit(contests, arguments.rounds)._asdict().items():
             print(f"{name} = {value:g}")
         return
-    for kind, (over_best, over_cublas) in fit.judge(contests).items():
-        print(
-            f"{kind}: over the best, {fit.summary(over_best)}; over cuBLAS, {fit.summary(over_cublas)}"
-        )
+    for kind, speeds in fit.judge(contests).items():
+        over_best, over_cublas = map(fit.summary, speeds)
+        print(f"{kind}: over the best candidate, {over_best}; over cuBLAS, {over_cublas}")
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ class _Field:
         errors = np.log(self.predict(rates) / self.times)
         level = errors @ self.weights
         weight = 2 if self._contest.is_throttled else 1  # those are few
-        return weight * np.append(4 * (errors - level) * np.sqrt(self.weights), 0.6 * level)
+        return np.append(4 * weight * (errors - level) * self.weights**0.5, 0.6 * weight * level)
 
 
 def fit(contests: Sequence[Contest], rounds: int) -> Rates:
@@ -89,7 +89,7 @@ def fit(contests: Sequence[Contest], rounds: int) -> Rates:
 
 
 def judge(contests: Sequence[Contest]) -> dict[str, tuple[list[float], list[float]]]:
-    """By kind, the speeds of the planner's choices: over the best candidate's, and over cuBLAS's."""
+    """By kind, the speeds of the planner's choices: over the best candidate, and over cuBLAS."""
     speeds: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
     last = {contest.gemm: contest for contest in contests}  # a throttled one follows its quick one
     for contest in last.values():

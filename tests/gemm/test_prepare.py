@@ -81,7 +81,7 @@ def test_a_warm_call_takes_the_new_tensors_addresses(rig):
     for a, b in [(shared, shared), (new(64, 64), new(64, 64))]:
         [out] = rig.run(Request(Operand(a), Operand(b), Options(config=Config())))
         [gemm] = rig.launches
-        assert gemm.addresses == Addresses(*at(a), at(b), (), at(out), (), (), 0, 0, 0)
+        assert gemm.addresses == Addresses(at(a), at(b), (), at(out), (), (), 0, 0, 0)
     assert len(memo._prepared) == 1 and len(rig.allocated) == 1
 
 
@@ -94,7 +94,7 @@ def test_what_a_gate_halves_arrives_as_two_parts(rig, is_pair):
     out, kept, sums = rig.run(Request.with_epilogue(Operand(x), b, epilogue >> ep.RowSum()))
     [gemm] = rig.launches
     assert gemm.addresses == Addresses(
-        a=x.data_ptr(),
+        a=at(x),
         b=at(gate, up),
         further=(),
         out=at(out, *kept.chunk(2, 1)),

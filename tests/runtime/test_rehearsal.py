@@ -84,7 +84,7 @@ def test_a_loss_ahead_lists_each_of_its_small_kernels():
     target = torch.empty(len(x), dtype=torch.long, device="meta")
     with rehearsing(H100) as kernels:
         hg.linear_cross_entropy(x, weight.T.requires_grad_(), target).backward()
-    assert set(kinds(kernels)) == {"target", "gemm", "row", "scale", "rescale"}
+    assert set(kinds(kernels)) == {"target", "gemm", "row", "plain", "scale", "rescale"}
 
 
 def test_out_overlaps_an_input_only_if_they_share_a_storage():

@@ -72,8 +72,9 @@ def test_each_call_sees_all_of_the_one_before(config, m):
 
 
 def test_streams_do_not_share_a_workspace():
-    config = Config(cluster=None, stream_k=True, workers=30)
+    config = Config(cluster=None, stream_k=True, workers=31)
     pairs = [operands(384, 512, 8192) for _ in range(4)]
+    assert hg.explain(*pairs[0], config=config).workspace_bytes
     sides = [torch.cuda.Stream() for _ in pairs]
     torch.cuda.synchronize()
     results = []
@@ -109,8 +110,9 @@ def test_threads_may_share_a_stream_and_a_hybrid_stream_k(shape, config):
 
 
 def test_streams_that_are_destroyed_while_they_run():
-    config = Config(cluster=None, stream_k=True, workers=30)  # several such calls fit at once
+    config = Config(cluster=None, stream_k=True, workers=31)  # several such calls fit at once
     pairs = [operands(384, 512, 65536) for _ in range(2)]
+    assert hg.explain(*pairs[0], config=config).workspace_bytes
     hg.matmul(*pairs[0], out_dtype=FP32, config=config)
     torch.cuda.synchronize()
     handles, results = set(), []

@@ -3,8 +3,9 @@
 In the workspace nobody waits. Each warp leaves its rows there and bumps a counter; the last to
 arrive adds them up, and resets the counter. So a CTA that has not been given an SM blocks no one.
 
-Where a cluster has all of a tile's splits and no other work, they meet in shared memory, which saves
-three trips to L2. Each warp leaves its rows in its CTA's stages, and the CTAs share the warps out.
+Where a cluster has all of a tile's splits and no other work, they meet in shared memory, which
+saves three trips to L2. Each warp leaves its rows in its CTA's stages, and the CTAs share the
+adding out among them, by warps.
 """
 
 from typing import NamedTuple

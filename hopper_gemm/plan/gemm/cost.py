@@ -1,8 +1,8 @@
 """How long a GEMM takes, closely enough to rank configs.
 
-The whole waves run first, then the remainder. Each phase is bound by the consumers, by the producer,
-by the way from L2 into a GPC, or by DRAM. A call that would draw more than the power limit is then
-slowed down.
+The whole waves run first, then the remainder. Each phase is bound by the consumers, by the
+producer, by the way from L2 into a GPC, or by DRAM. A call that would draw more than the power
+limit is then slowed down.
 """
 
 import math
@@ -171,8 +171,8 @@ class Model:
     ) -> tuple[float, float]:
         """The bytes that L2 sends for a block, and their time in the GPC with the most workers.
 
-        L2 serves a GPC's plain loads of one line as one, until the waves have drifted apart. It does
-        not do so for multicast loads, so a cluster can cost more than it saves.
+        L2 serves a GPC's plain loads of one line as one, until the waves have drifted apart. It
+        does not do so for multicast loads, so a cluster can cost more than it saves.
         """
         job, rates, (rows, cols, down, across, band) = self.job, self._rates, blocks
         most = GPC_SMS * self.spec.ctas_per_sm // (rows * cols * depth)
@@ -183,12 +183,12 @@ class Model:
         others = (beside - 1) * rates.coalescing / splits / waves if splits % 1 == 0 else 0
         if running > down * across:
             others *= down * across / running
-        a = min(self.spec.tile_m * rows, job.m)
+        a: float = min(self.spec.tile_m * rows, job.m)
         if cols > 1:
             a *= rates.multicast_load
         else:
             a /= 1 + others / min(down, max(band, running / across))
-        b = min(self.width * cols, job.n)
+        b: float = min(self.width * cols, job.n)
         if rows > 1:
             b *= rates.multicast_load
         else:
@@ -227,7 +227,7 @@ class Model:
         return time + (splits + 2 * turns - 2) * partial / rates.partial_bandwidth
 
     def _throttled(self, time: float, l2: float, dram: float) -> float:
-        """The time at the power limit, for a GEMM that moves so many bytes; and that of any copies."""
+        """The time at the power limit, for a GEMM that moves so many bytes, with any copies."""
         rates = self._rates
         energy = self._energy + l2 * rates.l2_energy + dram * rates.dram_energy
         if energy > time:
@@ -248,7 +248,7 @@ class _Blocks(NamedTuple):
 def _requests(
     tile: OperandTile, size: int, extent: int, ctas: int, rates: Rates
 ) -> tuple[float, float]:
-    """TMA's requests for one of `ctas` slices of a stage; and those past the matrix, at its edge."""
+    """TMA's requests for one of `ctas` slices of a stage, and those that lie past the matrix."""
     if tile.k_major:
         lines, panels = ceil_div(extent, ctas), tile.line_bytes // tile.span
         if size > extent:

@@ -37,8 +37,9 @@ def describe(plan: Plan) -> str:
         "config": [str(plan.config)],
         "kernel": [spec.name],
         "launches": [
-            f"{launch.workers * size} CTAs in clusters of {launch.cluster_m}x{launch.cluster_n}, "
-            f"{spec.threads} threads each"
+            f"{launch.workers * size} CTAs in clusters of {launch.cluster_m}x{launch.cluster_n}"
+            + (f", times {launch.cluster_k.value} along K" if launch.cluster_k.value > 1 else "")
+            + f", {spec.threads} threads each"
             for launch in plan.launches
         ],
         "loop nest": list(_loop_nest(plan)),

@@ -1,7 +1,7 @@
 """Chooses a config: the candidate that the cost model expects to be fastest.
 
-Asking the model about every candidate would take milliseconds. So each tiling and width gets a quick
-guess, with K whole and with K split, and only the most promising are tried on each grid.
+Asking the model about every candidate would take milliseconds. So each tiling and width gets a
+quick guess, with K whole and with K split, and only the most promising are tried on each grid.
 """
 
 import dataclasses
@@ -131,7 +131,7 @@ def _options(
 def _grids(
     model: cost.Model, splits: int, card: Card, max_sms: int | None = None, least_rows: int = 1
 ) -> Iterator[Grid]:
-    """The grids that are worth trying. With `splits` above 1, those that cut K into up to so many."""
+    """The grids that are worth trying: with K whole, or else in up to so many `splits`."""
     spec, tiles_m, tiles_n = model.spec, model.tiles_m, model.tiles_n
     sms, is_long = min(max_sms or card.sms, card.sms), model.tensor_time > _LONG_CALL
     most_rows, most_cols = tiles_m, tiles_n

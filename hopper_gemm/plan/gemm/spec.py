@@ -191,7 +191,7 @@ class GemmSpec:
 
     @cached_property
     def out_slabs(self) -> int:
-        """Those of the result. A swapped gate has its gates in one slab, and the rest in another."""
+        """Those of the result. A swapped gate takes two slabs for each: gates, and partners."""
         return self.slabs // self.a.parts
 
     @cached_property
@@ -278,7 +278,7 @@ class GemmSpec:
 
     @cached_property
     def ctas_per_sm(self) -> int:
-        """Two, where it needs under half of an SM's shared memory, and can do with 128 registers."""
+        """Two, where half of an SM's shared memory and 128 registers will do."""
         is_small = self.consumers == 1 and self.sums <= 32 and self.accumulator_registers <= 96
         return 2 if is_small and 2 * self.smem_bytes + CTA_SMEM_BYTES <= SMEM_BYTES else 1
 

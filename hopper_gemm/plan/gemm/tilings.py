@@ -16,6 +16,7 @@ from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.gemm.staging import Operands, stage
 from hopper_gemm.plan.hardware import CORE_LINES
 from hopper_gemm.plan.integers import ceil_div, round_up
+from hopper_gemm.plan.layout import MAX_SIZE
 from hopper_gemm.plan.program import PLAIN
 
 # Each is one kernel to compile, so the lists are short, and each is offered only where it can win.
@@ -92,7 +93,9 @@ def _models_of(
             continue
         for width in _widths(job, spec, run, card) if spec.is_elastic else [spec.tile_n]:
             if (run == 1 and not problem.stack) or problem.fits_tiles(width // len(problem.b)):
-                yield cost.Model(job, spec, card, width), tiling
+                model = cost.Model(job, spec, card, width)
+                if model.tiles <= MAX_SIZE or spec.tile_n == TILINGS[0].tile_n:
+                    yield model, tiling
 
 
 def _groups(problem: Problem, operands: Operands, card: Card) -> dict[bool, list[Config]]:
