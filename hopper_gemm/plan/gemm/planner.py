@@ -1,14 +1,16 @@
 """Chooses a config: the candidate that the cost model expects to be fastest.
 
 Asking the model about every candidate would take milliseconds. So each tiling and width gets a
-quick guess, with K whole and with K split, and only the most promising are tried on each grid.
+quick guess, with K whole and with K split, and only the most promising are tried on grids:
+those of one shape of cluster for each size.
 """
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from hopper_gemm.plan.card import Card
@@ -28,7 +30,7 @@ _LONG_CALL = 60  # microseconds of multiplying. In less, clusters of 16 cost mor
 _UNEVEN_CALL = 15  # and in less than this, so do splits of unequal length
 _STREAM_K_WAVES = 6  # past that, idle SMs in the last wave save as much energy as they cost time
 _WASTE = 1.15  # a cluster that takes so many times the waves of lone CTAs is not tried
-_MOST_GRIDS = 64  # that the model is asked about, to keep planning quick
+_MOST_GRIDS = 24  # that the model is asked about, to keep planning quick
 _VARIETY = 0.02  # `ranked` marks each further grid of one tiling and width down by this much
 
 
@@ -39,6 +41,15 @@ class _Option(NamedTuple):
     model: cost.Model
     tiling: Config
     splits: int  # the most
+
+
+class _Cover(NamedTuple):
+    """How clusters of one shape cover the tiles, and how many of them the card runs at once."""
+
+    cluster: tuple[int, int]
+    clusters: int  # real ones
+    workers: int
+    blocks: int
 
 
 def choose(
@@ -56,7 +67,8 @@ def choose(
     for guess, model, tiling, splits in sorted(options, key=operator.itemgetter(0)):
         if guess >= best_time or tried >= _MOST_GRIDS:
             break
-        for grid in _grids(model, splits, card, max_sms):
+        covers = _one_of_each_size(model, splits, _covers(model, splits, card, max_sms))
+        for grid in _grids(model, splits, card, covers):
             tried += 1
             if (time := model.time(grid)) < best_time:
                 best_time, best = time, (tiling, model.width, grid)
@@ -72,7 +84,8 @@ def ranked(problem: Problem, card: Card, count: int) -> list[Config]:
     """The most promising configs."""
     scored = []
     for _, model, tiling, splits in _options(problem, card):
-        times = sorted((model.time(grid), grid) for grid in _grids(model, splits, card))
+        grids = _grids(model, splits, card, _covers(model, splits, card))
+        times = sorted((model.time(grid), grid) for grid in grids)
         scored += [
             (time * (1 + _VARIETY * place), _config(tiling, model.width, grid, card.sms))
             for place, (time, grid) in enumerate(times[:count])
@@ -102,7 +115,8 @@ def _for_blocks(problem: Problem, card: Card, max_sms: int | None) -> Config:
     operands = stage(problem)
     tiling = adapted(TILINGS[0], False, problem.dtype, problem.promotes)
     model = cost.Model(cost.Job.of(problem, operands), spec_maker(problem, operands)(tiling), card)
-    grids = list(_grids(model, 1, card, max_sms, 2 if model.spec.epilogue.exchanges else 1))
+    covers = _covers(model, 1, card, max_sms, 2 if model.spec.epilogue.exchanges else 1)
+    grids = list(_grids(model, 1, card, covers))
     if not grids:  # a single row of tiles
         return dataclasses.replace(tiling, cluster=2)
     return _config(tiling, model.width, min(grids, key=model.time), card.sms)
@@ -128,38 +142,49 @@ def _options(
         yield _Option(guess, model, tiling, math.ceil(splits))
 
 
-def _grids(
+def _covers(
     model: cost.Model, splits: int, card: Card, max_sms: int | None = None, least_rows: int = 1
-) -> Iterator[Grid]:
-    """The grids that are worth trying: with K whole, or else in up to so many `splits`."""
+) -> Iterator[_Cover]:
+    """The clusters that are worth trying: with K whole, or else in up to so many `splits`."""
     spec, tiles_m, tiles_n = model.spec, model.tiles_m, model.tiles_n
     sms, is_long = min(max_sms or card.sms, card.sms), model.tensor_time > _LONG_CALL
-    most_rows, most_cols = tiles_m, tiles_n
-    if not spec.is_elastic:
-        most_rows, most_cols = (
-            min(tiles_m, spec.b.max_multicast),
-            min(tiles_n, spec.a.max_multicast),
-        )
+    most_rows = tiles_m if spec.is_elastic else min(tiles_m, spec.b.max_multicast)
+    most_cols = tiles_n if spec.is_elastic else min(tiles_n, spec.a.max_multicast)
     most_waves = _WASTE * (ceil_div(model.tiles, sms) if splits == 1 else max(1, model.tiles / sms))
-    for cluster, clusters, workers in _launches(card, max_sms, is_long):
-        rows, cols = cluster
-        if not least_rows <= rows <= most_rows or cols > most_cols:
-            continue
-        blocks = ceil_div(tiles_m, rows) * ceil_div(tiles_n, cols) * model.job.batch
-        if blocks > most_waves * workers and rows * cols > least_rows:
-            continue
-        remainder = blocks % workers
+    for (rows, cols), clusters, workers in _launches(card, max_sms, is_long):
+        if least_rows <= rows <= most_rows and cols <= most_cols:
+            blocks = ceil_div(tiles_m, rows) * ceil_div(tiles_n, cols) * model.job.batch
+            if blocks <= most_waves * workers or rows * cols <= least_rows:
+                yield _Cover((rows, cols), clusters, workers, blocks)
+    if splits == 1 and model.doubles_up(sms) and not max_sms:
+        yield _Cover((1, 1), 2 * sms, 2 * sms, model.tiles)
+
+
+def _one_of_each_size(model: cost.Model, splits: int, covers: Iterable[_Cover]) -> Iterator[_Cover]:
+    """Among clusters of one size, the shape that takes the fewest waves, and then loads least."""
+
+    def burden(cover: _Cover) -> tuple[int, float]:
+        (rows, cols), _, workers, blocks = cover
+        work = ceil_div(blocks, workers) if splits == 1 else blocks
+        return work, model.spec.tile_m / cols + model.width / rows
+
+    sizes = itertools.groupby(covers, lambda cover: (math.prod(cover.cluster), cover.workers))
+    return (min(shapes, key=burden) for _, shapes in sizes)
+
+
+def _grids(model: cost.Model, splits: int, card: Card, covers: Iterable[_Cover]) -> Iterator[Grid]:
+    """The grids of these clusters: with K whole, or else in up to so many `splits`."""
+    for cluster, clusters, workers, blocks in covers:
         if splits == 1:
             yield cluster, clusters, workers, 1
-        elif remainder:
+        elif remainder := blocks % workers:
             # Equal splits share operands in L2; one split more puts every worker to use.
             even = min(workers // remainder, splits)
-            counts = {even, min(even, most_cluster_splits(spec, card, rows * cols, blocks))}
+            in_cluster = most_cluster_splits(model.spec, card, math.prod(cluster), blocks)
+            counts = {even, min(even, in_cluster)}
             if even == 1 or (even < splits and model.tensor_time > _UNEVEN_CALL):
                 counts.add(even + 1)
             yield from ((cluster, clusters, workers, x) for x in counts if x > 1)
-    if splits == 1 and model.doubles_up(sms) and not max_sms:
-        yield (1, 1), 2 * sms, 2 * sms, 1
 
 
 @functools.cache
