@@ -63,13 +63,13 @@ class Model:
         self._pause *= rates.deferred_store if spec.defers_store else 1
         self._copying = len(job.copies) * rates.copy_launch + sum(job.copies) / rates.copy_bandwidth
 
-        # Tensor cores that multiply TMA's zeros draw next to nothing.
-        useful = job.batch * job.m * job.n / (self.tiles * spec.tile_m * width)
-        self.tensor_time = self.tiles * self.k_steps * useful * tile.clocks / rates.clock / card.sms
-        energy = tile.clocks * (1 if spec.is_elastic else useful) * rates.tensor_energy
-        energy += tile.smem_bytes * rates.smem_energy
+        full_tiles = job.batch * job.m * job.n / (spec.tile_m * width)
+        self.tensor_time = full_tiles * self.k_steps * tile.clocks / rates.clock / card.sms
+        # Past the matrix, a fixed tile multiplies TMA's zeros, which draws less.
+        self._drawing_tiles = self.tiles if spec.is_elastic else full_tiles
+        self._tile_energy = self.k_steps * tile.energy
         loaded = (self._height + min(width, job.n)) * row_bytes
-        self._energy = self.tiles * (self.k_steps * energy + loaded * rates.load_energy)
+        self._load_energy = self.tiles * loaded * rates.load_energy
 
     def doubles_up(self, sms: int) -> bool:
         """Whether two CTAs on each SM may pay. Splitting fp32 leaves gaps for the other to fill."""
@@ -80,7 +80,8 @@ class Model:
         sharing = 1 + self.doubles_up(sms)
         waves, remainder = divmod(self.tiles, sms * sharing)
         last_wave = 1 / splits if remainder else 0
-        busy = self._consumers(waves, bool(remainder), sharing) + last_wave * self._multiplying
+        busy = last_wave * self._multiplying * (self._rates.sharing if remainder > sms else 1)
+        busy += self._consumers(waves, bool(remainder), sharing)
         dram = self.job.batch * (self._a_bytes + self._b_bytes + self._out_bytes)
         loading = (waves + last_wave) * self.k_steps * self._tile.latency
         time = self._fixed + _bound(busy, loading, dram / self._dram_bandwidth, 0)
@@ -89,7 +90,7 @@ class Model:
             time += self._fixup(splits, remainder * splits, in_cluster)
         if 2 * self.tiles * splits <= sms * self.spec.ctas_per_sm:
             time -= self._rates.overlap
-        return self._throttled(time, dram, dram)
+        return self._throttled(time, self.tiles, dram, dram)
 
     def time(self, grid: Grid) -> float:
         """The call's time, with the price of its workspace."""
@@ -130,14 +131,16 @@ class Model:
             if idle < 0.5 and spec.ctas_per_sm == 1:
                 reading *= 1 + idle * rates.imbalance
             each, fetching = self._from_l2(blocks, last_workers, waves + 1, splits, depth)
-            time += _bound(self._multiplying, loading, last_workers * reading, fetching) / splits
+            busy = self._multiplying * (rates.sharing if last_workers > sms else 1)
+            time += _bound(busy, loading, last_workers * reading, fetching) / splits
             l2 += remainder * each
         if splits > 1:
             time += self._fixup(splits, last_workers * size, depth > 1)
             if depth == 1:
                 workspace = (remainder + last_workers) * size * spec.tile_m * spec.tile_n * 4
                 l2 += 2 * last_workers * size * self._height * self.width * 4
-        return self._throttled(time, l2, count * dram) * (1 + workspace * rates.workspace_price)
+        time = self._throttled(time, count * size, l2, count * dram)
+        return time * (1 + workspace * rates.workspace_price)
 
     def _consumers(self, waves: int, has_remainder: bool, sharing: int) -> float:
         """Their time for the whole waves, where so many CTAs share an SM."""
@@ -226,10 +229,11 @@ class Model:
         time += turns * (each + rates.fixup + ctas * partial / rates.workspace_bandwidth)
         return time + (splits + 2 * turns - 2) * partial / rates.partial_bandwidth
 
-    def _throttled(self, time: float, l2: float, dram: float) -> float:
-        """The time at the power limit, for a GEMM that moves so many bytes, with any copies."""
-        rates = self._rates
-        energy = self._energy + l2 * rates.l2_energy + dram * rates.dram_energy
+    def _throttled(self, time: float, tiles: int, l2: float, dram: float) -> float:
+        """The time at the power limit, with any copies. `tiles` has those that pad the blocks."""
+        rates, drawing = self._rates, self._drawing_tiles
+        energy = (drawing + (tiles - drawing) * rates.zeros) * self._tile_energy + self._load_energy
+        energy += l2 * rates.l2_energy + dram * rates.dram_energy
         if energy > time:
             time *= (energy / time) ** rates.throttling
         return time + self._copying

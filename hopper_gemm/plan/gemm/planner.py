@@ -1,8 +1,7 @@
 """Chooses a config: the candidate that the cost model expects to be fastest.
 
 Asking the model about every candidate would take milliseconds. So each tiling and width gets a
-quick guess, with K whole and with K split, and only the most promising are tried on grids:
-those of one shape of cluster for each size.
+quick guess, with K whole and with K split, and only the most promising are tried on a few grids.
 """
 
 import dataclasses
@@ -23,9 +22,10 @@ from hopper_gemm.plan.gemm.staging import stage
 from hopper_gemm.plan.gemm.tilings import TILINGS, adapted, models
 from hopper_gemm.plan.integers import ceil_div
 
+# Those of one size stand together, and the first wins a tie.
 _CLUSTERS = [(1, 1), (1, 2), (2, 1), (1, 4), (2, 2), (4, 1), (2, 4), (4, 2), (1, 8), (8, 1)]
-# For a call at the power limit. The largest come first, so that they win a tie.
-_LONG_CLUSTERS = [(4, 4), (2, 8), (8, 2), (4, 2), (2, 4), (2, 2), (1, 4), (4, 1), (2, 1), (1, 2)]
+_LONG_CLUSTERS = [(4, 4), (2, 8), (8, 2), (1, 16), (16, 1), (4, 2), (2, 4)]  # at the power limit
+_LONG_CLUSTERS += [(2, 2), (1, 4), (4, 1), (2, 1), (1, 2), (1, 1)]
 _LONG_CALL = 60  # microseconds of multiplying. In less, clusters of 16 cost more than they save.
 _UNEVEN_CALL = 15  # and in less than this, so do splits of unequal length
 _STREAM_K_WAVES = 6  # past that, idle SMs in the last wave save as much energy as they cost time
@@ -67,7 +67,7 @@ def choose(
     for guess, model, tiling, splits in sorted(options, key=operator.itemgetter(0)):
         if guess >= best_time or tried >= _MOST_GRIDS:
             break
-        covers = _one_of_each_size(model, splits, _covers(model, splits, card, max_sms))
+        covers = _shortlist(model, splits, _covers(model, splits, card, max_sms))
         for grid in _grids(model, splits, card, covers):
             tried += 1
             if (time := model.time(grid)) < best_time:
@@ -160,8 +160,11 @@ def _covers(
         yield _Cover((1, 1), 2 * sms, 2 * sms, model.tiles)
 
 
-def _one_of_each_size(model: cost.Model, splits: int, covers: Iterable[_Cover]) -> Iterator[_Cover]:
-    """Among clusters of one size, the shape that takes the fewest waves, and then loads least."""
+def _shortlist(model: cost.Model, splits: int, covers: Iterable[_Cover]) -> Iterator[_Cover]:
+    """One shape for each size of cluster: that which takes the fewest waves, and then loads least.
+
+    Each cluster can split K in several ways, so a long call tries those in its two largest sizes.
+    """
 
     def burden(cover: _Cover) -> tuple[int, float]:
         (rows, cols), _, workers, blocks = cover
@@ -169,7 +172,8 @@ def _one_of_each_size(model: cost.Model, splits: int, covers: Iterable[_Cover]) 
         return work, model.spec.tile_m / cols + model.width / rows
 
     sizes = itertools.groupby(covers, lambda cover: (math.prod(cover.cluster), cover.workers))
-    return (min(shapes, key=burden) for _, shapes in sizes)
+    count = 2 if splits > 1 and model.tensor_time > _LONG_CALL else None
+    return (min(shapes, key=burden) for _, shapes in itertools.islice(sizes, count))
 
 
 def _grids(model: cost.Model, splits: int, card: Card, covers: Iterable[_Cover]) -> Iterator[Grid]:
@@ -192,7 +196,7 @@ def _launches(
     card: Card, max_sms: int | None, is_long: bool
 ) -> list[tuple[tuple[int, int], int, int]]:
     """Each shape of cluster that fits the card, with its real clusters and its workers."""
-    shapes = [*_LONG_CLUSTERS, (1, 1)] if is_long else _CLUSTERS
+    shapes = _LONG_CLUSTERS if is_long else _CLUSTERS
     counts = [resident_workers(card, max_sms, math.prod(x), hybrid=True) for x in shapes]
     return [(shape, *count) for shape, count in zip(shapes, counts, strict=True) if count[0]]
 

@@ -18,7 +18,7 @@ class TileCost(NamedTuple):
     """Times are in microseconds."""
 
     clocks: float  # of the tensor cores, in a K step
-    smem_bytes: float  # that a K step writes and reads
+    energy: float  # of a K step, in them and in shared memory
     step: float  # in the consumers
     latency: float  # the least time of a step, with so many stages
     out_bytes: float  # that the epilogue moves for each sum
@@ -40,7 +40,7 @@ def tile_cost(spec: GemmSpec, width: int, rates: Rates) -> TileCost:
     launch = rates.launch + spec.is_elastic * rates.elastic_launch
     return TileCost(
         clocks,
-        smem_bytes,
+        clocks * rates.tensor_energy + smem_bytes * rates.smem_energy,
         _step(spec, width, clocks / rates.clock, smem_bytes / rates.smem_bandwidth, rates),
         rates.load_latency / (spec.stages_at(width) - held_stages),
         *_epilogue(spec, width, rates),
