@@ -24,7 +24,15 @@ _ROUNDS = 31
 
 
 def overheads(runner: Runner) -> Iterator[Bar]:
-    """The host time of warm calls, and what a new shape costs."""
+    """What a new shape costs, and the host time of warm calls."""
+    # Planning comes first, since `convert` starts compilers that would run beside it.
+    shipped = [shape for name in suite_names() for shape in suite(name)]
+    larger = [Shape(10 * s.m, 10 * s.n, 10 * s.k, s.layout) for s in shipped]
+    gemms = list(map(Gemm, shipped + larger))
+    yield host_time("planning, worst, in ms", 1e3 * max(map(planning_seconds, gemms)), most=1.0)
+    workspace = max(plan_of(gemm, None).workspace_bytes for gemm in gemms)
+    yield Bar("Stream-K's workspace, largest, in MiB", workspace / 2**20, most=64)
+
     for name, size in {"one launch": 512, "a hybrid pair": 4096}.items():
         a, b, _ = Gemm(Shape(size, size, size)).new_tensors()
         yield from _beside(f"matmul, {name}", hg.matmul, torch.mm, [a, b], most=1.25)
@@ -42,13 +50,6 @@ def overheads(runner: Runner) -> Iterator[Bar]:
     float8_layer = hg.nn.convert(copy.deepcopy(layer), float8=True)
     microseconds, _ = _microseconds(float8_layer, layer, [x])
     yield host_time("host time of Float8Linear, in us", microseconds, most=70)
-
-    shipped = [shape for name in suite_names() for shape in suite(name)]
-    larger = [Shape(10 * s.m, 10 * s.n, 10 * s.k, s.layout) for s in shipped]
-    gemms = list(map(Gemm, shipped + larger))
-    yield host_time("planning, worst, in ms", 1e3 * max(map(planning_seconds, gemms)), most=1.0)
-    workspace = max(plan_of(gemm, None).workspace_bytes for gemm in gemms)
-    yield Bar("Stream-K's workspace, largest, in MiB", workspace / 2**20, most=64)
 
 
 def _beside(

@@ -60,6 +60,18 @@ def test_decode_swaps_the_operands():
     assert hg.explain(*meta(1, 4096, 14336)).config.swap_ab
 
 
+@pytest.mark.parametrize("sizes", [(1, 4096, 14336), (3, 3840, 13312), (16, 8192, 8192)])
+def test_a_large_weight_is_read_by_most_sms(sizes):
+    plan = plan_of(Gemm(Shape(*sizes)), None)
+    assert plan.schedule.workers.value * math.prod(plan.config.cluster) > 100
+
+
+@pytest.mark.parametrize("sizes", [(24, 4900, 2408), (2075, 192, 1828)])
+def test_fp32_does_not_double_up_on_only_a_few_sms(sizes):
+    """Those SMs would take half as long again as the others."""
+    assert plan_of(Gemm(Shape(*sizes), "fp32"), None).config.workers is None
+
+
 def test_a_weight_gradient_is_cut_along_k():
     explanation = hg.explain(*meta(768, 768, 65536))
     assert explanation.config.stream_k and 0 < explanation.workspace_bytes <= MAX_WORKSPACE_BYTES

@@ -127,9 +127,8 @@ class Model:
             time += waves * _bound(busy, loading, workers * reading, fetching)
             l2 += waves * workers * each
         if remainder:
-            idle = 1 - last_workers * size / sms
-            if idle < 0.5 and spec.ctas_per_sm == 1:
-                reading *= 1 + idle * rates.imbalance
+            if spec.ctas_per_sm == 1:
+                reading *= 1 + (1 - last_workers * size / sms) * rates.imbalance
             each, fetching = self._from_l2(blocks, last_workers, waves + 1, splits, depth)
             busy = self._multiplying * (rates.sharing if last_workers > sms else 1)
             time += _bound(busy, loading, last_workers * reading, fetching) / splits

@@ -28,7 +28,7 @@ class Rates(NamedTuple):
     multicast_load: float = 0.842  # its time, over that of a plain one
     packing: float = 0.579  # the clusters that the fullest GPC has beyond the mean
     dram_efficiency: float = 0.856
-    imbalance: float = 0.0987  # DRAM's extra time for idle SMs, once some TPCs have two CTAs
+    imbalance: float = 0.0987  # DRAM's extra time, for the share of the SMs that are idle
     l2_usable: float = 0.55
     # A tile's store
     tile: float = 0.153  # from its last WGMMA to its epilogue
