@@ -1,6 +1,7 @@
 """From a request and the process's settings to a plan. Nothing here needs a GPU."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import torch
@@ -14,7 +15,7 @@ from hopper_gemm.gemm.results import Result, check
 from hopper_gemm.gemm.scales import Scaled, fit_an_epilogue, scaled_operands
 from hopper_gemm.gemm.settings import Limits, Settings
 from hopper_gemm.plan.card import H100, Card
-from hopper_gemm.plan.config import Config
+from hopper_gemm.plan.config import Config, cluster_of
 from hopper_gemm.plan.gemm import planner
 from hopper_gemm.plan.gemm.plan import Plan, UnsupportedError, make_plan
 from hopper_gemm.plan.gemm.problem import Problem, Term
@@ -87,7 +88,9 @@ def plan_for(
     if config is None:
         config = planner.choose(problem, card, limits.max_sms, limits.batch_invariant)
     if limits.max_sms is not None and limits.max_sms < (config.sms or card.sms):
-        config = dataclasses.replace(config, sms=limits.max_sms)
+        is_too_many = (config.workers or 0) * math.prod(cluster_of(config)) > limits.max_sms
+        workers = None if is_too_many else config.workers
+        config = dataclasses.replace(config, sms=limits.max_sms, workers=workers)
     if limits.batch_invariant:
         config = dataclasses.replace(
             config, reverse_k=False, stream_k=False, max_splits=None, atomic=False

@@ -46,7 +46,7 @@ def _path(chosen: str | None, config_home: str | None, home: str | None) -> Path
 
 def lookup(problem: Problem, card: Card) -> Config | None:
     configs = _read_once(file_path()).get(card_key(card))
-    config = configs and configs.get(problem_key(problem))
+    config = configs and (configs.get(problem_key(problem)) or _for_any_layout(configs, problem))
     # Plain products are what is tuned. A bias or an activation hardly changes the winner.
     if not config or problem.program.is_gated or not problem.can_swap:
         return None
@@ -67,12 +67,20 @@ def lookup(problem: Problem, card: Card) -> Config | None:
     return config
 
 
+def _for_any_layout(configs: Mapping[str, Config], problem: Problem) -> Config | None:
+    """fp32 that is split ahead is copied into the layout nt, so that one's entry serves all."""
+    if problem.dtype != "float32":
+        return None
+    config = configs.get(re.sub(" [nt]{2} ", " nt ", problem_key(problem)))
+    return config if config and config.presplit else None
+
+
 def card_key(card: Card) -> str:
     return f"{card.name}, {card.sms} SMs"
 
 
 def problem_key(problem: Problem) -> str:
-    operands = stage(problem)
+    operands = stage(problem._replace(presplit=False))
     layout = ("n" if operands.a[0].k_major else "t") + ("t" if operands.b[0].k_major else "n")
     return (
         f"{problem.batch}x{problem.m}x{problem.n}x{problem.k} {layout} "

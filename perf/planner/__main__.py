@@ -61,9 +61,11 @@ def main() -> None:
         for name, value in fit.fit(contests, arguments.rounds)._asdict().items():
             print(f"{name} = {value:g}")
         return
-    for kind, speeds in fit.judge(contests).items():
-        over_best, over_cublas = map(fit.summary, speeds)
-        print(f"{kind}: over the best candidate, {over_best}; over cuBLAS, {over_cublas}")
+    for kind, verdicts in fit.judge(contests).items():
+        timed = list(filter(None, verdicts))
+        print(f"{kind}: {len(timed)} of {len(verdicts)} choices were timed")
+        for name, speeds in zip(("the best", "cuBLAS"), zip(*timed, strict=True), strict=False):
+            print(f"  over {name}: {fit.summary(speeds)}")
 
 
 if __name__ == "__main__":

@@ -5,13 +5,14 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from hopper_gemm.bench.runner import problem_of
 from hopper_gemm.plan.config import Config, cluster_of
-from hopper_gemm.plan.gemm import cost
+from hopper_gemm.plan.gemm import cost, planner
 from hopper_gemm.plan.gemm.grid import Grid, resident_workers
 from hopper_gemm.plan.gemm.plan import make_plan
 from hopper_gemm.plan.gemm.rates import RATES, Rates
@@ -23,6 +24,13 @@ from perf.planner.sweep import Contest
 _KNOWN = ("l2_usable", "item_bandwidth", "throttling", "workspace_price")
 _FREE = [name for name in Rates._fields if name not in _KNOWN and not name.endswith("_energy")]
 _CONTENDERS = 24  # of each contest: the fastest, and as many that the model holds to be
+
+
+class Verdict(NamedTuple):
+    """A config's speed."""
+
+    over_best: float
+    over_cublas: float
 
 
 class _Field:
@@ -88,18 +96,19 @@ def fit(contests: Sequence[Contest], rounds: int) -> Rates:
     return Rates(*(float(f"{value:.3g}") for value in rates_of(logs)))
 
 
-def judge(contests: Sequence[Contest]) -> dict[str, tuple[list[float], list[float]]]:
-    """By kind, the speeds of the planner's choices: over the best candidate, and over cuBLAS."""
-    speeds: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
-    last = {contest.gemm: contest for contest in contests}  # a throttled one follows its quick one
+def judge(contests: Sequence[Contest]) -> dict[str, list[Verdict | None]]:
+    """By kind, how the planner's choices did. None is a choice that its contest did not time."""
+    verdicts = defaultdict(list)
+    last = {(x.gemm, x.card): x for x in contests}  # a throttled one follows its quick one
     for contest in last.values():
-        chosen = next(iter(contest.times.values()))
-        speeds[contest.kind][0].append(min(contest.times.values()) / chosen)
-        speeds[contest.kind][1].append(contest.cublas / chosen)
-    return speeds
+        times = contest.times
+        time = times.get(str(planner.choose(problem_of(contest.gemm), contest.card)))
+        verdict = Verdict(min(times.values()) / time, contest.cublas / time) if time else None
+        verdicts[contest.kind].append(verdict)
+    return verdicts
 
 
-def summary(speeds: list[float]) -> str:
+def summary(speeds: Sequence[float]) -> str:
     return f"mean {statistics.geometric_mean(speeds):.3f}, worst {min(speeds):.3f}"
 
 

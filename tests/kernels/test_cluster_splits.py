@@ -34,7 +34,7 @@ def is_in_cluster(a, b, config):
 )
 def test_random_shapes_clusters_and_splits(tiling, dtype):
     draw, runs = random.Random(0), 0
-    while runs < 25:
+    for _ in range(2000):
         m, n, k = (math.ceil(2 ** draw.uniform(0, top)) for top in (9, 7, 9))
         a, b = operands(m, 8 * n, 8 * k, dtype=dtype)
         cluster = draw.choice([(1, 1), (1, 1), (2, 1), (1, 2), (2, 2), (4, 2)])
@@ -44,6 +44,9 @@ def test_random_shapes_clusters_and_splits(tiling, dtype):
         if hg.supports(a, b, config=config) and is_in_cluster(a, b, config):
             assert_exact(a, b, config=config)
             runs += 1
+        if runs == 25:
+            break
+    assert runs == 25
 
 
 @pytest.mark.quick

@@ -72,6 +72,16 @@ def test_fp32_does_not_double_up_on_only_a_few_sms(sizes):
     assert plan_of(Gemm(Shape(*sizes), "fp32"), None).config.workers is None
 
 
+def test_two_ctas_on_an_sm_are_one_wave_and_give_way_only_to_a_real_cap():
+    a, b = meta(16, 16384, 4096, FP32)
+    free = hg.explain(a, b)
+    assert free.config.workers == 264 and "waves          1.00" in str(free)
+    with hg.options(max_sms=132):
+        assert hg.explain(a, b).config == free.config
+    with hg.options(max_sms=116):
+        assert "116 CTAs" in str(hg.explain(a, b, config=free.config))
+
+
 def test_a_weight_gradient_is_cut_along_k():
     explanation = hg.explain(*meta(768, 768, 65536))
     assert explanation.config.stream_k and 0 < explanation.workspace_bytes <= MAX_WORKSPACE_BYTES

@@ -6,7 +6,7 @@ import pytest
 import hopper_gemm as hg
 from hopper_gemm.plan.card import H100, H200
 from hopper_gemm.runtime import tuning
-from tests.helpers import ROOT, meta, problem_for
+from tests.helpers import FP32, ROOT, meta, problem_for
 
 OPERANDS = meta(1000, 2000, 3000)
 PROBLEM = problem_for(*OPERANDS)
@@ -92,3 +92,15 @@ def test_a_bad_file_warns_and_is_never_overwritten(tuning_file, text):
     with pytest.raises(ValueError, match="Mend or delete"):
         tuning.record(H100, {PROBLEM: TUNED})
     assert tuning_file.read_text() == text
+
+
+def test_fp32_that_is_split_in_the_kernel_is_tuned_for_each_layout(tuning_file):
+    a, b = meta(8, 2560, 1352, FP32)
+    nt, nn = problem_for(a, b), problem_for(a, b.contiguous())
+    in_kernel = hg.Config(tile_m=64, tile_n=16, cluster=None, presplit=False)
+    tuning.record(H100, {nt: in_kernel})
+    assert (tuning.lookup(nt, H100), tuning.lookup(nn, H100)) == (in_kernel, None)
+    tuning.record(H100, {nt: hg.Config()})
+    assert tuning.lookup(nn, H100) == hg.Config()
+    tuning.record(H100, {nn: in_kernel})
+    assert (tuning.lookup(nt, H100), tuning.lookup(nn, H100)) == (hg.Config(), in_kernel)

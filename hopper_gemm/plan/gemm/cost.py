@@ -76,7 +76,7 @@ class Model:
         return self.spec.splits_operands and self.spec.ctas_per_sm > 1 and self.tiles > sms
 
     def guess(self, sms: int, splits: float) -> float:
-        """A quick `time` for lone CTAs, as if multicast and L2 were perfect. It errs low."""
+        """A quick `time` for lone CTAs, as if multicast and L2 were perfect. Mostly it is low."""
         sharing = 1 + self.doubles_up(sms)
         waves, remainder = divmod(self.tiles, sms * sharing)
         last_wave = 1 / splits if remainder else 0

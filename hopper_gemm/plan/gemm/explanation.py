@@ -21,7 +21,8 @@ def describe(plan: Plan) -> str:
     size = schedule.block_m * schedule.block_n
     ctas = schedule.workers.value * size
     blocks = schedule.whole_blocks + schedule.split_blocks
-    resident = min(schedule.workers.value, max(1, plan.card.sms // size))
+    slots = plan.card.sms * (spec.ctas_per_sm if ctas > plan.card.sms else 1)
+    resident = min(schedule.workers.value, max(1, slots // size))
     last_wave = schedule.split_blocks / schedule.split_workers.value
     waves = ceil_div(schedule.whole_blocks, resident) + last_wave
     tiles = ceil_div(problem.m, spec.out_rows) * ceil_div(problem.n, plan.out_cols) * problem.batch
@@ -48,7 +49,7 @@ def describe(plan: Plan) -> str:
         ],
         "SM use": [
             f"{min(ctas, plan.card.sms)} of {plan.card.sms} SMs; "
-            f"{tiles / (waves * plan.card.sms):.0%} of the card's time goes to real tiles"
+            f"{tiles / (waves * slots):.0%} of the card's time goes to real tiles"
         ],
         "shared memory": [f"{spec.smem_bytes:,} bytes a CTA, with {plan.stages} stages"],
         "workspace": [f"{plan.workspace_bytes:,} bytes" if plan.workspace_bytes else "none"],
@@ -76,7 +77,7 @@ def picture(plan: Plan) -> str:
         for col in range(len(line)):
             line[col] = _cell(plan, row, col)
     legend = (
-        "Each tile shows its CTA, which has an SM to itself, and its wave (a, b, ...)."
+        "Each tile shows its CTA and its wave (a, b, ...)."
         + (
             f" {_SPLIT_MARK} marks the first CTA of a tile cut along K."
             if schedule.split_blocks

@@ -194,7 +194,7 @@ def _schedule(problem: Problem, operands: Operands, config: Config, card: Card) 
             f"config: no cluster of {size} fits on {config.sms or card.sms} SMs of this card. "
             "Use a smaller cluster."
         )
-    if config.workers and config.workers > workers and config.sms:
+    if config.workers and config.workers > workers and (config.sms or card.sms) < card.sms:
         raise UnsupportedError(
             f"config: {config.workers} workers need more than {config.sms} SMs. "
             f"Use at most {workers}."

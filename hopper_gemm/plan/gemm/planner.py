@@ -95,7 +95,7 @@ def ranked(problem: Problem, card: Card, count: int) -> list[Config]:
 
 
 def tilings(problem: Problem, card: Card) -> list[Config]:
-    """One config for each kernel that `choose` considers."""
+    """One config for each kernel that `choose` considers, at its widest."""
     found = dict.fromkeys(tiling for _, tiling in models(problem, card))
     return [dataclasses.replace(tiling, cluster=None) for tiling in found]
 
@@ -156,7 +156,7 @@ def _covers(
             blocks = ceil_div(tiles_m, rows) * ceil_div(tiles_n, cols) * model.job.batch
             if blocks <= most_waves * workers or rows * cols <= least_rows:
                 yield _Cover((rows, cols), clusters, workers, blocks)
-    if splits == 1 and model.doubles_up(sms) and not max_sms:
+    if splits == 1 and model.doubles_up(sms) and sms == card.sms:
         yield _Cover((1, 1), 2 * sms, 2 * sms, model.tiles)
 
 
