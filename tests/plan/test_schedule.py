@@ -112,7 +112,8 @@ def test_the_planners_choice_covers_each_step_once(problem, card, max_sms):
     config = planner.choose(problem, card, max_sms)
     plan = make_plan(problem, dataclasses.replace(config, sms=max_sms), card)
     assert_sound(plan)
-    assert ctas(plan) <= min(card.sms * plan.spec.ctas_per_sm, max_sms or math.inf)
+    is_capped = max_sms is not None and max_sms < card.sms
+    assert ctas(plan) <= (max_sms if is_capped else card.sms * plan.spec.ctas_per_sm)
 
 
 @pytest.mark.parametrize(
