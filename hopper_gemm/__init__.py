@@ -15,9 +15,12 @@ from hopper_gemm.ops.aten.accelerate import accelerate
 from hopper_gemm.ops.aten.record import record
 from hopper_gemm.ops.classifier.cross_entropy import cross_entropy, fused_classifier
 from hopper_gemm.ops.classifier.linear_cross_entropy import linear_cross_entropy
+from hopper_gemm.ops.experts.moe import moe
 from hopper_gemm.ops.explain import explain, supports
 from hopper_gemm.ops.float8.quantize import quantize
 from hopper_gemm.ops.float8.scaled_mm import scaled_mm
+from hopper_gemm.ops.grouped.grouped_mm import grouped_mm
+from hopper_gemm.ops.grouped.scaled_grouped_mm import scaled_grouped_mm
 from hopper_gemm.ops.linear.linear import linear
 from hopper_gemm.ops.matmul.matmul import matmul
 from hopper_gemm.ops.options import options
@@ -40,15 +43,18 @@ __all__ = [
     "epilogues",
     "explain",
     "fused_classifier",
+    "grouped_mm",
     "linear",
     "linear_cross_entropy",
     "matmul",
+    "moe",
     "nn",
     "options",
     "quantize",
     "record",
     "rms_norm",
     "rope",
+    "scaled_grouped_mm",
     "scaled_mm",
     "supports",
     "transpose",

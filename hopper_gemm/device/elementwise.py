@@ -1,4 +1,4 @@
-"""Arithmetic on fp32 values.
+"""Arithmetic on single values, mostly fp32.
 
 What is raw PTX here names one instruction exactly, with its rounding and its way with NaN, so that
 neither speed nor bits depend on the compiler's choice.
@@ -10,7 +10,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32
+from cutlass import Float32, Int32, Uint32
 
 from hopper_gemm.device import ptx
 
@@ -68,3 +68,8 @@ def across_lanes(
     for distance in distances:
         value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
     return value
+
+
+def sum_of_warp(count: Uint32) -> Uint32:
+    """The sum of an integer over all lanes."""
+    return Uint32(cute.arch.warp_redux_sync(Int32(count), "add"))

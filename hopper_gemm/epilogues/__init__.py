@@ -5,6 +5,7 @@ Pieces compose with `>>`: `hg.matmul(a, b, epilogue=Bias(bias) >> Gelu())`.
 
 from hopper_gemm.epilogues.add import Bias, Residual
 from hopper_gemm.epilogues.base import Epilogue, Gated
+from hopper_gemm.epilogues.clamped_swiglu import ClampedSwiGLU, ClampedSwiGLUGrad
 from hopper_gemm.epilogues.gelu import GeGLU, GeGLUGrad, Gelu, GeluGrad
 from hopper_gemm.epilogues.gelu_tanh import GeGLUTanh, GeGLUTanhGrad, GeluTanh, GeluTanhGrad
 from hopper_gemm.epilogues.quantize import Quantize
@@ -19,6 +20,8 @@ __all__ = [
     "COLUMN",
     "ROW",
     "Bias",
+    "ClampedSwiGLU",
+    "ClampedSwiGLUGrad",
     "ColumnMax",
     "ColumnScale",
     "ColumnSum",

@@ -85,7 +85,7 @@ def spread(scales: torch.Tensor, block: Block, shape: tuple[int, ...]) -> torch.
         torch.arange(size, device=scales.device) // side
         for size, side in zip(shape, block, strict=True)
     )
-    return scales[rows][:, cols]
+    return scales[..., rows, :][..., cols]
 
 
 def new_scales(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

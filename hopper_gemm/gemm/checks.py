@@ -104,12 +104,20 @@ def check_product(
     a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, config: Config | None = None
 ) -> tuple[tuple[int, ...], torch.dtype]:
     """Returns the shape and dtype of `a @ b`."""
+    dtype = check_dtypes(a, b, out_dtype, config)
+    return product_shape(a.shape, b.shape), dtype
+
+
+def check_dtypes(
+    a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, config: Config | None = None
+) -> torch.dtype:
+    """All of `check_product` but the shapes."""
     check_types(a, b, None, out_dtype, config)
     check_like("b", b, "a", a)
     if out_dtype is not None and out_dtype not in ALL_DTYPE_NAMES:
         raise NotImplementedError(f"out_dtype is {out_dtype}. Use FP8, {_DTYPE_LIST}.")
     default = torch.bfloat16 if a.dtype in FLOAT8_NAMES else a.dtype
-    return product_shape(a.shape, b.shape), out_dtype or default
+    return out_dtype or default
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:

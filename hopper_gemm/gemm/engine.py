@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from hopper_gemm.epilogues.quantize import converted
-from hopper_gemm.gemm import copies, memo, planning
+from hopper_gemm.gemm import copies, groups, memo, planning
 from hopper_gemm.gemm.float8 import quantize_operands
 from hopper_gemm.gemm.prepare import Declined, prepare
 from hopper_gemm.gemm.reference import reference
@@ -24,7 +24,9 @@ observer: Callable[[Callable[[Request], list[Tensor]], Request], list[Tensor]] |
 
 def run(request: Request) -> list[Tensor]:
     """The result, then the epilogue's further outputs. Bad input raises before any launch."""
-    return _run(request) if observer is None else observer(_run, request)
+    return (
+        _run(request) if observer is None or request.offs is not None else observer(_run, request)
+    )
 
 
 def _run(request: Request) -> list[Tensor]:
@@ -52,7 +54,7 @@ def _by_reference(request: Request) -> list[Tensor]:
     results = check(request)
     if request.options.recipe.quantization:
         return _quantizing_after(request)
-    request = quantize_operands(request.joined().upright(), copies.quantize)
+    request = quantize_operands(groups.gathered(request.joined()).upright(), copies.quantize)
     a, config = request.a.data, request.options.config
     if (config is not None or a.is_meta) and not request.is_empty():  # refuse what a GPU would
         problem = planning.problem_of(replace(request, out=None, outs=()))
@@ -97,4 +99,5 @@ _WAYS_ROUND = {
     Declined.INPUTS: _with_dense_inputs,
     Declined.QUANTIZE: _quantizing_after,
     Declined.SECTIONS: lambda request: run(request.joined()),
+    Declined.GATHER: lambda request: run(groups.gathered(request)),
 }

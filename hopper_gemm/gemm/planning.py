@@ -9,6 +9,7 @@ import torch
 from hopper_gemm.epilogues.base import KEY_SEPARATOR, key_of
 from hopper_gemm.epilogues.recipe import Recipe, halves, input_parts, recipe_of
 from hopper_gemm.epilogues.scale import ColumnScale
+from hopper_gemm.gemm import groups
 from hopper_gemm.gemm.checks import ALL_DTYPE_NAMES, DTYPE_NAMES
 from hopper_gemm.gemm.request import Request, Sections
 from hopper_gemm.gemm.results import Result, check
@@ -17,6 +18,7 @@ from hopper_gemm.gemm.settings import Limits, Settings
 from hopper_gemm.plan.card import H100, Card
 from hopper_gemm.plan.config import Config, cluster_of
 from hopper_gemm.plan.gemm import planner
+from hopper_gemm.plan.gemm.groups import DEPTH
 from hopper_gemm.plan.gemm.plan import Plan, UnsupportedError, make_plan
 from hopper_gemm.plan.gemm.problem import Problem, Term
 from hopper_gemm.plan.gemm.spec import ScaleGrid
@@ -49,16 +51,16 @@ def problem_of(request: Request, settings: Settings | None = None) -> Problem:
     a, b, options = request.a.data, request.b.data, request.options
     settings = settings or Settings.current()
     recipe, inputs = epilogue_of(request)
+    grouping = groups.grouping_of(request)
+    # TF32 is multiplied K-major only, and groups along K cannot be.
+    may_round = settings.allows_tf32 and not (grouping and grouping.axis == DEPTH)
     problem = Problem.of(
-        "tfloat32"
-        if settings.allows_tf32 and a.dtype is torch.float32
-        else ALL_DTYPE_NAMES[a.dtype],
+        "tfloat32" if may_round and a.dtype is torch.float32 else ALL_DTYPE_NAMES[a.dtype],
         ALL_DTYPE_NAMES[results[0].dtype],
-        view_of(a),
-        [view_of(part) for part in weight_parts(request)],
-        [view_of(part) for part in matrix_parts(recipe, _matrices(request, results))],
+        *_views(request, results),
         [(view_of(part), DTYPE_NAMES[part.dtype]) for part in inputs],
         recipe.program.delivered(options.delivery),
+        grouping,
     )
     slots = [slot for slot in recipe.inputs for _ in range(1 + slot.is_wide)]
     periods = tuple(
@@ -151,7 +153,7 @@ def epilogue_of(request: Request) -> tuple[Recipe, list[Tensor]]:
     if not fit_an_epilogue(scaled):
         return recipe, inputs
     of_a, *of_b = scaled
-    rows, cols = halves(of_a.scales, recipe.is_gated), [part.scales.T for part in of_b]
+    rows, cols = halves(of_a.scales, recipe.is_gated), [part.scales.mT for part in of_b]
     if request.b.partner is None:
         cols = list(halves(cols[0], recipe.is_gated))
     key = key_of(ColumnScale, ColumnScale) + KEY_SEPARATOR + recipe.key
@@ -166,8 +168,21 @@ def block_scales(request: Request) -> list[tuple[Tensor, ScaleGrid]]:
     parts = [(x.scales, x.grid()) for x in scaled]
     if request.options.recipe.is_gated and request.b.partner is None:
         # A block may straddle the two halves, so the second reads the same scales, further on.
-        parts.append((scaled[1].scales, scaled[1].grid(first_line=request.b.data.shape[1] // 2)))
+        parts.append((scaled[1].scales, scaled[1].grid(first_line=request.b.data.shape[-1] // 2)))
     return parts
+
+
+def _views(request: Request, results: list[Result]) -> tuple[View, list[View], list[View]]:
+    """`a`, the parts of `b`, and those of the outputs that are stored whole."""
+    a, b = view_of(request.a.data), list(map(view_of, weight_parts(request)))
+    outs = list(map(view_of, matrix_parts(request.options.recipe, _matrices(request, results))))
+    if request.offs is None:
+        return a, b, outs
+    of_a, of_b = groups.operand_shapes(request)
+    b = [x._replace(shape=(*of_b[:-1], x.shape[-1])) for x in b]
+    if len(of_b) == 3:  # every group has the same result, and stores its own rows
+        outs = [x._replace(shape=(of_b[0], *x.shape), strides=(0, *x.strides)) for x in outs]
+    return a._replace(shape=of_a), b, outs
 
 
 def _matrices(request: Request, results: list[Result]) -> list[Tensor]:

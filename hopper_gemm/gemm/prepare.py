@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from hopper_gemm.epilogues.recipe import Recipe, combine, join
-from hopper_gemm.gemm import planning
+from hopper_gemm.gemm import groups, planning
 from hopper_gemm.gemm.copies import add_copy, add_quantize
 from hopper_gemm.gemm.float8 import quantize_operands
 from hopper_gemm.gemm.overlaps import Overlaps
@@ -18,8 +18,9 @@ from hopper_gemm.gemm.settings import Settings
 from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.gemm import outputs
 from hopper_gemm.plan.gemm.addresses import Addresses
+from hopper_gemm.plan.gemm.groups import ROWS
 from hopper_gemm.plan.gemm.plan import Plan
-from hopper_gemm.plan.gemm.staging import reads_sections
+from hopper_gemm.plan.gemm.staging import can_gather, reads_sections
 from hopper_gemm.plan.program import DISCARD, FULL, SCALES
 from hopper_gemm.runtime.call import CallBuilder
 from hopper_gemm.runtime.streams import Stream
@@ -35,6 +36,7 @@ class Declined(enum.Enum):
     INPUTS = "an epilogue's input has batch axes that are too scattered"
     QUANTIZE = "no cluster finishes a whole block of the result, to quantise it"
     SECTIONS = "its matrices are not 16-bit, do not lie alike, or end inside a tile"
+    GATHER = "its gathered operand is fp32, or has lines that are not whole 16 bytes"
 
 
 # Runs any request like the one that it was prepared for, given the addresses of its tensors.
@@ -61,6 +63,8 @@ def prepare(request: Request, card: Card, settings: Settings) -> Prepared | Decl
         return Declined.INPUTS if request.out is None else Declined.OUT
     if request.sections is not None and not reads_sections(problem):
         return Declined.SECTIONS
+    if problem.grouping and problem.grouping.gathered and not can_gather(problem):
+        return Declined.GATHER
     plan = planning.fused_plan(problem, request.options.config, card, settings)
     if plan is None:
         return Declined.QUANTIZE
@@ -85,16 +89,20 @@ def _add_gemm(builder: CallBuilder, plan: Plan, request: Request, results: list[
         if copy is not None:
             source, operands[index] = operands[index], builder.scratch(copy.bytes)
             add_copy(builder, copy, source, operands[index])
+    matrices, partials = _outputs(builder, plan, request, results)
+    table, indices = [], [x.index for x in (request.a, request.b) if x.index is not None]
+    if request.offs is not None:
+        given = [request.out, *request.outs]
+        allocated = [x for x in (*matrices, *partials) if not any(x is y for y in given)]
+        table = [groups.add_table(builder, plan, request.offs, allocated)]
     packed_scales = workspace = counters = None
     if packing := plan.packing:
         packed_scales = builder.scratch(packing.bytes)
-        builder.launch(
-            packing.spec, [tuple(packing.sources), packing.ctas], [packed_scales, *scales]
-        )
+        fixed = [tuple(packing.sources), packing.ctas]
+        builder.launch(packing.spec, fixed, [packed_scales, *scales, *table])
     if plan.workspace_bytes:
         workspace = builder.scratch(plan.workspace_bytes, zeroed=plan.spec.atomic)
         counters = builder.counters()
-    matrices, partials = _outputs(builder, plan, request, results)
     addresses = Addresses(
         a=operands[: len(a)],
         b=operands[len(a) : len(a) + len(b)],
@@ -105,6 +113,7 @@ def _add_gemm(builder: CallBuilder, plan: Plan, request: Request, results: list[
         scales=packed_scales,
         workspace=workspace,
         counters=counters,
+        groups=[*table, *indices],
     )
     builder.launch(plan.spec, [plan.arguments()], addresses.flatten(), takes_scalars=True)
 
@@ -120,9 +129,12 @@ def _outputs(
     partials = []
     for _, kind in plan.problem.program.reductions:
         shape, _ = outputs.partial(plan.problem, plan.spec, kind)
-        partials.append(
-            results[-1].new(meta) if kind == SCALES else meta.new_empty(shape, dtype=torch.float32)
-        )
+        if kind == SCALES:
+            partials.append(results[-1].new(meta))
+        elif plan.spec.group_axis == ROWS:
+            partials.append(meta.new_empty(shape[::-1], dtype=torch.float32).T)
+        else:
+            partials.append(meta.new_empty(shape, dtype=torch.float32))
     out = builder.result(result) if request.out is None else request.out
     further = [*request.outs, *map(builder.result, [*others, *partials][len(request.outs) :])]
     return [out, *further[: len(others)]], further[len(others) :]

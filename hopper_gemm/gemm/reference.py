@@ -1,9 +1,12 @@
 """What a request means, in plain PyTorch."""
 
+from collections.abc import Sequence
+
 import torch
 
 from hopper_gemm.epilogues.quantize import converted
-from hopper_gemm.epilogues.recipe import join
+from hopper_gemm.epilogues.recipe import Recipe, join
+from hopper_gemm.gemm import groups
 from hopper_gemm.gemm.request import NO_EPILOGUE, Request
 from hopper_gemm.gemm.results import Result
 from hopper_gemm.gemm.scales import fit_an_epilogue, scaled_operands
@@ -17,12 +20,65 @@ def reference(request: Request, results: list[Result]) -> list[Tensor]:
     """New tensors with the outputs of an upright request, whose recipe does not quantise."""
     recipe = request.options.recipe
     with torch.autocast("cpu", enabled=False):
-        values = [_scaled_sums(request)]
+        values = [_scaled_sums(request) if request.offs is None else _grouped_sums(request)]
         if recipe is not NO_EPILOGUE:
-            values = recipe.reference(values[0], request.inputs, request.scalars)
+            values = through_epilogue(
+                values[0], recipe, request.inputs, request.scalars, request.offs
+            )
     if request.options.keeps_partials:
         values[1:] = [total[None] for total in values[1:]]
     return [converted(x, result.dtype) for x, result in zip(values, results, strict=True)]
+
+
+def through_epilogue(
+    sums: Tensor,
+    recipe: Recipe,
+    inputs: Sequence[Tensor],
+    scalars: Sequence[float],
+    offs: Tensor | None,
+) -> list[Tensor]:
+    """The recipe's outputs. With groups of rows, each row takes its own group's inputs."""
+    if offs is None or sums.dim() == 3:
+        return recipe.reference(sums, inputs, scalars)
+    rows, count = torch.arange(sums.shape[0], device=sums.device), offs.shape[0]
+    group = torch.searchsorted(offs.contiguous(), rows, right=True)
+    is_covered = group < count
+    picked = []
+    for x in inputs:
+        if x.dim() == 3:
+            x = x.expand(count, len(rows), -1)
+            x = x[group.clamp(max=count - 1), rows] if count else x.sum(0)
+        # What an uncovered row holds must reach neither a result nor a gradient.
+        picked.append(x.where(is_covered[:, None], 0) if x.dim() == 2 else x)
+    values = recipe.reference(sums, picked, scalars)
+    return [x.where(is_covered.view(-1, *[1] * (x.dim() - 1)), 0) for x in values]
+
+
+def _grouped_sums(request: Request) -> Tensor:
+    """Group by group. Only on the CPU are there values to multiply, and offsets to read."""
+    a, b, offs = request.a, request.b, request.offs
+    assert offs is not None
+    *shape, cols = groups.product_shape(request)
+    dtype = torch.float64 if limits().batch_invariant else torch.float32
+    sums = a.data.new_zeros((*shape, cols * len(b.parts())), dtype=dtype)
+    if not offs.is_cpu:
+        return sums
+    bounds, lines = [0, *offs.tolist()], a.data.shape[0 if sums.dim() == 2 else 1]
+    if bounds != sorted(bounds) or bounds[-1] > lines:
+        raise ValueError(
+            f"offs is {offs.tolist()}. Pass each group's end: they never fall, and are from 0 "
+            f"to {lines}."
+        )
+    scaled = scaled_operands(request)
+    left, right = a.data.float(), join([part.data.float() for part in b.parts()])
+    if scaled:
+        left, right = scaled[0].dequantized(), join([x.dequantized().mT for x in scaled[1:]])
+    for group, span in enumerate(map(slice, bounds, bounds[1:])):
+        if sums.dim() == 2:
+            sums[span] = _sums(left[span], right[group])
+        else:
+            sums[group] = _sums(left[:, span], right[span])
+    return sums
 
 
 def _scaled_sums(request: Request) -> Tensor:

@@ -23,6 +23,7 @@ class Operand:
     data: Tensor
     scales: Tensor | None = None  # of FP8 data; their shape says what shares one
     partner: "Operand | None" = None  # the up weight, where a gated `b` is a pair
+    index: Tensor | None = None  # int32: it is `data`'s lines in this order, along the groups' axis
 
     def parts(self) -> list["Operand"]:
         """Itself, and then any partner."""
@@ -68,6 +69,8 @@ class Request:
     scalars: Sequence[float] = ()
     outs: Sequence[Tensor] = ()  # an op's own buffers for the further outputs. Nothing checks them.
     sections: Sections | None = None  # with no scales, and with `b` as K x N
+    # Where each group ends: along the rows of `a` if `b` has a matrix for each, and else along K.
+    offs: Tensor | None = None
 
     @staticmethod
     def with_epilogue(
@@ -85,13 +88,15 @@ class Request:
         """Every tensor, or None in the place of one that it lacks. The order is `map`'s."""
         a, b, up = self.a, self.b, self.b.partner
         is_simple = up is None and b.scales is None and self.sections is None
-        if is_simple and self.out is None and not self.outs:
+        if is_simple and self.out is None and self.offs is None and not self.outs:
             return a.data, b.data, *self.inputs  # the commonest kind spares the memo five Nones
         further: tuple[Tensor | None, ...] = (None, None) if up is None else (up.data, up.scales)
         if self.sections is not None:
             stack, terms = self.sections
             further += (*stack, None, *(x for term in terms for x in term), None)
-        return a.data, a.scales, b.data, b.scales, *further, self.out, *self.inputs, *self.outs
+        outputs = self.out, *self.inputs, *self.outs
+        groups = () if self.offs is None else (None, a.index, b.index, self.offs)
+        return a.data, a.scales, b.data, b.scales, *further, *outputs, *groups
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Request":
         """The same request, with `function(tensor)` for each tensor in turn."""
@@ -102,7 +107,10 @@ class Request:
         )
         out = None if self.out is None else function(self.out)
         inputs, outs = [function(x) for x in self.inputs], [function(x) for x in self.outs]
-        return Request(a, b, self.options, out, inputs, self.scalars, outs, sections)
+        a.index, b.index, offs = (
+            None if x is None else function(x) for x in (self.a.index, self.b.index, self.offs)
+        )
+        return Request(a, b, self.options, out, inputs, self.scalars, outs, sections, offs)
 
     def joined(self) -> "Request":
         """The same request without sections, on copies of its matrices that are put together."""
@@ -134,7 +142,8 @@ class Request:
 
     def is_empty(self) -> bool:
         """Whether it has nothing to multiply."""
-        return self.a.data.numel() == 0 or self.b.data.numel() == 0
+        tensors = self.a.data, self.b.data, self.a.index, self.b.index, self.offs
+        return any(x is not None and x.numel() == 0 for x in tensors)
 
 
 def _mapped(operand: Operand, function: Callable[[Tensor], Tensor]) -> Operand:

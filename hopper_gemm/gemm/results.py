@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch
 
 from hopper_gemm.epilogues.quantize import FLOAT8_NAMES, new_scales
+from hopper_gemm.gemm import groups
 from hopper_gemm.gemm.checks import (
     check_broadcast,
+    check_dtypes,
     check_like,
     check_out,
     check_product,
@@ -39,7 +41,11 @@ def check(request: Request) -> list[Result]:
         request.options.check(request)
     request = request.upright()
     a, options = request.a.data, request.options
-    shape, dtype = check_product(a, request.b.data, options.out_dtype, options.config)
+    if request.offs is None:
+        shape, dtype = check_product(a, request.b.data, options.out_dtype, options.config)
+    else:
+        dtype = check_dtypes(a, request.b.data, options.out_dtype, options.config)
+        shape = groups.product_shape(request)
     if request.sections is not None:
         shape = _with_sections(request, request.sections)
     results = [Result(FULL, shape, dtype)]
@@ -71,13 +77,15 @@ def _through_epilogue(request: Request, product: Result) -> list[Result]:
     if a.dim() < 2 or request.b.data.dim() < 2:
         raise RuntimeError("an epilogue needs matrices, and a or b is a vector. Unsqueeze it.")
     rows, cols = product.shape[:-1], _gated_cols(request, product.shape[-1])
+    # Groups of rows share one result, but each may have inputs of its own.
+    of_groups = () if request.offs is None else request.b.data.shape[:-2]
     for slot, tensor in zip(recipe.inputs, request.inputs, strict=True):
         check_values(slot.name, tensor, a.device)
         width = 2 * cols if slot.is_wide else cols
         if slot.repeats:
             width = tensor.shape[-1] if tensor.dim() else 1
             _check_run(f"{slot.name} repeats in", width, cols, recipe.is_gated)
-        check_broadcast(slot.name, tensor, (*rows, width))
+        check_broadcast(slot.name, tensor, (*of_groups, *rows, width))
     for distance in recipe.program.distances:
         _check_run("the epilogue has partners in", 2 * distance, cols, recipe.is_gated, pairs=True)
     for width in recipe.program.widths:

@@ -33,13 +33,14 @@ class Scaled(NamedTuple):
             )
         if scales.dim() != 2 and scales.numel() == 1:
             scales = scales.reshape(1, 1)
-        data = operand.T if name == "b" else operand
-        shapes = [scales_shape(data.shape, block) for block in OPERAND_BLOCKS]
-        if name == "b":
-            shapes = [(cols, rows) for rows, cols in shapes]
+        data, groups = operand.mT if name == "b" else operand, tuple(operand.shape[:-2])
+        if groups and scales.shape == (1, 1):
+            scales = scales.expand(*groups, 1, 1)
+        sizes = [scales_shape(data.shape[-2:], block) for block in OPERAND_BLOCKS]
+        shapes = [(*groups, *(x[::-1] if name == "b" else x)) for x in sizes]
         for block, shape in zip(OPERAND_BLOCKS, shapes, strict=True):
             if scales.shape == shape:
-                return Scaled(data, scales.T if name == "b" else scales, block)
+                return Scaled(data, scales.mT if name == "b" else scales, block)
         kinds = ", ".join(f"{x} for {kind}" for x, kind in zip(shapes, _KIND_NAMES, strict=True))
         words = (
             {"line": "column", "thin": "128x1"} if name == "b" else {"line": "row", "thin": "1x128"}
@@ -50,12 +51,15 @@ class Scaled(NamedTuple):
         )
 
     def dequantized(self) -> torch.Tensor:
-        return self.data.float() * spread(self.scales, self.block, self.data.shape)
+        return self.data.float() * spread(self.scales, self.block, self.data.shape[-2:])
 
     def grid(self, first_line: int = 0) -> ScaleGrid:
-        (rows, cols), (row_stride, col_stride) = self.scales.shape, self.scales.stride()
+        (*_, rows, cols), (*of_groups, row_stride, col_stride) = (
+            self.scales.shape,
+            self.scales.stride(),
+        )
         layout = Layout(rows, cols, row_stride, col_stride)
-        return ScaleGrid(layout, log2(self.block[0]), log2(self.block[1]), first_line)
+        return ScaleGrid(layout, log2(self.block[0]), log2(self.block[1]), first_line, *of_groups)
 
 
 def scaled_operands(request: Request) -> list[Scaled]:

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
-from hopper_gemm.epilogues.base import Chain, Epilogue
+from hopper_gemm.epilogues.base import Chain, Epilogue, flatten
 from hopper_gemm.gemm import planning
 from hopper_gemm.gemm.checks import check_types, split_pair
 from hopper_gemm.gemm.request import Operand, Request
 from hopper_gemm.gemm.results import check
+from hopper_gemm.ops.grouped.grouped_mm import as_rows, check_form
+from hopper_gemm.ops.grouped.product import request_of
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm import explanation
 from hopper_gemm.plan.gemm.plan import Plan, UnsupportedError
@@ -44,6 +46,7 @@ def explain(
     a: torch.Tensor,
     b: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
     *,
+    offs: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     epilogue: Epilogue | Chain | None = None,
     config: Config | None = None,
@@ -51,9 +54,12 @@ def explain(
 ) -> Explanation:
     """The plan for `matmul(a, b)`: on the tensors' card, or for CPU and meta tensors on an H100.
 
-    With `picture`, it also draws which SM takes which tile.
+    With `offs`, whose values are not read, it is that of `grouped_mm`. With `picture`, it also
+    draws which SM takes which tile.
     """
-    plan = _plan(a, b, out_dtype, epilogue, config)
+    if picture and offs is not None:
+        raise ValueError("picture needs the groups' sizes, which only the device sees. Drop it.")
+    plan = _plan(a, b, offs, out_dtype, epilogue, config)
     if plan is None:
         return Explanation(None, None, 0, "The product is empty, or all zeros: no GEMM runs.")
     text = explanation.describe(plan) + (f"\n\n{explanation.picture(plan)}" if picture else "")
@@ -65,27 +71,38 @@ def supports(
     b: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
     *,
     config: Config,
+    offs: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     epilogue: Epilogue | Chain | None = None,
 ) -> Support:
-    """Whether `config` can run `matmul(a, b)`. Arguments that no config could take raise."""
+    """Whether `config` can run that product. Arguments that no config could take raise."""
     try:
-        _plan(a, b, out_dtype, epilogue, config)
+        _plan(a, b, offs, out_dtype, epilogue, config)
     except UnsupportedError as error:
         return Support(str(error))
     return Support(None)
 
 
 def _plan(
-    a: torch.Tensor, b: Any, out_dtype: torch.dtype | None, epilogue: Any, config: Config | None
+    a: torch.Tensor,
+    b: Any,
+    offs: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    epilogue: Any,
+    config: Config | None,
 ) -> Plan | None:
     up = None
-    if epilogue is not None:
+    if epilogue is not None and offs is None:
         b, up = split_pair("b", b)
     check_types(a, b, None, out_dtype, config)
     weight = Operand(b, partner=None if up is None else Operand(up))
     epilogue = Chain(()) if epilogue is None else epilogue
     request = Request.with_epilogue(Operand(a), weight, epilogue, out_dtype=out_dtype)
+    if offs is not None:
+        check_form(a, b, offs)
+        key, inputs, scalars = flatten(epilogue)
+        a, b, inputs = as_rows(a, b, key, inputs) if a.dim() == 3 else (a, b, inputs)
+        request = request_of(a, b, offs, inputs, (), out_dtype, key, scalars)
     check(request)
     if request.is_empty():
         return None

@@ -23,7 +23,9 @@ from hopper_gemm.plan.classifier.softmax import (
     SoftmaxSpec,
     TargetLogitsSpec,
 )
+from hopper_gemm.plan.experts.routing import SortSpec, SumSpec
 from hopper_gemm.plan.float8.quantize import QuantizeSpec
+from hopper_gemm.plan.gemm.groups import TableSpec
 from hopper_gemm.plan.gemm.scales import PackSpec
 from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.repack import RepackSpec
@@ -50,6 +52,9 @@ _MODULES: dict[type, str] = {
     RowsSpec: "rows.kernel",
     ScaleTokensSpec: "classifier.scale_tokens",
     SoftmaxSpec: "classifier.softmax",
+    SortSpec: "experts.sort",
+    SumSpec: "experts.weighted_sum",
+    TableSpec: "gemm.group_table",
     TargetLogitsSpec: "classifier.target_logits",
 }
 

@@ -28,7 +28,9 @@ VERSION = 1
 _MAX_FILE_BYTES = (
     1 << 28
 )  # far above any table's, so that a checkpoint named by mistake is not read
-_PROBLEM_KEY = re.compile(r"([0-9]+x){3}[0-9]+ [nt]{2} [a-z0-9]+->[a-z0-9]+( unaligned)?")
+_PROBLEM_KEY = re.compile(
+    r"([0-9]+x){3}[0-9]+ [nt]{2} [a-z0-9]+->[a-z0-9]+( grouped (rows|k))?( unaligned)?"
+)
 
 Table = dict[str, dict[str, Config]]  # by card, then by problem
 
@@ -48,9 +50,11 @@ def lookup(problem: Problem, card: Card) -> Config | None:
     configs = _read_once(file_path()).get(card_key(card))
     config = configs and (configs.get(problem_key(problem)) or _for_any_layout(configs, problem))
     # Plain products are what is tuned. A bias or an activation hardly changes the winner.
-    if not config or problem.program.is_gated or not problem.can_swap:
+    if not config or problem.program.is_gated or not problem._replace(grouping=None).can_swap:
         return None
-    if not outputs.epilogue_spec(problem).is_light:
+    if not outputs.epilogue_spec(problem).is_light or (
+        problem.grouping and problem.grouping.gathered
+    ):
         return None
     if problem.scales or problem.fast_accum:  # another mainloop, which may have another winner
         return None
@@ -85,6 +89,7 @@ def problem_key(problem: Problem) -> str:
     return (
         f"{problem.batch}x{problem.m}x{problem.n}x{problem.k} {layout} "
         f"{SHORT_NAMES[problem.dtype]}->{SHORT_NAMES[problem.out_dtype]}"
+        + (f" grouped {problem.grouping.axis}" if problem.grouping else "")
         + ("" if outputs.stores_by_tma(problem) else " unaligned")
     )
 

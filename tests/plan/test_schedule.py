@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections import defaultdict
 
 import pytest

@@ -5,6 +5,7 @@ next K steps sends one subtile on its way. Registers cannot be indexed at run ti
 form a queue that moves up.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cutlass.cute as cute
@@ -12,7 +13,6 @@ from cutlass import Float32, Int32, Int64
 
 from hopper_gemm.device.subtile_buffer import rounded, write_rounded
 from hopper_gemm.device.tile_store import TileStore
-from hopper_gemm.kernels.gemm.fragment import Fragment
 from hopper_gemm.plan.hardware import WARP
 
 
@@ -40,12 +40,12 @@ class DeferredStore:
         for registers in (self.words, self.corner, self.count):
             registers.fill(0)
 
-    def put(self, index: int, fragment: Fragment, values: list[Float32]) -> None:
+    def put(self, index: int, corner: Sequence[int], values: list[Float32]) -> None:
         """Takes a tile's subtiles in order, once the last tile's have all been sent."""
         self.words[None, index].store(rounded(self.store.subtile, values).load())
         self.count[0] = index + 1
         if index == 0:
-            for axis, place in enumerate(fragment.corner):
+            for axis, place in enumerate(corner):
                 self.corner[axis] = Int32(place)
 
     @cute.jit

@@ -24,6 +24,7 @@ from hopper_gemm.kernels.gemm.pipeline import corner_of
 from hopper_gemm.kernels.gemm.reductions import Reduction
 from hopper_gemm.kernels.gemm.tile_values import TileValues
 from hopper_gemm.plan.gemm.elastic import Elastic
+from hopper_gemm.plan.gemm.groups import ROWS, clipped
 from hopper_gemm.plan.gemm.schedule import Tile
 from hopper_gemm.plan.gemm.spec import BY_ITEMS, GemmSpec
 from hopper_gemm.plan.hardware import WGMMA_ROWS
@@ -154,12 +155,15 @@ class WarpEpilogue:
         slab, across = divmod(index, spec.row_subtiles)
         top, left = corner_of(spec, self.elastic, tile)
         top, left = top + self.first_row + slab * WGMMA_ROWS, left + across * spec.subtile.cols
-        bounds = self.arguments.matrices[0].layout._replace(cols=self._window(tile).right)
+        window = self._window(tile)
+        bounds = self.arguments.matrices[0].layout._replace(rows=window.bottom, cols=window.right)
         return Fragment(tile, top, left, spec.subtile.cols, bounds)
 
     def _window(self, tile: Tile) -> Window:
         """The part of the result that a tile may store."""
         result = self.arguments.matrices[0].layout
+        if tile.span is not None and self.spec.group_axis == ROWS:
+            return Window(0, 0, tile.span.end, result.cols)
         if self.elastic is None:
             return Window(0, 0, result.rows, result.cols)
         return self.elastic.window(tile, self.spec.out_rows, result)
@@ -198,15 +202,22 @@ class WarpEpilogue:
     def _send(self, index: int, fragment: Fragment, matrices: list[list[Float32]]) -> None:
         """Sends one subtile of each output matrix on its way."""
         if self.deferred is not None:
-            self.deferred.put(index, fragment, *matrices)
+            self.deferred.put(index, self._box(fragment), *matrices)
             return
         buffers = self.store.stage(index, matrices)
         if self.spec.tma_store:
-            self.store.store_by_tma(buffers, self.maps, fragment.corner)
+            self.store.store_by_tma(buffers, self.maps, self._box(fragment))
         else:
             targets, window = self.arguments.matrices, self._window(fragment.tile)
             as_vectors = self.spec.store != BY_ITEMS
             self.store.store_by_threads(buffers, targets, fragment.corner, window, as_vectors)
+
+    def _box(self, fragment: Fragment) -> Sequence[int]:
+        """Where the tensor maps have a subtile."""
+        if fragment.tile.span is None or self.spec.group_axis != ROWS:
+            return fragment.corner
+        top, batch = clipped(fragment.top, fragment.tile.span.end)
+        return fragment.left, top, *batch
 
 
 @cute.jit

@@ -14,6 +14,7 @@ from hopper_gemm.device.memory import Strided
 from hopper_gemm.device.tile_store import output_map
 from hopper_gemm.kernels.gemm.epilogue import EpilogueArguments
 from hopper_gemm.kernels.gemm.fixup import Workspace
+from hopper_gemm.kernels.gemm.groups import GroupArguments
 from hopper_gemm.kernels.gemm.kernel import gemm
 from hopper_gemm.kernels.gemm.pipeline import Maps
 from hopper_gemm.kernels.gemm.scales import Scales
@@ -24,13 +25,17 @@ from hopper_gemm.plan.gemm.schedule import Launch, Schedule
 from hopper_gemm.plan.gemm.spec import GemmArguments, GemmSpec, PackedScales
 from hopper_gemm.plan.layout import Layout
 
+Parts = list[Strided]
+
 
 @cute.jit
 def launch(spec: Constexpr[GemmSpec], arguments: GemmArguments, *of_call: Any) -> None:
     """Runs one GEMM. `of_call` is its flattened `Addresses`, the epilogue's scalars, the stream."""
     gemm.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
     schedule, stream = arguments.schedule, of_call[-1]
-    a_parts, b_parts, further, scales, epilogue, workspace = bind(spec, arguments, of_call[:-1])
+    a_parts, b_parts, further, scales, epilogue, workspace, groups = bind(
+        spec, arguments, of_call[:-1]
+    )
     out_maps = []
     if cutlass.const_expr(spec.tma_store):
         out_maps = list(map(output_map, epilogue.matrices, spec.matrix_subtiles))
@@ -42,7 +47,9 @@ def launch(spec: Constexpr[GemmSpec], arguments: GemmArguments, *of_call: Any) -
             Sections.of(spec, own, arguments, further),
             out_maps,
         )
-        gemm(spec, maps, scales, epilogue, workspace, arguments.elastic, schedule, own).launch(
+        gemm(
+            spec, maps, scales, epilogue, workspace, arguments.elastic, schedule, own, groups
+        ).launch(
             grid=(own.workers, schedule.block_m, schedule.block_n),
             block=(spec.threads, 1, 1),
             cluster=(own.cluster_k.value, own.cluster_m, own.cluster_n),
@@ -77,10 +84,10 @@ def signature(spec: GemmSpec) -> tuple[Any, ...]:
 
 def bind(
     spec: GemmSpec, arguments: GemmArguments, numbers: Sequence[Any]
-) -> tuple[list[Strided], list[Strided], list[Strided], Scales, EpilogueArguments, Workspace]:
+) -> tuple[Parts, Parts, Parts, Scales, EpilogueArguments, Workspace, GroupArguments]:
     """Pairs each address with its layout. `numbers` has the addresses, and then the scalars."""
 
-    def tensors(addresses: Sequence[Int64], layouts: Sequence[Layout]) -> list[Strided]:
+    def tensors(addresses: Sequence[Int64], layouts: Sequence[Layout]) -> Parts:
         return [Strided(*pair) for pair in zip(addresses, layouts, strict=True)]
 
     count = address_count(spec)
@@ -91,13 +98,15 @@ def bind(
         matrices=tensors(addresses.out, arguments.matrices),
         partials=tensors(addresses.reductions, arguments.partials),
     )
+    a, b = tensors(addresses.a, arguments.a), tensors(addresses.b, arguments.b)
     return (
-        tensors(addresses.a, arguments.a),
-        tensors(addresses.b, arguments.b),
+        [] if spec.gathered == "a" else a,
+        [] if spec.gathered == "b" else b,
         tensors(addresses.further, arguments.further),
         Scales(addresses.scales, arguments.scales),
         epilogue,
         Workspace(addresses.workspace, addresses.counters),
+        GroupArguments.of(spec, addresses.groups, a[0], b[0]),
     )
 
 

@@ -11,8 +11,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32, Uint32
 
-from hopper_gemm.device import cluster, tma
+from hopper_gemm.device import cluster, gather, tma
+from hopper_gemm.device.gather import Gathered
 from hopper_gemm.device.loader import Loader
+from hopper_gemm.device.memory import Batch
 from hopper_gemm.device.ring import Ring, State
 from hopper_gemm.device.wgmma import Mma
 from hopper_gemm.kernels.gemm import scales
@@ -20,15 +22,20 @@ from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.kernels.gemm.sections import Sections
 from hopper_gemm.plan.config import MAX_STAGES
 from hopper_gemm.plan.gemm.elastic import Elastic, slice_start
+from hopper_gemm.plan.gemm.groups import DEPTH, ROWS, clipped
 from hopper_gemm.plan.gemm.schedule import Launch, Tile
 from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.hardware import SWIZZLE_PERIOD, TMA_ALIGNMENT
+
+Place = tuple[Uint32, Uint32, Batch]  # in an operand: a row, a K and a matrix
+
+_INDEX_AHEAD = 128  # lines, for which a gather along K asks before it needs them
 
 
 class Maps(NamedTuple):
     """The GEMM's tensor maps."""
 
-    a: Sequence[tma.TensorMap]  # one for each part
+    a: Sequence[tma.TensorMap]  # one for each part, and none for a gathered operand
     b: Sequence[tma.TensorMap]
     sections: Sections
     matrices: Sequence[tma.TensorMap]  # none where threads store them
@@ -36,9 +43,23 @@ class Maps(NamedTuple):
 
 def corner_of(spec: GemmSpec, elastic: Elastic | None, tile: Tile) -> tuple[Uint32, Uint32]:
     """The first row and column of the result that a tile multiplies."""
-    if elastic is None:
-        return tile.row * spec.out_rows, tile.col * spec.out_cols
-    return elastic.corner(tile, spec.out_rows)
+    if elastic is not None:
+        return elastic.corner(tile, spec.out_rows)
+    top, left = tile.row * spec.out_rows, tile.col * spec.out_cols
+    if tile.span is not None and spec.group_axis == ROWS:
+        top += tile.span.begin
+    return top, left
+
+
+def _coordinates(spec: GemmSpec, tile: Tile, top: Uint32, left: Uint32, k: Uint32) -> list[Place]:
+    """Where the tensor maps of A and of B have a stage."""
+    if tile.span is None:
+        return [(top, k, tile.batch), (left, k, tile.batch)]
+    if spec.group_axis == ROWS:
+        row, batch = clipped(top, tile.span.end)
+        return [(row, k, batch), (left, k, tile.batch)]
+    k, batch = clipped(tile.span.begin + k, tile.span.end)
+    return [(top, k, batch), (left, k, batch)]
 
 
 @dataclass(frozen=True)
@@ -97,9 +118,23 @@ class Pipeline:
             k = k_step * spec.tile_k
             top, left = corner_of(spec, self.elastic, tile)
             source = maps.sections.source(spec, [*maps.a, *maps.b], left, k)
-            self.a.load(source.maps[: spec.a.parts], top, source.k, tile.batch, a, full)
-            self.b.load(source.maps[spec.a.parts :], source.col, source.k, tile.batch, b, full)
+            in_a, in_b = _coordinates(spec, tile, top, source.col, source.k)
+            self.a.load(source.maps[: len(maps.a)], *in_a, a, full)
+            self.b.load(source.maps[len(maps.a) :], *in_b, b, full)
             scales.load(spec, packed, tile, k, self.scales(state), Int32(full.toint()))
+
+    def gather(self, state: State, source: Gathered, tile: Tile, k_step: Uint32) -> None:
+        """All of the producer: `fill`, for the gathered operand."""
+        spec, k, span = self.spec, k_step * self.spec.tile_k, tile.span
+        assert span is not None
+        top, left = corner_of(spec, None, tile)
+        loader, row = (self.a, top) if spec.gathered == "a" else (self.b, left)
+        first, along = (span.begin + k, row) if spec.group_axis == DEPTH else (row, k)
+        if spec.group_axis == DEPTH:  # each step has new lines
+            source.prefetch_index(first + _INDEX_AHEAD, span.end)
+        self.ring.wait_empty(state)
+        source.load(loader.tile, first, span.end, along, loader.address(state.stage))
+        gather.arrive_when_landed(self.ring.full_barrier(state))
 
     def start_mma(
         self,
@@ -111,6 +146,8 @@ class Pipeline:
     ) -> None:
         """Consumer: `Mma.start`, on what `operands` gave."""
         mma = Mma(self.spec.a, self.spec.b)
+        if self.spec.gathered:  # threads wrote that operand, and WGMMA reads as TMA does
+            cute.arch.fence_proxy("async.shared", space="cta")
         if self.width is None:
             mma.start(acc, *stage, first_row, first_col, accumulate)
         else:

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from hopper_gemm.epilogues.recipe import join, recipe_of
+from hopper_gemm.epilogues.recipe import Recipe, join, recipe_of
 from hopper_gemm.gemm import engine
+from hopper_gemm.gemm.reference import through_epilogue
 from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.gemm.results import check
 from hopper_gemm.ops.matmul.plain import gradient_like, mm, parse_config, refuse_float8_gradients
@@ -62,17 +63,18 @@ def _request(
 
 # An operator, so that no cached backward graph holds on to an epilogue that has since been edited.
 @custom_op("epilogue_gradient")
-def _through_epilogue(
+def epilogue_gradients(
     sums: torch.Tensor,
     tensors: list[torch.Tensor],
     grads: list[torch.Tensor],
     key: str,
     scalars: list[float],
+    offs: torch.Tensor | None = None,
 ) -> list[torch.Tensor]:
-    """The gradients of `sums` and of each tensor."""
+    """The gradients of `sums` and of each tensor. `offs` is that of a grouped product."""
     leaves = [x.detach().requires_grad_() for x in (sums, *tensors)]
     with _autograd_inside_an_operator():
-        outputs = recipe_of(key).reference(leaves[0], leaves[1:], scalars)
+        outputs = through_epilogue(leaves[0], recipe_of(key), leaves[1:], scalars, offs)
         used = [
             (x, grad.float()) for x, grad in zip(outputs, grads, strict=True) if x.requires_grad
         ]
@@ -82,7 +84,7 @@ def _through_epilogue(
     return [x.clone(memory_format=torch.contiguous_format) for x in found]
 
 
-@_through_epilogue.register_fake
+@epilogue_gradients.register_fake
 def _(sums: torch.Tensor, tensors: list[torch.Tensor], *_: Any) -> list[torch.Tensor]:
     return [x.new_empty(x.shape) for x in (sums, *tensors)]
 
@@ -99,10 +101,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
     ctx.save_for_backward(a, b, up, *tensors)
 
 
-def _backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
-    recipe = recipe_of(ctx.key)
-    a, b, up, *tensors = ctx.saved_tensors
-    refuse_float8_gradients(a.dtype)
+def check_differentiable(recipe: Recipe, dtype: torch.dtype) -> None:
+    """Called at the start of the backward pass of a product of operands in `dtype`."""
+    refuse_float8_gradients(dtype)
     if recipe.quantization:
         raise NotImplementedError("Quantize has no gradient. To train in FP8, use nn.Float8Linear.")
     for piece in recipe.pieces:
@@ -112,9 +113,14 @@ def _backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
                 "`differentiable = True` in its class, or call it under torch.no_grad()."
             )
     refuse_second_derivatives("a product with an epilogue")
+
+
+def _backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
+    a, b, up, *tensors = ctx.saved_tensors
+    check_differentiable(recipe_of(ctx.key), a.dtype)
     weights = [b] if up is None else [b, up]
     sums = join([mm(a, weight, torch.float32, "", "") for weight in weights])
-    grad_sums, *grad_tensors = _through_epilogue(sums, tensors, grads, ctx.key, ctx.scalars)
+    grad_sums, *grad_tensors = epilogue_gradients(sums, tensors, grads, ctx.key, ctx.scalars)
     grad_sums = grad_sums.to(a.dtype)
     a_wanted, *weights_wanted = ctx.needs_input_grad[:3]
     grad_a = None

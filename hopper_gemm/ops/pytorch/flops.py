@@ -9,6 +9,8 @@ from torch.utils.flop_counter import register_flop_formula
 
 from hopper_gemm.ops.block import product  # noqa: F401
 from hopper_gemm.ops.classifier import ahead, statistics  # noqa: F401
+from hopper_gemm.ops.experts import layer as experts  # noqa: F401
+from hopper_gemm.ops.grouped import product as grouped  # noqa: F401
 from hopper_gemm.ops.linear import layer  # noqa: F401 (these imports register every product)
 from hopper_gemm.ops.matmul import fused  # noqa: F401
 from hopper_gemm.plan.gemm.problem import product_shape
@@ -23,10 +25,13 @@ MATMUL_OPS = frozenset(
         "activated_linear",
         "addmm",
         "fused",
+        "grouped_fused",
+        "grouped_mm",
         "head_loss",
         "head_statistics",
         "linear",
         "matmul",
+        "moe",
         "projection",
     )
 )
@@ -55,6 +60,26 @@ def _linear(x: Shape, weight: Shape, *_: Any, **__: Any) -> int:
 @register_flop_formula(_operators.activated_linear)
 def _activated_linear(x: Shape, weight: Shape, up: Shape | None, *_: Any, **__: Any) -> int:
     return 2 * math.prod(x) * weight[0] * (1 if up is None else 2)
+
+
+@register_flop_formula([_operators.grouped_mm, _operators.grouped_fused])
+def _grouped(a: Shape, b: Shape, *_: Any, **__: Any) -> int:
+    """As if the groups covered all of `a`."""
+    return 2 * math.prod(a) * b[-1]
+
+
+@register_flop_formula(_operators.moe)
+def _moe(x: Shape, gate_up: Shape, down: Shape, weights: Shape, *_: Any, **__: Any) -> int:
+    return 6 * math.prod(weights) * math.prod(down[1:])
+
+
+@register_flop_formula(_operators.moe_gradients)
+def _moe_gradients(
+    grad: Shape, x: Any, gate_up: Shape, down: Shape, weights: Shape, *others: Any, **__: Any
+) -> int:
+    of_x, of_gate_up, of_down, *_ = others[-1]
+    downs = int(1 + 2 * of_x + 2 * of_gate_up + of_down)  # products of the down projection's size
+    return 2 * downs * math.prod(weights) * math.prod(down[1:])
 
 
 @register_flop_formula(_operators.projection)

@@ -12,6 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 from hopper_gemm.plan.gemm.spec import GemmSpec
 
 Address = TypeVar("Address")  # a stand-in tensor while a call is prepared; an integer in a kernel
+_SINGLES = 3  # the fields that are one address
 
 
 class Addresses(NamedTuple, Generic[Address]):
@@ -26,26 +27,27 @@ class Addresses(NamedTuple, Generic[Address]):
     scales: Address  # the packed block scales, or 0
     workspace: Address  # Stream-K's partial sums, or 0
     counters: Address  # Stream-K's, or 0
+    groups: Sequence[Address] = ()  # their table, and then the index of any gathered operand
 
     def flatten(self) -> tuple[Address, ...]:
         """Every address, in the order of the fields."""
-        a, b, further, out, inputs, reductions, scales, workspace, counters = self
-        return *a, *b, *further, *out, *inputs, *reductions, scales, workspace, counters
+        a, b, further, out, inputs, reductions, scales, workspace, counters, groups = self
+        return *a, *b, *further, *out, *inputs, *reductions, scales, workspace, counters, *groups
 
     @staticmethod
     def unflatten(spec: GemmSpec, flat: Sequence[Address]) -> "Addresses[Address]":
         """The inverse of `flatten`, for a call of this kernel."""
-        *groups, scales, workspace, counters = flat
-        rest = iter(groups)
+        rest = iter(flat)
         a, b, further, out, inputs, reductions = (tuple(islice(rest, n)) for n in _lengths(spec))
-        return Addresses(a, b, further, out, inputs, reductions, scales, workspace, counters)
+        scales, workspace, counters, *groups = rest
+        return Addresses(
+            a, b, further, out, inputs, reductions, scales, workspace, counters, tuple(groups)
+        )
 
 
 def address_count(spec: GemmSpec) -> int:
     """How many addresses a call of this kernel flattens to."""
-    lengths = _lengths(spec)
-    single_addresses = len(Addresses._fields) - len(lengths)
-    return single_addresses + sum(lengths)
+    return sum(_lengths(spec)) + _SINGLES + bool(spec.grouping) + bool(spec.gathered)
 
 
 def _lengths(spec: GemmSpec) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from hopper_gemm.plan.config import width_of
 from hopper_gemm.plan.dtypes import SHORT_NAMES, dtype_name
+from hopper_gemm.plan.gemm.groups import DEPTH, ROWS
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.gemm.schedule import CtaCoord
 from hopper_gemm.plan.integers import ceil_div
@@ -27,10 +28,16 @@ def describe(plan: Plan) -> str:
     waves = ceil_div(schedule.whole_blocks, resident) + last_wave
     tiles = ceil_div(problem.m, spec.out_rows) * ceil_div(problem.n, plan.out_cols) * problem.batch
     batch = f"{problem.batch} x " if problem.batch > 1 else ""
+    grouping, at_most, at_least = "", "", ""
+    if spec.grouping:
+        axis = "M" if spec.group_axis == ROWS else "K"
+        batch, grouping = "", f", in {problem.batch} groups along {axis}"
+    if spec.group_axis == ROWS:  # every group may end just inside a block
+        tiles, at_most, at_least = tiles // problem.batch, "at most ", "at least "
     names = "b" * len(problem.a) + "a" if plan.config.swap_ab else "abb"
     sections = {
         "problem": [
-            f"{batch}({given.m} x {given.k}) @ ({given.k} x {given.n}), "
+            f"{batch}({given.m} x {given.k}) @ ({given.k} x {given.n}){grouping}, "
             f"{dtypes} -> {SHORT_NAMES[problem.out_dtype]}"
             + (", computed transposed" if plan.config.swap_ab else "")
         ],
@@ -45,11 +52,12 @@ def describe(plan: Plan) -> str:
         ],
         "loop nest": list(_loop_nest(plan)),
         "waves": [
-            f"{waves:.2f}, for {blocks} blocks of {schedule.block_m}x{schedule.block_n} tiles"
+            f"{at_most}{waves:.2f}, "
+            f"for {blocks} blocks of {schedule.block_m}x{schedule.block_n} tiles"
         ],
         "SM use": [
             f"{min(ctas, plan.card.sms)} of {plan.card.sms} SMs; "
-            f"{tiles / (waves * slots):.0%} of the card's time goes to real tiles"
+            f"{at_least}{tiles / (waves * slots):.0%} of the card's time goes to real tiles"
         ],
         "shared memory": [f"{spec.smem_bytes:,} bytes a CTA, with {plan.stages} stages"],
         "workspace": [f"{plan.workspace_bytes:,} bytes" if plan.workspace_bytes else "none"],
@@ -118,13 +126,15 @@ def _loop_nest(plan: Plan) -> Iterator[str]:
     rows, cols = schedule.block_m * spec.out_rows, schedule.block_n * plan.out_cols
     yield f"for worker in 0..{schedule.workers.value}, all at once:"
     if schedule.whole_blocks:
-        order = f"{plan.config.traversal}, in bands of {schedule.band_height.value * rows} rows"
+        traversal = "group by group" if spec.grouping else plan.config.traversal
+        order = f"{traversal}, in bands of {schedule.band_height.value * rows} rows"
         yield (
             f"  for block in worker..{schedule.whole_blocks} step {schedule.workers.value}:"
             f"  # {rows}x{cols}, {order}"
         )
         backwards = "  # backwards in every other block" if schedule.reverse_k else ""
-        yield f"    for k in 0..{plan.operands.k} step {spec.tile_k}:{backwards}"
+        depth = "the group's K" if spec.group_axis == DEPTH else f"0..{plan.operands.k}"
+        yield f"    for k in {depth} step {spec.tile_k}:{backwards}"
         yield f"      each CTA: {spec.tile_m}x{width_of(plan.config)} += A @ B"
     if schedule.split_blocks:
         yield (

@@ -2,6 +2,7 @@
 
 from hopper_gemm.plan.dtypes import ITEM_BYTES
 from hopper_gemm.plan.float8.blocks import scales_shape
+from hopper_gemm.plan.gemm.groups import ROWS, clippable
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.spec import (
     BY_COLUMNS,
@@ -58,6 +59,8 @@ def layouts(problem: Problem, spec: GemmSpec) -> list[list[Layout]]:
         tma_layout(matrix, ITEM_BYTES[dtype]) if spec.tma_store else kernel_layout(matrix.layout)
         for matrix, dtype in zip(problem.outs, problem.out_dtypes, strict=True)
     ]
+    if spec.group_axis == ROWS and spec.tma_store:
+        matrices = [layout and clippable(layout) for layout in matrices]
     partials = [partial(problem, spec, kind)[1] for _, kind in problem.program.reductions]
     return [[layout for layout in group if layout] for group in (inputs, matrices, partials)]
 
@@ -75,6 +78,8 @@ def partial(problem: Problem, spec: GemmSpec, kind: str) -> tuple[tuple[int, int
     keeps_rows = spec.epilogue.keeps_rows(kind)
     length = problem.m if keeps_rows else problem.n
     parts = ceil_div(problem.n, spec.out_cols) if keeps_rows else ceil_div(problem.m, WARP_ROWS)
+    if spec.group_axis == ROWS:  # a row's parts lie together, like the columns of its result
+        return (parts, length), Layout(length, parts, parts, 1, (1, 1), (0, 0))
     if kind.startswith("row"):
         shape, batch_stride = (parts, problem.batch * length), length
     else:

@@ -12,13 +12,23 @@ from hopper_gemm.plan.dtypes import ITEM_BYTES, SPLIT_PRODUCTS
 from hopper_gemm.plan.gemm import outputs, scales
 from hopper_gemm.plan.gemm.elastic import Elastic, slice_lines
 from hopper_gemm.plan.gemm.grid import most_cluster_splits, resident_workers, split_remainder
+from hopper_gemm.plan.gemm.groups import (
+    DEPTH,
+    MAX_LINES,
+    ROWS,
+    Grouping,
+    Groups,
+    TableSpec,
+    clippable,
+    most_entries,
+)
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
 from hopper_gemm.plan.gemm.spec import BY_COLUMNS, BY_ROWS, MAX_SPLIT_TILES, GemmArguments, GemmSpec
-from hopper_gemm.plan.gemm.staging import Operands, stage
-from hopper_gemm.plan.hardware import WGMMA_ROWS
+from hopper_gemm.plan.gemm.staging import Operand, Operands, stage
+from hopper_gemm.plan.hardware import LINE_BYTES, WGMMA_ROWS
 from hopper_gemm.plan.integers import Divisor, ceil_div, round_up
-from hopper_gemm.plan.layout import MAX_SIZE
+from hopper_gemm.plan.layout import MAX_SIZE, Layout
 from hopper_gemm.plan.repack import RepackSpec
 
 MAX_WORKSPACE_BYTES = 64 << 20
@@ -42,9 +52,24 @@ class Plan(NamedTuple):
     workspace_bytes: int
     packing: scales.Packing | None
 
-    def kernels(self) -> list[GemmSpec | RepackSpec | scales.PackSpec]:
+    def kernels(self) -> list[GemmSpec | RepackSpec | scales.PackSpec | TableSpec]:
         """The GEMM, and every kernel that runs ahead of it."""
-        return [self.spec, *(x.spec for x in (*self.operands.copies, self.packing) if x)]
+        ahead = [x.spec for x in (*self.operands.copies, self.packing) if x]
+        return [self.spec, *ahead, *([self.table_spec] if self.spec.grouping else [])]
+
+    @property
+    def table_spec(self) -> TableSpec:
+        """The kernel that makes a grouped product's table."""
+        return TableSpec(self.spec.group_axis, len(self.problem.program.results))
+
+    @property
+    def groups(self) -> Groups:
+        """What that kernel is told."""
+        problem, spec, schedule = self.problem, self.spec, self.schedule
+        if spec.group_axis == DEPTH:
+            return Groups(problem.batch, problem.k, Divisor.of(spec.tile_k), Divisor.of(1))
+        unit = Divisor.of(spec.tile_m * schedule.block_m)
+        return Groups(problem.batch, problem.m, unit, schedule.band_height)
 
     @property
     def out_cols(self) -> int:
@@ -59,8 +84,8 @@ class Plan(NamedTuple):
         """The kernel's arguments that are not addresses."""
         inputs, matrices, partials = outputs.layouts(self.problem, self.spec)
         return GemmArguments(
-            [part.layout for part in self.operands.a],
-            [part.layout for part in self.operands.b],
+            [self._layout("a", part) for part in self.operands.a],
+            [self._layout("b", part) for part in self.operands.b],
             [operand.layout for operand in self.operands.further],
             [source.target for source in self.packing.sources[:2]] if self.packing else [],
             inputs,
@@ -73,9 +98,18 @@ class Plan(NamedTuple):
             self.launches[-1],
         )
 
+    def _layout(self, name: str, operand: Operand) -> Layout:
+        """An operand's layout, such that TMA can clip it at the end of any group."""
+        layout, grouping = operand.layout, self.spec.grouping
+        if not (grouping and grouping.cuts(name)) or name == grouping.gathered:
+            return layout
+        return clippable(layout) if operand.k_major else clippable(layout.transposed()).transposed()
+
 
 def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
     """Plans a problem that is not empty, and that `outputs.can_address`."""
+    if problem.grouping:
+        _check_groups(problem, config)
     if config.width and not problem.can_be_elastic:
         raise UnsupportedError(
             "config: reductions and block scales need the whole of a tile. Drop width."
@@ -114,6 +148,7 @@ def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmS
         epilogue=outputs.epilogue_spec(problem),
         stacked=len(problem.stack),
         terms=len(problem.terms),
+        grouping=problem.grouping,
     )
 
 
@@ -160,6 +195,21 @@ def _for_gates(config: Config) -> Config:
     return config
 
 
+def _check_groups(problem: Problem, config: Config) -> None:
+    """Refuses a config that would have to know the groups' sizes."""
+    if config.swap_ab or config.width or config.stream_k or not config.persistent:
+        raise UnsupportedError(
+            "config: a grouped product takes no swap_ab, width, stream_k or persistent=False. "
+            "Drop those."
+        )
+    if problem.grouping == Grouping(DEPTH) and problem.dtype == "float32" and config.presplit:
+        raise UnsupportedError(
+            "config: fp32 with groups along K is split in the kernel. Pass presplit=False."
+        )
+    if problem.program.block:
+        raise UnsupportedError("config: no cluster finishes a whole block of the result.")
+
+
 def _check_columns(problem: Problem, config: Config) -> None:
     """Refuses a config whose tiles part columns that belong together."""
     if config.swap_ab and not problem.can_swap:
@@ -176,8 +226,11 @@ def check_sizes(problem: Problem) -> None:
     # Split fp32 multiplies several products, end to end along K.
     max_k = MAX_SIZE // SPLIT_PRODUCTS if problem.dtype == "float32" else MAX_SIZE
     sizes = {"M": problem.m, "N": problem.n, "K": problem.k, "the batch": problem.batch}
+    limits = {"K": max_k}
+    if problem.grouping:
+        limits |= {"M": MAX_LINES, "K": min(max_k, MAX_LINES)}
     for name, size in sizes.items():
-        if size > (limit := max_k if name == "K" else MAX_SIZE):
+        if size > (limit := limits.get(name, MAX_SIZE)):
             raise UnsupportedError(
                 f"a and b are too large: {name} comes to {size:,}, and the limit is {limit:,}. "
                 "Multiply them in parts."
@@ -203,6 +256,9 @@ def _schedule(problem: Problem, operands: Operands, config: Config, card: Card) 
     blocks_m = ceil_div(problem.m * len(problem.a), config.tile_m * block_m)
     blocks_n = ceil_div(problem.n * len(problem.b), width_of(config) * block_n)
     blocks = blocks_m * blocks_n * problem.batch
+    if problem.grouping and problem.grouping.axis == ROWS:  # at most; the table has their number
+        blocks_m = most_entries(ROWS, problem.batch, problem.m, config.tile_m * block_m)
+        blocks = blocks_m * blocks_n
     k, k_steps = operands.k, operands.k_steps(config.tile_k)
     max_splits = min(config.max_splits or k_steps, k_steps) if config.stream_k else 1
     split_blocks, split_workers = split_remainder(blocks, workers, max_splits, k_steps)
@@ -267,6 +323,8 @@ def _launches(
 
     def launch(first: int, last: int, rows: int, cols: int, splits: int = 1) -> Launch:
         lines = spec.a.lines_for(problem.m, cols), spec.b.lines_for(problem.n, rows)
+        if spec.gathered:  # TMA loads none of it
+            lines = (0, lines[1]) if spec.gathered == "a" else (lines[0], 0)
         if config.width:
             elastic = _elastic(problem, spec, config.width)
             lines = slice_lines(elastic.a_reach, cols), slice_lines(elastic.b_reach, rows)
@@ -322,6 +380,11 @@ def _check_kernel(spec: GemmSpec, config: Config) -> None:
         raise UnsupportedError(
             "config: width goes neither with atomic, nor with a tile that is promoted in halves. "
             "Drop atomic, or use a smaller tile_n."
+        )
+    if spec.gathered and (spec.consumers > 2 or getattr(spec, spec.gathered).span < LINE_BYTES):
+        raise UnsupportedError(
+            "config: a gathered operand needs lines of whole cache lines, and at most two "
+            "consumers. Use sides that are multiples of 64, and no tile_m of 192."
         )
     block_m, block_n = cluster_of(config)
     for name, operand, ctas in (("a", spec.a, block_n), ("b", spec.b, block_m)):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.config import Config
-from hopper_gemm.plan.gemm import cost
+from hopper_gemm.plan.gemm import cost, group_planner
 from hopper_gemm.plan.gemm.grid import Grid, most_cluster_splits, resident_workers
 from hopper_gemm.plan.gemm.plan import UnsupportedError, spec_maker
 from hopper_gemm.plan.gemm.problem import Problem
@@ -56,6 +56,8 @@ def choose(
     problem: Problem, card: Card, max_sms: int | None = None, whole_k: bool = False
 ) -> Config:
     """The best config. `whole_k` rules out all that would change the order of a sum."""
+    if problem.grouping:
+        return _first(group_planner.ranked(problem, card, max_sms), problem)
     widest = TILINGS[0]
     if (
         problem.program.block
@@ -72,16 +74,13 @@ def choose(
             tried += 1
             if (time := model.time(grid)) < best_time:
                 best_time, best = time, (tiling, model.width, grid)
-    if best is None:
-        raise UnsupportedError(
-            f"epilogue: its pieces together need runs of {problem.run} columns, which no tile "
-            "holds. Use runs that divide one another."
-        )
-    return _config(*best, card.sms)
+    return _first([_config(*best, card.sms)] if best else [], problem)
 
 
 def ranked(problem: Problem, card: Card, count: int) -> list[Config]:
     """The most promising configs."""
+    if problem.grouping:
+        return group_planner.ranked(problem, card)[:count]
     scored = []
     for _, model, tiling, splits in _options(problem, card):
         grids = _grids(model, splits, card, _covers(model, splits, card))
@@ -96,8 +95,11 @@ def ranked(problem: Problem, card: Card, count: int) -> list[Config]:
 
 def tilings(problem: Problem, card: Card) -> list[Config]:
     """One config for each kernel that `choose` considers, at its widest."""
-    found = dict.fromkeys(tiling for _, tiling in models(problem, card))
-    return [dataclasses.replace(tiling, cluster=None) for tiling in found]
+    if problem.grouping:
+        found = group_planner.ranked(problem, card)
+    else:
+        found = [tiling for _, tiling in models(problem, card)]
+    return list(dict.fromkeys(dataclasses.replace(tiling, cluster=None) for tiling in found))
 
 
 def runs_in_a_tile(is_gated: bool, of_partners: bool) -> list[int]:
@@ -108,6 +110,15 @@ def runs_in_a_tile(is_gated: bool, of_partners: bool) -> list[int]:
     tiles, step = (128, 48) if is_gated else (256, 96), 16 if of_partners else 8
     runs = [run for run in range(step, 257, step) if any(tile % run == 0 for tile in tiles)]
     return [2, *runs] if of_partners else runs
+
+
+def _first(configs: list[Config], problem: Problem) -> Config:
+    if not configs:
+        raise UnsupportedError(
+            f"epilogue: its pieces together need runs of {problem.run} columns, which no tile "
+            "holds. Use runs that divide one another."
+        )
+    return configs[0]
 
 
 def _for_blocks(problem: Problem, card: Card, max_sms: int | None) -> Config:

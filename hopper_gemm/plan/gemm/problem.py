@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hopper_gemm.plan.dtypes import FLOAT8_MAX
+from hopper_gemm.plan.gemm.groups import Grouping
 from hopper_gemm.plan.gemm.spec import ScaleGrid
 from hopper_gemm.plan.layout import MAX_SIZE, Matrix, View, broadcast_layout, coalesce
 from hopper_gemm.plan.program import PLAIN, Program
@@ -36,6 +37,7 @@ class Problem(NamedTuple):
     stack: tuple[Matrix, ...] = ()  # further matrices whose rows follow those of `b`
     terms: tuple[Term, ...] = ()
     presplit: bool = True  # as in `Config`
+    grouping: Grouping | None = None  # with a matrix of the batch for each group
 
     @staticmethod
     def of(
@@ -46,6 +48,7 @@ class Problem(NamedTuple):
         outs: Sequence[View] = (),
         inputs: Sequence[tuple[View, str]] = (),
         program: Program = PLAIN,
+        grouping: Grouping | None = None,
     ) -> "Problem":
         """The problem of `a @ b`. Only the plain program takes vectors. `outs` default to dense."""
         outs = outs or [View.contiguous(product_shape(a.shape, b[0].shape))] * len(program.matrices)
@@ -65,7 +68,11 @@ class Problem(NamedTuple):
             tuple(matrices),
             tuple(name for _, name in inputs),
             program,
-        )._folded()
+            grouping=grouping,
+        )
+        if grouping:
+            return problem
+        problem = problem._folded()
         return problem.swapped()._folded().swapped() if program == PLAIN else problem
 
     @property
@@ -100,12 +107,12 @@ class Problem(NamedTuple):
     @property
     def can_swap(self) -> bool:
         """Whether nothing in it holds only along N."""
-        return not (self.stack or self.terms) and self.run == 1
+        return not (self.stack or self.terms or self.grouping) and self.run == 1
 
     @property
     def can_be_elastic(self) -> bool:
         """Whether its kernel can leave some of a tile's columns out."""
-        return not (self.program.reductions or self.scales)
+        return not (self.program.reductions or self.scales or self.grouping)
 
     def fits_tiles(self, cols: int) -> bool:
         """Whether tiles of so many columns each hold whole runs, and lie within one matrix of B."""

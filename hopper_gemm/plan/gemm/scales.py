@@ -22,10 +22,11 @@ class PackSpec:
     """All that the packing kernel is compiled for."""
 
     sources: int  # A, and each part of B
+    is_grouped: bool = False  # a table says where each tile of A starts, and B has many matrices
 
     @property
     def name(self) -> str:
-        return f"pack_scales_{self.sources}"
+        return f"pack_scales_{self.sources}" + ("_grouped" if self.is_grouped else "")
 
 
 class Source(NamedTuple):
@@ -36,6 +37,7 @@ class Source(NamedTuple):
     per_tile: int
     per_block: int  # of K
     record: int  # `per_tile` of each part, padded
+    block_m: int  # tiles of A for each entry of the groups' table
     target: PackedScales
 
 
@@ -45,10 +47,7 @@ class Packing(NamedTuple):
     sources: Sequence[Source]
     ctas: int
     bytes: int
-
-    @property
-    def spec(self) -> PackSpec:
-        return PackSpec(len(self.sources))
+    spec: PackSpec
 
 
 def runs(problem: Problem) -> tuple[int, ...]:
@@ -57,6 +56,8 @@ def runs(problem: Problem) -> tuple[int, ...]:
     for grids in _by_operand(problem):
         heights = [1 << min(grid.line_shift, 8) for grid in grids]  # no tile is taller than 2^8
         found.append(math.gcd(*heights, *(grid.first_line for grid in grids)))
+    if found and problem.grouping:  # a tile of A may start on any row
+        found[0] = 1
     return tuple(found)
 
 
@@ -71,13 +72,16 @@ def plan_packing(problem: Problem, spec: GemmSpec, schedule: Schedule) -> Packin
     for side, grids in enumerate(_by_operand(problem)):
         run, record = spec.scale_lines[side], spec.scale_counts[side]
         extent = spec.tile_m if side == 0 else spec.out_cols
-        per_tile, pitch = extent // run, tiles[side] * record
+        groups = problem.batch if problem.grouping and side == 1 else 1
+        per_tile, pitch = extent // run, groups * tiles[side] * record
+        sizes = run, per_tile, groups * tiles[side] * per_tile, record, schedule.block_m
         for part, grid in enumerate(grids):
-            target = PackedScales(end + part * per_tile, pitch, grid.depth_shift)
-            sources.append(Source(grid, run, per_tile, tiles[side] * per_tile, record, target))
+            target = PackedScales(end + part * per_tile, pitch, grid.depth_shift, tiles[side])
+            sources.append(Source(grid, *sizes, target))
         end += pitch * grids[0].layout.cols
     most = max(source.per_block * source.grid.layout.cols for source in sources)
-    return Packing(sources, ceil_div(most, THREADS), 4 * end)
+    kernel = PackSpec(len(sources), is_grouped=bool(problem.grouping))
+    return Packing(sources, ceil_div(most, THREADS), 4 * end, kernel)
 
 
 def _by_operand(problem: Problem) -> list[tuple[ScaleGrid, ...]]:

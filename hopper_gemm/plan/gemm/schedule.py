@@ -50,6 +50,14 @@ class WorkTile(NamedTuple):
         return self.begin + select(self.backwards == 1, self.steps - 1 - step, step)
 
 
+class Span(NamedTuple):
+    """The rows, or the K, that a tile of a grouped product is counted from and confined to."""
+
+    begin: int
+    end: int
+    tiles_above: int  # in all earlier bands of rows
+
+
 class Tile(NamedTuple):
     """A tile of the output. At a ragged edge it may lie wholly outside the matrix."""
 
@@ -57,6 +65,7 @@ class Tile(NamedTuple):
     col: int
     inner_batch: int
     outer_batch: int
+    span: Span | None = None
 
     @property
     def batch(self) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from hopper_gemm.plan.config import MAX_STAGES
 from hopper_gemm.plan.dtypes import FLOAT8_MAX, ITEM_BYTES, SHORT_NAMES, SPLIT_TERMS, dtype_name
 from hopper_gemm.plan.gemm.elastic import Elastic
+from hopper_gemm.plan.gemm.groups import Grouping
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
 from hopper_gemm.plan.hardware import (
     BARRIER_BYTES,
@@ -84,7 +85,8 @@ class EpilogueSpec(NamedTuple):
         A sum along the rows does not count. It spills a little there, but smaller tiles lose more.
         """
         reductions = sum(not self.keeps_rows(kind) for _, kind in self.program.reductions)
-        return self.matrix_inputs > 0 and sum(x.by_col for x in self.inputs) + reductions > 2
+        held = max(sum(x.by_col for x in self.inputs) + reductions, len(self.program.matrices))
+        return self.matrix_inputs > 0 and held > 2
 
     def keeps_rows(self, kind: str) -> bool:
         """Whether this output has one value for each of the kernel's rows."""
@@ -118,6 +120,7 @@ class GemmSpec:
     stacked: int = 0  # further matrices of B, whose rows follow the first's
     terms: int = 0  # further products, which follow the first along K
     is_elastic: bool = False  # each call says how many of a tile's columns it uses
+    grouping: Grouping | None = None
 
     @cached_property
     def name(self) -> str:
@@ -125,6 +128,7 @@ class GemmSpec:
         # As in `a @ b`: n is row-major, and t its transpose.
         layout = ("n" if self.a_k_major else "t") + ("t" if self.b_k_major else "n")
         features = {
+            str(self.grouping): self.grouping,
             "elastic": self.is_elastic,
             "pingpong": self.pingpong,
             "promoted": self.promotes,
@@ -145,6 +149,16 @@ class GemmSpec:
     @property
     def tma_store(self) -> bool:
         return self.store == BY_TMA
+
+    @property
+    def group_axis(self) -> str:
+        """What the groups cut, if there are any."""
+        return self.grouping.axis if self.grouping else ""
+
+    @property
+    def gathered(self) -> str:
+        """The operand, "a" or "b", that the producer's threads load instead of TMA, if any."""
+        return self.grouping.gathered if self.grouping else ""
 
     @cached_property
     def a(self) -> OperandTile:
@@ -265,13 +279,13 @@ class GemmSpec:
             return None
         if self.consumers == 3:
             return 32, 160
-        return (40, 232) if self.accumulator_registers <= 160 else (24, 240)
+        return (40, 232) if self.accumulator_registers <= 160 or self.gathered else (24, 240)
 
     @cached_property
     def max_accumulator_registers(self) -> int:
         """The most registers that the sums can take before the kernel would spill."""
         if self.consumers < 3:
-            return 208
+            return 192 if self.gathered else 208
         # ptxas fits each WGMMA into the 128 registers that a thread starts with, and needs 26.
         # With promotion, the sums are shared between two sets of registers.
         return 128 if self.promotes else 96
@@ -397,6 +411,7 @@ class ScaleGrid(NamedTuple):
     line_shift: int
     depth_shift: int
     first_line: int  # above 0 for the second half of a gated B
+    group_stride: int = 0  # where B has a matrix for each group
 
 
 class PackedScales(NamedTuple):
@@ -405,6 +420,7 @@ class PackedScales(NamedTuple):
     first: int
     pitch: int  # from one block of K to the next
     depth_shift: int
+    group_tiles: int  # the records of one group's matrix
 
 
 class GemmArguments(NamedTuple):

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from hopper_gemm.plan.dtypes import ITEM_BYTES, SPLIT_PRODUCTS
+from hopper_gemm.plan.gemm.groups import DEPTH
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.hardware import LINE_BYTES, TMA_ALIGNMENT
 from hopper_gemm.plan.integers import ceil_div, round_up
@@ -56,10 +57,15 @@ class Operands(NamedTuple):
 
 def stage(problem: Problem) -> Operands:
     """Decides which operands are read where they lie, and which are repacked or split."""
-    dtype = problem.dtype
+    dtype, grouping = problem.dtype, problem.grouping
+    if grouping and grouping.axis == DEPTH:
+        a, b = (tuple(_by_columns(x, dtype) for x in parts) for parts in (problem.a, problem.b))
+        return Operands(dtype, a, b)
     if dtype == "float32" and problem.presplit:
         a = tuple(_packed(part, 4, "a") for part in problem.a)
         return Operands("bfloat16", a, tuple(_packed(part, 4, "b") for part in problem.b))
+    if grouping:
+        return Operands(dtype, (_by_rows(problem.a[0], dtype),), _staged_parts(problem.b, dtype))
     stack = tuple(_staged(matrix, dtype) for matrix in problem.stack)
     terms = tuple(_staged_term(*term, dtype) for term in problem.terms)
     return _staged_term(problem.a, problem.b, dtype)._replace(stack=stack, terms=terms)
@@ -70,6 +76,30 @@ def reads_sections(problem: Problem) -> bool:
     is_16_bit = ITEM_BYTES[problem.dtype] == 2
     fits = not problem.stack or any(map(problem.fits_tiles, _WIDE_TILES))
     return is_16_bit and fits and stage(problem).lie_alike
+
+
+def can_gather(problem: Problem) -> bool:
+    """Whether the producer's threads can read the gathered operand, 16 bytes at a time."""
+    assert problem.grouping is not None
+    operands, item_bytes = stage(problem), ITEM_BYTES[problem.dtype]
+    (layout, k_major, copy), *partners = (
+        operands.a if problem.grouping.gathered == "a" else operands.b
+    )
+    line_bytes = (layout.cols if k_major else layout.rows) * item_bytes
+    is_near = max(layout.row_stride, layout.col_stride) * item_bytes < 1 << 32
+    return item_bytes <= 2 and is_near and not (copy or partners or line_bytes % TMA_ALIGNMENT)
+
+
+def _by_rows(matrix: Matrix, dtype: str) -> Operand:
+    """The operand, K-major. A group may start on any line, but not within one."""
+    layout = tma_layout(matrix, ITEM_BYTES[dtype])
+    return Operand(layout, True, None) if layout else _packed(matrix, ITEM_BYTES[dtype], None)
+
+
+def _by_columns(matrix: Matrix, dtype: str) -> Operand:
+    """The operand, with a line for each K."""
+    layout, _, copy = _by_rows(matrix.transposed(), dtype)
+    return Operand(layout.transposed(), False, copy)
 
 
 def _staged_term(a: tuple[Matrix, ...], b: tuple[Matrix, ...], dtype: str) -> Operands:

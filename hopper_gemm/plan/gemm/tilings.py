@@ -87,15 +87,20 @@ def _models_of(
             continue
         tiling = adapted(tiling, swaps, dtype, promotes)
         spec = spec_for(tiling)
-        if spec.sums > _HEAVY_EPILOGUES_SUMS and spec.epilogue.is_heavy:
-            continue
-        if spec.accumulator_registers > spec.max_accumulator_registers or spec.stages < 2:
+        if not has_room(spec):
             continue
         for width in _widths(job, spec, run, card) if spec.is_elastic else [spec.tile_n]:
             if (run == 1 and not problem.stack) or problem.fits_tiles(width // len(problem.b)):
                 model = cost.Model(job, spec, card, width)
                 if model.tiles <= MAX_SIZE or spec.tile_n == TILINGS[0].tile_n:
                     yield model, tiling
+
+
+def has_room(spec: GemmSpec) -> bool:
+    """Whether a kernel's sums and epilogue fit into registers, and two stages into an SM."""
+    if spec.sums > _HEAVY_EPILOGUES_SUMS and spec.epilogue.is_heavy:
+        return False
+    return spec.accumulator_registers <= spec.max_accumulator_registers and spec.stages >= 2
 
 
 def _groups(problem: Problem, operands: Operands, card: Card) -> dict[bool, list[Config]]:

@@ -1,0 +1,1 @@
+"""What the kernels round the experts' GEMMs are compiled for."""

@@ -1,0 +1,34 @@
+"""The specs of the two kernels, and their sizes."""
+
+from dataclasses import dataclass
+
+from hopper_gemm.plan.dtypes import SHORT_NAMES
+
+SORT_WARPS = 8  # of a CTA
+MOST_SORTED_PAIRS = 2048  # each warp reads all of them, so more are left to a radix sort
+SUM_THREADS = 128  # of a CTA. Each takes 16 bytes of a token.
+
+
+@dataclass(frozen=True)
+class SortSpec:
+    """All that the kernel which sorts a few tokens by expert is compiled for."""
+
+    id_bytes: int
+
+    @property
+    def name(self) -> str:
+        return f"sort_by_expert_i{8 * self.id_bytes}"
+
+
+@dataclass(frozen=True)
+class SumSpec:
+    """All that the kernel which sums each token's experts is compiled for."""
+
+    dtype: str
+    weight_dtype: str  # "" where every weight is 1
+    is_aligned: bool  # a token is whole 16 bytes
+
+    @property
+    def name(self) -> str:
+        weights = f"_{SHORT_NAMES[self.weight_dtype]}" if self.weight_dtype else ""
+        return f"sum_experts_{SHORT_NAMES[self.dtype]}{weights}" + "_items" * (not self.is_aligned)
