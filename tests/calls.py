@@ -80,6 +80,16 @@ def every_op(device):
     def fused(a, b, bias, residual):
         return hg.matmul(a, b, epilogue=ep.Bias(bias) >> ep.Residual(residual) >> ep.RowSum())
 
+    offs = torch.tensor([m // 3, m // 3, m - 5], dtype=torch.int32, device=device)
+    experts, ids = new(3, n, k) / 8, torch.randint(-1, 3, (m, 2), device=device)
+
+    def moe(count):
+        def layer(x, gate_up, down, weights, ids):
+            return hg.moe(x, gate_up, down, ids, weights)
+
+        tensors = x[:count], experts[:, :256], new(3, k, 128) / 8, positive(count, 2), ids[:count]
+        return Call(layer, list(tensors), 4)
+
     return {
         "matmul": Call(hg.matmul, [x, w.T], 2),
         "matmul, repacked": Call(hg.matmul, [x[:, 1:], w.T[1:]]),
@@ -91,6 +101,17 @@ def every_op(device):
         "linear": Call(hg.linear, [x, w, bias], 3),
         "linear, gated": Call(lambda x, *w: hg.linear(x, w, activation="swiglu"), [x, w, -w], 3),
         "linear, with weight_grad": Call(_accumulating, [x, w, positive(n, k)]),
+        "grouped_mm": Call(
+            lambda a, b, bias, offs: hg.grouped_mm(a, b, offs=offs, bias=bias),
+            [x, experts.mT, new(3, n), offs],
+            3,
+        ),
+        "scaled_grouped_mm": Call(
+            lambda *scales: hg.scaled_grouped_mm(x8, experts.to(E4M3).mT, *scales, offs=offs),
+            [positive(m, 2), positive(3, 2, 3)],
+        ),
+        "moe": moe(m),
+        "moe, on a few tokens": moe(3),
         "rms_norm": Call(lambda x, weight: hg.rms_norm(x, (k,), weight), [x, new(k)], 2),
         "rope": Call(hg.rope, [x, new(m, k), new(m, k)], 1),
         "transpose": Call(hg.transpose, [x], 1),

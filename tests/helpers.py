@@ -33,6 +33,12 @@ def gated(activation):
     return lambda x: activation(x[..., : x.shape[-1] // 2]) * x[..., x.shape[-1] // 2 :]
 
 
+def clamped_swiglu(pre, alpha=1.5, limit=0.75):
+    gate, up = pre.chunk(2, -1)
+    gate = gate.clamp(max=limit)
+    return (up.clamp(-limit, limit) + 1) * gate * torch.sigmoid(alpha * gate)
+
+
 FORMULAS = {
     "relu": functional.relu,
     "relu2": lambda x: functional.relu(x).square(),

@@ -9,7 +9,7 @@ import torch
 import hopper_gemm as hg
 from hopper_gemm import Config
 from hopper_gemm import epilogues as ep
-from tests.helpers import BF16, FP32, ROOT
+from tests.helpers import BF16, E4M3, FP32, ROOT
 
 
 def ragged_calls():
@@ -30,6 +30,16 @@ def ragged_calls():
         _, _, data, scales = hg.quantize(new(131, 257), block=block, transposed=True)
         quantize = ep.Quantize((256, 256))
         hg.scaled_mm(data, data.T, scales, scales.T, epilogue=quantize, config=Config(tile_k=128))
+    for ends in ([0, 131, 259], [200, 100, 260], [0, 131, 2**31 - 1]):
+        offs = torch.tensor(ends, dtype=torch.int32).cuda()
+        hg.grouped_mm(new(260, 72), new(3, 136, 72).mT, offs=offs, bias=new(3, 136))
+        hg.grouped_mm(new(260, 72).T, new(260, 35), offs=offs)
+        a, b = new(260, 144, dtype=E4M3), new(3, 136, 144, dtype=E4M3).mT
+        hg.scaled_grouped_mm(a, b, new(260, 2, dtype=FP32), new(3, 2, 2, dtype=FP32), offs=offs)
+    for tokens in (3, 700):
+        ids = torch.tensor([[0, 2, -1, 3, 99]] * tokens).cuda()
+        tensors = [new(*x).requires_grad_() for x in [(tokens, 72), (3, 80, 72), (3, 72, 40)]]
+        hg.moe(*tensors, ids, new(tokens, 5)).backward(new(tokens, 72))
     target = torch.tensor([0, 20010, -5, 20011, -100] * 60).cuda()
     hg.fused_classifier(new(300, 20011), target, probs=new(300, 20011))
     hg.cross_entropy(new(300, 20011).requires_grad_(), target).backward()

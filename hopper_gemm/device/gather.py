@@ -17,6 +17,7 @@ from hopper_gemm.plan.tiles import OperandTile, Subtile
 _LINE_THREADS = LINE_BYTES // TMA_ALIGNMENT
 _LINES_AT_ONCE = WARPGROUP // _LINE_THREADS
 _INDEX_BYTES = 4
+_PREFETCH_REACH = 256  # entries
 
 
 class Gathered(NamedTuple):
@@ -51,9 +52,11 @@ class Gathered(NamedTuple):
                 place = target + (across * tile.panel_bytes + down * tile.span)
                 _copy_or_clear(down, wanted, place, source + Int64(pick) * Int64(self.pitch))
 
-    def prefetch_index(self, first: Uint32, end: Uint32) -> None:
-        """A warpgroup: asks for 128 entries from `first` on, short of `end`."""
-        line = cutlass.min(first + Uint32(cute.arch.thread_idx()[0]) % WARPGROUP, end - 1)
+    def prefetch_index(self, middle: Uint32, end: Uint32) -> None:
+        """A warpgroup: asks for the entries on either side of `middle`, short of `end`."""
+        thread = Uint32(cute.arch.thread_idx()[0]) % WARPGROUP
+        first = cutlass.max(middle, _PREFETCH_REACH) - _PREFETCH_REACH
+        line = cutlass.min(first + thread * (2 * _PREFETCH_REACH // WARPGROUP), end - 1)
         ptx.emit("prefetch.global.L1 [$0];", self._entry(line))
 
     def _entry(self, line: Uint32) -> Int64:

@@ -19,6 +19,7 @@ from tests.helpers import (
     FP32,
     assert_rounded_once,
     assert_same,
+    clamped_swiglu,
     integers,
     operands,
 )
@@ -31,13 +32,13 @@ TILINGS = {
 SPREADS = [{}, {"stream_k": True}, {"stream_k": True, "cluster": None, "persistent": False}]
 
 
-def derivative(name, grad, pre):
+def derivative(formula, grad, pre):
     pre = pre.double().expand(*grad.shape[:-1], -1).requires_grad_()
-    return torch.autograd.grad(FORMULAS[name](pre), pre, grad)[0]
+    return torch.autograd.grad(formula(pre), pre, grad)[0]
 
 
-def gated_derivative(name, grad, gate, up):
-    return derivative(name, grad, torch.cat([gate, up], -1)).tensor_split(2, -1)
+def gated_derivative(formula, grad, gate, up):
+    return derivative(formula, grad, torch.cat([gate, up], -1)).tensor_split(2, -1)
 
 
 def with_sums(x):
@@ -53,12 +54,17 @@ def case(name, new, m, n):
     if (base := name.removesuffix("'")) in ACTIVATIONS:
         piece = ACTIVATIONS[base].derivative
         if base in GATED:
-            return piece(full, other), lambda x: gated_derivative(base, x, full, other)
-        return piece(full), lambda x: derivative(base, x, full)
+            return piece(full, other), lambda x: gated_derivative(FORMULAS[base], x, full, other)
+        return piece(full), lambda x: derivative(FORMULAS[base], x, full)
     return {
         "scales": (
             ep.Scale(0.5) >> ep.RowScale(row) >> ep.ColumnScale(col),
             lambda x: 0.5 * x * row[:, None] * col,
+        ),
+        "clamped": (ep.ClampedSwiGLU(1.5, 0.75), clamped_swiglu),
+        "clamped'": (
+            ep.ClampedSwiGLUGrad(full, other, 1.5, 0.75),
+            lambda x: gated_derivative(clamped_swiglu, x, full, other),
         ),
         "residual": (ep.Residual(full, alpha=2, beta=-0.5), lambda x: 2 * x - 0.5 * full),
         "taps": (taps, with_sums),
@@ -70,7 +76,7 @@ def case(name, new, m, n):
 
 
 CASES = [*ACTIVATIONS, *(f"{name}'" for name in ACTIVATIONS)]
-CASES += ["scales", "residual", "taps", "taps round a gate"]
+CASES += ["scales", "clamped", "clamped'", "residual", "taps", "taps round a gate"]
 
 
 def run(name, device, m, n, k, batch=(), dtype=BF16, **options):

@@ -198,3 +198,28 @@ def test_a_plan_is_made_under_the_settings_that_it_is_remembered_by(rig, monkeyp
 def test_a_tensor_without_strides_gets_the_checks_error(rig):
     with pytest.raises(NotImplementedError, match="b is sparse"):
         rig.run(Request(Operand(new(8, 8)), Operand(new(8, 8).to_sparse())))
+
+
+def test_a_grouped_product_follows_its_table_and_only_new_results_are_filled(rig):
+    x, weights, index, offs = (
+        new(9, 64),
+        new(3, 64, 32),
+        new(40, dtype=torch.int32),
+        new(3, dtype=torch.int32),
+    )
+    out, kept = new(40, 64).chunk(2, 1)
+    epilogue = ep.Keep() >> ep.Keep() >> ep.RowSum()
+    request = Request.with_epilogue(Operand(x, index=index), Operand(weights), epilogue, out)
+    request.outs, request.offs = [kept], offs
+    *_, last, _ = rig.run(request)
+    (table, gemm), (_, partials, scratch) = rig.launches, rig.allocated
+    assert table.numbers == [*at(offs, scratch, last, partials), 0, 0]
+    assert gemm.addresses.groups == at(scratch, index) and gemm.addresses.a == at(x)
+    assert gemm.addresses.out == at(out, kept, last) and partials.T.is_contiguous()
+
+
+@pytest.mark.parametrize("x", [new(9, 64, dtype=FP32), new(9, 65)[:, 1:], new(9, 64)[:, :60]])
+def test_rows_that_threads_cannot_copy_whole_are_gathered_ahead(rig, x):
+    index, offs = new(40, dtype=torch.int32), new(3, dtype=torch.int32)
+    weights = new(3, x.shape[1], 32, dtype=x.dtype)
+    assert rig.run(Request(Operand(x, index=index), Operand(weights), offs=offs)) is Declined.GATHER

@@ -12,6 +12,8 @@ from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.epilogues.condition import OnlyIf
 from hopper_gemm.epilogues.softmax import Exponential, SoftmaxGrad
+from hopper_gemm.gemm import planning
+from hopper_gemm.ops.grouped.product import request_of
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.classifier import softmax
 from hopper_gemm.plan.float8.blocks import WHOLE
@@ -67,6 +69,35 @@ def block_kernels():
     return kernels
 
 
+def expert_kernels():
+    """A layer of experts, trained and decoding; and each tiling of the bare grouped products."""
+
+    def new(*shape, dtype=BF16):
+        return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype in (BF16, FP32))
+
+    def layer(tokens, **options):
+        tensors = new(tokens, 2048), new(128, 1536, 2048), new(128, 2048, 768)
+        return hg.moe(*tensors, new(tokens, 8, dtype=torch.long), new(tokens, 8), **options)
+
+    offs = new(8, dtype=torch.int32)
+    with rehearsing(H100) as kernels:
+        for options in ({}, {"activation": "clamped_swiglu", "interleaved": True}):
+            layer(16384, **options).backward(new(16384, 2048))
+        with torch.no_grad():
+            layer(1), layer(16384, float8=True)
+            a, b = new(8192, 2048, dtype=E4M3), new(8, 4096, 2048, dtype=E4M3).mT
+            hg.scaled_grouped_mm(
+                a, b, new(8192, 16, dtype=FP32), new(8, 16, 32, dtype=FP32), offs=offs
+            )
+    for a, b in [
+        (new(512, 512), new(8, 512, 512).mT),
+        *((new(512, 512, dtype=x).T, new(512, 512, dtype=x)) for x in (BF16, FP32)),
+    ]:
+        problem = planning.problem_of(request_of(a, b, offs))
+        kernels += [make_plan(problem, x, H100).spec for x in planner.tilings(problem, H100)]
+    return kernels
+
+
 def classifier_kernels():
     (a, b), row = meta(4096, 4096, 768), torch.empty(4096, 1, device="meta")
     measures = ep.RowMax() >> Exponential(row, row) >> OnlyIf(row[0, 0])
@@ -116,4 +147,6 @@ def shipped_kernels():
         kernels += plan_quantize(source, "bfloat16", "float8_e4m3fn", block, transposed)[0]
     odd = Matrix(Layout(4097, 4097, 4097, 1), True)
     kernels += plan_quantize(odd, "float32", "float8_e5m2", (128, 128), False)[0]
-    return list(dict.fromkeys([*kernels, *block_kernels(), *classifier_kernels()]))
+    return list(
+        dict.fromkeys([*kernels, *block_kernels(), *expert_kernels(), *classifier_kernels()])
+    )

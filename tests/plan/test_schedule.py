@@ -52,7 +52,7 @@ def assert_sound(plan):
             for index in range(work_range.work_tiles):
                 work = schedule.work_tile(work_range, index)
                 tile = schedule.tile(work.block, cta)
-                assert min(*work_range, *work, *tile) >= 0
+                assert min(*work_range, *work, *tile[:-1]) >= 0
                 walked = [work.k_step(step) for step in range(work.steps)]
                 steps[tile] += walked
                 if spec.promotes:
@@ -69,7 +69,7 @@ def assert_sound(plan):
                     fixups[tile].append(schedule.fixup(work_range, work.block, cta))
 
     rows, cols = ceil_div(problem.m, spec.out_rows), ceil_div(problem.n, plan.out_cols)
-    inside = {tile for tile in steps if tile.row < rows and tile.col < cols}
+    inside = {tile[:-1] for tile in steps if tile.row < rows and tile.col < cols}
     assert inside == set(
         itertools.product(*map(range, (rows, cols, *plan.arguments().matrices[0].batches)))
     )

@@ -23,7 +23,7 @@ class GroupArguments(NamedTuple):
     def of(spec: GemmSpec, addresses: Sequence[Int64], a: Strided, b: Strided) -> "GroupArguments":
         """Host: from `Addresses.groups`, and the operands."""
         if not spec.gathered:
-            return GroupArguments(*map(Table, addresses))
+            return GroupArguments(Table(addresses[0]) if addresses else None)
         (address, layout), tile = (a, spec.a) if spec.gathered == "a" else (b, spec.b)
         lines = layout if tile.k_major else layout.transposed()
         pitch = Uint32(lines.row_stride * tile.item_bytes)

@@ -110,7 +110,7 @@ def _produce(
                 pipeline.fill(state, maps, scales, tile, work.k_step(step))
                 prefetch_matrices(pipeline, outputs.inputs, tile, work.steps - 1 - step)
             if cutlass.const_expr(groups.gathered is not None):
-                pipeline.gather(state, groups.gathered, tile, work.k_step(step))
+                pipeline.gather(state, groups, tile, work.k_step(step))
             state = pipeline.ring.after(state)
     pipeline.ring.drain(state)
 
@@ -182,7 +182,7 @@ def _worked_out(
             splits = Fixup(*map(ptx.opaque, schedule.fixup(work_range, work.block, cta)))
     tile = schedule.tile(work.block, cta)
     span = None if cutlass.const_expr(tile.span is None) else Span(*map(ptx.opaque, tile.span))
-    return _Early(Tile(*map(ptx.opaque, tile[:-1]), span), splits)
+    return _Early(Tile(*map(ptx.opaque, tile[:-1]))._replace(span=span), splits)
 
 
 def _allocate(

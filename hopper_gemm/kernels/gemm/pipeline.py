@@ -12,12 +12,12 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32, Uint32
 
 from hopper_gemm.device import cluster, gather, tma
-from hopper_gemm.device.gather import Gathered
 from hopper_gemm.device.loader import Loader
 from hopper_gemm.device.memory import Batch
 from hopper_gemm.device.ring import Ring, State
 from hopper_gemm.device.wgmma import Mma
 from hopper_gemm.kernels.gemm import scales
+from hopper_gemm.kernels.gemm.groups import GroupArguments
 from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.kernels.gemm.sections import Sections
 from hopper_gemm.plan.config import MAX_STAGES
@@ -27,9 +27,7 @@ from hopper_gemm.plan.gemm.schedule import Launch, Tile
 from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.hardware import SWIZZLE_PERIOD, TMA_ALIGNMENT
 
-Place = tuple[Uint32, Uint32, Batch]  # in an operand: a row, a K and a matrix
-
-_INDEX_AHEAD = 128  # lines, for which a gather along K asks before it needs them
+Corner = tuple[Uint32, Uint32, Batch]  # of a stage in an operand: a row, a K and a matrix
 
 
 class Maps(NamedTuple):
@@ -51,7 +49,7 @@ def corner_of(spec: GemmSpec, elastic: Elastic | None, tile: Tile) -> tuple[Uint
     return top, left
 
 
-def _coordinates(spec: GemmSpec, tile: Tile, top: Uint32, left: Uint32, k: Uint32) -> list[Place]:
+def _coordinates(spec: GemmSpec, tile: Tile, top: Uint32, left: Uint32, k: Uint32) -> list[Corner]:
     """Where the tensor maps of A and of B have a stage."""
     if tile.span is None:
         return [(top, k, tile.batch), (left, k, tile.batch)]
@@ -123,15 +121,15 @@ class Pipeline:
             self.b.load(source.maps[len(maps.a) :], *in_b, b, full)
             scales.load(spec, packed, tile, k, self.scales(state), Int32(full.toint()))
 
-    def gather(self, state: State, source: Gathered, tile: Tile, k_step: Uint32) -> None:
+    def gather(self, state: State, groups: GroupArguments, tile: Tile, k_step: Uint32) -> None:
         """All of the producer: `fill`, for the gathered operand."""
-        spec, k, span = self.spec, k_step * self.spec.tile_k, tile.span
-        assert span is not None
+        spec, k, source, span = self.spec, k_step * self.spec.tile_k, groups.gathered, tile.span
+        assert source is not None and span is not None
         top, left = corner_of(spec, None, tile)
         loader, row = (self.a, top) if spec.gathered == "a" else (self.b, left)
         first, along = (span.begin + k, row) if spec.group_axis == DEPTH else (row, k)
-        if spec.group_axis == DEPTH:  # each step has new lines
-            source.prefetch_index(first + _INDEX_AHEAD, span.end)
+        if spec.group_axis == DEPTH:  # each step has new lines, and K may be walked either way
+            source.prefetch_index(first, span.end)
         self.ring.wait_empty(state)
         source.load(loader.tile, first, span.end, along, loader.address(state.stage))
         gather.arrive_when_landed(self.ring.full_barrier(state))

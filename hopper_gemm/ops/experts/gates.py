@@ -27,13 +27,11 @@ class Gate(NamedTuple):
     def derivative(self, gate: Any, up: Any) -> Any:
         return GATES[self.name].derivative(gate, up, *self._numbers)
 
-    def interleaved(self) -> Epilogue:
+    def interleaved(self) -> Any:
         """For gates in the even columns, with partners to their right. The odd results are void."""
         return _for_gate(_Interleaved, self.name)(self.alpha, self.limit)
 
-    def routed_gradient(
-        self, gate: torch.Tensor, up: torch.Tensor, weight: torch.Tensor
-    ) -> Epilogue:
+    def routed_gradient(self, gate: torch.Tensor, up: torch.Tensor, weight: torch.Tensor) -> Any:
         return _for_gate(_RoutedGrad, self.name)(self.alpha, self.limit, gate, up, weight)
 
     @property

@@ -4,7 +4,6 @@ Backward needs only `x`, the values before the gate, and the routing. The routin
 applied late, so their gradient is a row sum in a GEMM that is needed anyway.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -77,7 +76,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     if grad is None:
         return (None,) * len(needed)
     tensors = grad, *ctx.saved_tensors
-    compute = _gradients if is_plain(*tensors) else _gradients_operator
+    compute: Any = _gradients if is_plain(*tensors) else _gradients_operator
     grads = iter(compute(*tensors, *ctx.options, needed[:6]))
     return tuple(next(grads) if is_needed else None for is_needed in needed)
 
@@ -134,9 +133,10 @@ def _gradients(
     return grads
 
 
-def _halves(pre: Tensor, interleaved: bool) -> Sequence[Tensor]:
+def _halves(pre: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
     """The gates' columns, and their partners'."""
-    return (pre[:, ::2], pre[:, 1::2]) if interleaved else pre.tensor_split(2, 1)
+    half = pre.shape[1] // 2
+    return (pre[:, ::2], pre[:, 1::2]) if interleaved else (pre[:, :half], pre[:, half:])
 
 
 def _weights_gradient(

@@ -10,13 +10,7 @@ from hopper_gemm.ops.experts.routing import Routing
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.experts.routing import MOST_SORTED_PAIRS
 from hopper_gemm.runtime.rehearsal import rehearsing
-from tests.helpers import BF16, FORMULAS, FP16, FP32, assert_same
-
-
-def clamped_swiglu(pre, alpha=1.702, limit=7.0):
-    gate, up = pre.chunk(2, -1)
-    gate = gate.clamp(max=limit)
-    return (up.clamp(-limit, limit) + 1) * gate * torch.sigmoid(alpha * gate)
+from tests.helpers import BF16, FORMULAS, FP16, FP32, assert_same, clamped_swiglu
 
 
 def new_layer(
@@ -104,7 +98,7 @@ def test_gpt_oss_with_its_biases_its_clamp_and_its_layout(device):
     got = assert_right(tensors, ids, gate, 1e-5, activation=activation, interleaved=True)
     assert [x.stride() for x in got[1:]] == [x.stride() for x in tensors.values()]
     tensors, ids = new_layer(device, biases=True)
-    assert_right(tensors, ids, clamped_swiglu, activation="clamped_swiglu")
+    assert_right(tensors, ids, lambda x: clamped_swiglu(x, 1.702, 7), activation="clamped_swiglu")
 
 
 @pytest.mark.parametrize("transposed", [False, True])
