@@ -98,7 +98,7 @@ def _add_gemm(builder: CallBuilder, plan: Plan, request: Request, results: list[
     packed_scales = workspace = counters = None
     if packing := plan.packing:
         packed_scales = builder.scratch(packing.bytes)
-        fixed = [tuple(packing.sources), packing.ctas]
+        fixed = [tuple(packing.sources), packing.ctas, packing.groups]
         builder.launch(packing.spec, fixed, [packed_scales, *scales, *table])
     if plan.workspace_bytes:
         workspace = builder.scratch(plan.workspace_bytes, zeroed=plan.spec.atomic)

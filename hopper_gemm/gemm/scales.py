@@ -10,7 +10,7 @@ from hopper_gemm.gemm.request import Request
 from hopper_gemm.plan.float8.blocks import OPERAND_BLOCKS, WHOLE, Block, scales_shape
 from hopper_gemm.plan.gemm.spec import ScaleGrid
 from hopper_gemm.plan.integers import log2
-from hopper_gemm.plan.layout import Layout
+from hopper_gemm.plan.layout import View, broadcast_layout
 
 _KIND_NAMES = ("the tensor", "each {line}", "{thin} blocks", "128x128 blocks", "256x256 blocks")
 
@@ -54,12 +54,10 @@ class Scaled(NamedTuple):
         return self.data.float() * spread(self.scales, self.block, self.data.shape[-2:])
 
     def grid(self, first_line: int = 0) -> ScaleGrid:
-        (*_, rows, cols), (*of_groups, row_stride, col_stride) = (
-            self.scales.shape,
-            self.scales.stride(),
+        layout = broadcast_layout(
+            View(tuple(self.scales.shape), self.scales.stride()), tuple(self.data.shape[:-2])
         )
-        layout = Layout(rows, cols, row_stride, col_stride)
-        return ScaleGrid(layout, log2(self.block[0]), log2(self.block[1]), first_line, *of_groups)
+        return ScaleGrid(layout, log2(self.block[0]), log2(self.block[1]), first_line)
 
 
 def scaled_operands(request: Request) -> list[Scaled]:

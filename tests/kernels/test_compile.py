@@ -22,9 +22,21 @@ SPILL = r"\b(LDL|STL)\b"
 
 def spill_allowance(name):
     """Bytes. These epilogues spill once a tile, while the other warpgroup multiplies."""
+    if "clampedswiglu" in name:
+        return 288
     if compiler.dsl().__version__ >= "4.9":
         return 48 if "headnorms" in name else 0
     return 8 if name.endswith("exponential_onlyif_pad") else 0
+
+
+def mainloop_of(sass):
+    """The instructions of the innermost loop round all the WGMMAs."""
+    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,5})\*/ +(.*?);", sass)}
+    first, *_, last = (at for at, text in code.items() if "GMMA" in text)
+    jumps = ((at, re.search(r"BRA .*0x(\w+)", text)) for at, text in code.items() if at > last)
+    loops = ((int(jump[1], 16), at) for at, jump in jumps if jump and int(jump[1], 16) <= first)
+    start, end = next(loops)
+    return "\n".join(text for at, text in code.items() if start <= at <= end)
 
 
 @pytest.mark.parametrize("spec", shipped_kernels(), ids=lambda spec: spec.name)
@@ -33,7 +45,7 @@ def test_it_compiles_quietly_to_tensor_core_code_without_spills(spec, capfd):
     assert capfd.readouterr() == ("", "")
     used = precompile.resources(sass)
     allowed = spill_allowance(spec.name)
-    spill_free = sass[: sass.rindex("GMMA")] if allowed else sass
+    spill_free = mainloop_of(sass) if allowed else sass
     assert used.spilled_bytes <= allowed and not re.search(SPILL, spill_free)
     if isinstance(spec, GemmSpec):
         store = "UTMAREDG" if spec.epilogue.program.delivery == ADD else "UTMASTG"

@@ -102,7 +102,10 @@ def assert_sound(plan, sizes):
         else:
             assert steps == list(range(plan.operands.k_steps(spec.tile_k)))
             top, bottom = span.begin + tile.row * spec.tile_m, span.end
-            assert records.setdefault(span.tiles_above + tile.row, top) == top
+            assert records.setdefault(span.a_records + tile.row, top) == top
+            assert (
+                span.b_records == tile.inner_batch * plan.schedule.blocks_n * plan.schedule.block_n
+            )
         if top < bottom and tile.col < cols:
             got[tile.inner_batch, top, tile.col] += 1
     rows = bounds if spec.group_axis == ROWS else [(0, problem.m)] * len(bounds)
@@ -176,3 +179,27 @@ def test_decoding_gets_short_tiles_that_fill_the_card():
     problem = problem_of(ROWS, 128, 8, 2048, 1536, gathered="a", epilogue=ep.SwiGLU())
     config = planner.choose(problem, H100)
     assert config.tile_m == 64 and 8 * 1536 // config.tile_n > 0.9 * H100.sms
+
+
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 4)])
+def test_the_packed_scales_have_a_record_for_every_tile_of_every_group(cluster):
+    def new(*shape, dtype=FP32):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    a, b = Operand(new(900, 256, dtype=E4M3), new(900, 2)), new(5, 384, 256, dtype=E4M3).mT
+    request = Request(a, Operand(b, new(5, 3, 2).mT), offs=new(5, dtype=torch.int32))
+    config = hg.Config(tile_n=128, tile_k=128, cluster=cluster)
+    plan = make_plan(planning.problem_of(request), config, H100)
+    (of_a, of_b), sizes = plan.packing.sources, plan.packing.groups
+    assert (of_a.run, of_b.run, sizes.stride) == (1, 128, 6)
+    table = table_of(plan, [(0, 1), (1, 258), (258, 258), (258, 771), (771, 900)])
+    for _, tile in work_of(plan, table):
+        row, col = tile.span.a_records + tile.row, tile.span.b_records + tile.col
+        assert (row + 1) * of_a.record <= of_a.target.pitch
+        assert (col + 1) * of_b.record <= of_b.target.pitch
+        assert divmod(col, sizes.tiles_n) == (tile.inner_batch, tile.col)
+        band = table.entry(row // sizes.block_m)
+        assert (
+            band.begin + (row - band.first * sizes.block_m) * 128
+            == tile.span.begin + tile.row * 128
+        )

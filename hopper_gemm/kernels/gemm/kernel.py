@@ -17,10 +17,11 @@ from hopper_gemm.kernels.gemm import fixup, mainloop, overlap
 from hopper_gemm.kernels.gemm.absmax import BlockAbsmax
 from hopper_gemm.kernels.gemm.epilogue import EpilogueArguments, WarpEpilogue
 from hopper_gemm.kernels.gemm.groups import GroupArguments
-from hopper_gemm.kernels.gemm.pipeline import Maps, Pipeline
+from hopper_gemm.kernels.gemm.pipeline import Maps, Pipeline, corner_of
 from hopper_gemm.kernels.gemm.prefetch import prefetch_matrices
 from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.plan.gemm.elastic import Elastic
+from hopper_gemm.plan.gemm.groups import ROWS
 from hopper_gemm.plan.gemm.schedule import (
     CtaCoord,
     Fixup,
@@ -134,14 +135,17 @@ def _consume(
     for index in cutlass.range(work_range.work_tiles, unroll=1):
         work = schedule.work_tile(work_range, index)
         if index % in_flight == Uint32(warp) // tile_warps % in_flight:
-            epilogue.prefetch(schedule.tile(work.block, cta), matrices=False)
+            tile = schedule.tile(work.block, cta)
+            epilogue.prefetch(tile, matrices=False)
             acc = wgmma.accumulator(spec.slabs, spec.tile_n)
             order = roles.OrderBarrier(in_flight, index, work_range.work_tiles)
-            first_row = _first_row(spec, warp)
-            early = None
+            first_row, early = _first_row(spec, warp), None
             if cutlass.const_expr(spec.has_spare_registers):  # while the first stage is on its way
                 early = _worked_out(spec, schedule, cta, work_range, work)
-            mainloop.multiply(pipeline, acc, first_row, passed, work, order, epilogue.deferred)
+            is_idle = _is_past_group(spec, tile, first_row)
+            mainloop.multiply(
+                pipeline, acc, first_row, passed, work, order, epilogue.deferred, is_idle
+            )
             tile = schedule.tile(work.block, cta) if early is None else early.tile
             # A tile outside the matrix was multiplied too: its CTA's peers count on its loads.
             should_store = Boolean(epilogue.is_needed(tile))
@@ -183,6 +187,13 @@ def _worked_out(
     tile = schedule.tile(work.block, cta)
     span = None if cutlass.const_expr(tile.span is None) else Span(*map(ptx.opaque, tile.span))
     return _Early(Tile(*map(ptx.opaque, tile[:-1]))._replace(span=span), splits)
+
+
+def _is_past_group(spec: GemmSpec, tile: Tile, first_row: Int32) -> Boolean | None:
+    """With groups of rows, whether all of a consumer's rows lie past the end of its group."""
+    if tile.span is None or spec.group_axis != ROWS:
+        return None
+    return corner_of(spec, None, tile)[0] + Uint32(first_row) >= tile.span.end
 
 
 def _allocate(

@@ -8,11 +8,11 @@ from cutlass import AddressSpace, Constexpr, Float32, Int64, Uint32
 
 from hopper_gemm.device.arguments import typed
 from hopper_gemm.kernels.gemm.group_table import Table
-from hopper_gemm.plan.gemm.scales import THREADS, PackSpec, Source
+from hopper_gemm.plan.gemm.scales import THREADS, GroupSizes, PackSpec, Source
 
 
 @cute.kernel
-def pack_scales(sources: Any, addresses: Any, target: Int64, table: Any) -> None:
+def pack_scales(sources: Any, addresses: Any, target: Int64, groups: Any) -> None:
     """A thread copies one scale of each source."""
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
@@ -21,7 +21,7 @@ def pack_scales(sources: Any, addresses: Any, target: Int64, table: Any) -> None
         source = sources[which]
         grid, layout = source.grid, source.grid.layout
         block, entry = index // source.per_block, index % source.per_block
-        first, line = _matrix_and_line(source, entry, table, is_a=which == 0)
+        first, line = _matrix_and_line(source, entry, groups, is_a=which == 0)
         # Past the edge, any scale will do.
         row = min((grid.first_line + line) >> grid.line_shift, layout.rows - 1)
         place = entry // source.per_tile * source.record + entry % source.per_tile
@@ -33,17 +33,18 @@ def pack_scales(sources: Any, addresses: Any, target: Int64, table: Any) -> None
 
 
 def _matrix_and_line(
-    source: Source, entry: Uint32, table: Table | None, is_a: bool
+    source: Source, entry: Uint32, groups: tuple[Table, GroupSizes] | None, is_a: bool
 ) -> tuple[Int64, Uint32]:
     """Where the scales of an entry's matrix start, and the entry's line in that matrix."""
-    if table is None:
+    if groups is None:
         return Int64(0), entry * source.run
+    table, sizes = groups
     if is_a:  # past the table's length, this is any line at all
-        per_row = source.block_m * source.per_tile
+        per_row = sizes.block_m * source.per_tile
         band = table.entry(entry // per_row)
         return Int64(0), band.begin + entry - band.first * per_row
-    per_group = source.target.group_tiles * source.per_tile
-    return Int64(entry // per_group) * source.grid.group_stride, entry % per_group * source.run
+    per_group = sizes.tiles_n * source.per_tile
+    return Int64(entry // per_group) * sizes.stride, entry % per_group * source.run
 
 
 def _at(address: Int64, index: Int64) -> cute.Tensor:
@@ -53,12 +54,12 @@ def _at(address: Int64, index: Int64) -> cute.Tensor:
 
 @cute.jit
 def launch(
-    spec: Constexpr[PackSpec], sources: Any, ctas: Uint32, target: Int64, *of_call: Any
+    spec: Constexpr[PackSpec], sources: Any, ctas: Uint32, sizes: Any, target: Int64, *of_call: Any
 ) -> None:
     """Packs scales into `target`. `of_call` has the sources' addresses, any table's, the stream."""
     pack_scales.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
-    table = Table(of_call[-2]) if cutlass.const_expr(spec.is_grouped) else None
-    pack_scales(sources, of_call[: spec.sources], target, table).launch(
+    groups = (Table(of_call[-2]), sizes) if cutlass.const_expr(spec.is_grouped) else None
+    pack_scales(sources, of_call[: spec.sources], target, groups).launch(
         grid=(ctas, 1, 1), block=(THREADS, 1, 1), use_pdl=True, stream=of_call[-1]
     )
 
@@ -67,4 +68,4 @@ def signature(spec: PackSpec) -> tuple[Any, ...]:
     """`launch`'s arguments up to the stream, as stand-ins that give their types."""
     sources = (typed(Source, 0),) * spec.sources
     addresses = (Int64(0),) * (spec.sources + spec.is_grouped)
-    return spec, sources, Uint32(0), Int64(0), *addresses
+    return spec, sources, Uint32(0), typed(GroupSizes), Int64(0), *addresses

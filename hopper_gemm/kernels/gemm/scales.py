@@ -26,10 +26,9 @@ def load(spec: GemmSpec, scales: Scales, tile: Tile, k: Uint32, stage: Int32, fu
     """Starts the copies of the tile's two records."""
     if not spec.scale_runs:
         return
-    indices = [tile.row, tile.col]
+    indices = tile.row, tile.col
     if tile.span is not None:
-        indices[0] += tile.span.tiles_above
-        indices[1] += tile.inner_batch * scales.operands[1].group_tiles
+        indices = tile.span.a_records + tile.row, tile.span.b_records + tile.col
     for packed, index, count in zip(scales.operands, indices, spec.scale_counts, strict=True):
         first = packed.first + index * count + (k >> packed.depth_shift) * packed.pitch
         ptx.emit(_COPY, stage, scales.address + Int64(first) * 4, Int32(4 * count), full)

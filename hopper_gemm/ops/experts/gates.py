@@ -31,8 +31,8 @@ class Gate(NamedTuple):
         """For gates in the even columns, with partners to their right. The odd results are void."""
         return _for_gate(_Interleaved, self.name)(self.alpha, self.limit)
 
-    def routed_gradient(self, gate: torch.Tensor, up: torch.Tensor, weight: torch.Tensor) -> Any:
-        return _for_gate(_RoutedGrad, self.name)(self.alpha, self.limit, gate, up, weight)
+    def routed_gradient(self, *gate_up_and_weight: torch.Tensor) -> Any:
+        return _for_gate(_RoutedGrad, self.name)(self.alpha, self.limit, *gate_up_and_weight)
 
     @property
     def _numbers(self) -> tuple[Any, ...]:

@@ -103,15 +103,11 @@ def _gradients(
     routing, gate = Routing(ends, tokens, places), Gate(activation, alpha, limit)
     offs, row_weights = routing.offs, routing.by_row(weights.float())
     grad_rows = Rows(grad.contiguous(), tokens)
-    piece = gate.routed_gradient(*_halves(pre, interleaved), row_weights)
+    hidden, row_sums, grad_pre = _through_gate(
+        grad_rows, down, offs, gate, _regrouped(pre, 2) if interleaved else pre, row_weights, float8
+    )
     if interleaved:  # TMA cannot store every other column
-        *halves, hidden, row_sums = grad_rows.times(down, offs, [piece], float8)
-        grad_pre = torch.stack(halves, 2).flatten(1)
-        del halves
-    else:
-        grad_pre = torch.empty_like(pre)
-        outs = _halves(grad_pre, interleaved)
-        hidden, row_sums = grad_rows.times(down, offs, [piece], float8, outs)[2:]
+        grad_pre = _regrouped(grad_pre, pre.shape[1] // 2)
     grad_down = weight_gradient(grad_rows, Rows(hidden), offs, down) if needed[2] else None
     del hidden
 
@@ -133,10 +129,18 @@ def _gradients(
     return grads
 
 
-def _halves(pre: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
-    """The gates' columns, and their partners'."""
-    half = pre.shape[1] // 2
-    return (pre[:, ::2], pre[:, 1::2]) if interleaved else (pre[:, :half], pre[:, half:])
+def _through_gate(
+    grad: Rows, down: Tensor, offs: Tensor, gate: Gate, pre: Tensor, weights: Tensor, float8: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One GEMM: the weighted hidden values, the weights' gradient, and that of `pre`."""
+    grad_pre, piece = torch.empty_like(pre), gate.routed_gradient(*pre.tensor_split(2, 1), weights)
+    *_, hidden, row_sums = grad.times(down, offs, [piece], float8, grad_pre.tensor_split(2, 1))
+    return hidden, row_sums, grad_pre
+
+
+def _regrouped(matrix: Tensor, step: int) -> Tensor:
+    """A copy with every `step`-th column first, then the columns after those, and so on."""
+    return matrix.unflatten(1, (matrix.shape[1] // step, step)).mT.contiguous().flatten(1)
 
 
 def _weights_gradient(

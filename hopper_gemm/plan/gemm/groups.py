@@ -131,7 +131,8 @@ class RowSchedule(NamedTuple):
         in_band = block - band.first * dense.blocks_n
         col = in_band // band.units
         row = (in_band - col * band.units) * dense.block_m + cta.row
-        span = Span(band.begin, band.end, band.first * dense.block_m)
+        records = band.first * dense.block_m, band.group * dense.blocks_n * dense.block_n
+        span = Span(band.begin, band.end, *records)
         return Tile(row, col * dense.block_n + cta.col, band.group, type(row)(0), span)
 
 
@@ -151,7 +152,7 @@ class DepthSchedule(NamedTuple):
 
     def tile(self, block: int, cta: CtaCoord) -> Tile:
         group, tile = self._group(block), self.dense.tile(block, cta)
-        span = Span(group.begin, group.end, type(block)(0))
+        span = Span(group.begin, group.end, type(block)(0), type(block)(0))
         return tile._replace(inner_batch=group.group, span=span)
 
     def _group(self, block: int) -> Entry:

@@ -13,6 +13,7 @@ from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.schedule import Schedule
 from hopper_gemm.plan.gemm.spec import GemmSpec, PackedScales, ScaleGrid
 from hopper_gemm.plan.integers import ceil_div
+from hopper_gemm.plan.layout import Layout
 
 THREADS = 256
 
@@ -37,8 +38,15 @@ class Source(NamedTuple):
     per_tile: int
     per_block: int  # of K
     record: int  # `per_tile` of each part, padded
-    block_m: int  # tiles of A for each entry of the groups' table
     target: PackedScales
+
+
+class GroupSizes(NamedTuple):
+    """What else the kernel needs to pack the scales of groups of rows."""
+
+    block_m: int  # tiles of A for each entry of the groups' table
+    tiles_n: int  # of one group's B
+    stride: int  # from the scales of one group's B to the next
 
 
 class Packing(NamedTuple):
@@ -47,6 +55,7 @@ class Packing(NamedTuple):
     sources: Sequence[Source]
     ctas: int
     bytes: int
+    groups: GroupSizes
     spec: PackSpec
 
 
@@ -74,14 +83,16 @@ def plan_packing(problem: Problem, spec: GemmSpec, schedule: Schedule) -> Packin
         extent = spec.tile_m if side == 0 else spec.out_cols
         groups = problem.batch if problem.grouping and side == 1 else 1
         per_tile, pitch = extent // run, groups * tiles[side] * record
-        sizes = run, per_tile, groups * tiles[side] * per_tile, record, schedule.block_m
+        sizes = run, per_tile, groups * tiles[side] * per_tile, record
         for part, grid in enumerate(grids):
-            target = PackedScales(end + part * per_tile, pitch, grid.depth_shift, tiles[side])
-            sources.append(Source(grid, *sizes, target))
+            target = PackedScales(end + part * per_tile, pitch, grid.depth_shift)
+            one_matrix = grid._replace(layout=Layout(*grid.layout[:4]))
+            sources.append(Source(one_matrix, *sizes, target))
         end += pitch * grids[0].layout.cols
     most = max(source.per_block * source.grid.layout.cols for source in sources)
+    of_groups = GroupSizes(schedule.block_m, tiles[1], sum(problem.scales[1].layout.batch_strides))
     kernel = PackSpec(len(sources), is_grouped=bool(problem.grouping))
-    return Packing(sources, ceil_div(most, THREADS), 4 * end, kernel)
+    return Packing(sources, ceil_div(most, THREADS), 4 * end, of_groups, kernel)
 
 
 def _by_operand(problem: Problem) -> list[tuple[ScaleGrid, ...]]:

@@ -55,7 +55,9 @@ class Span(NamedTuple):
 
     begin: int
     end: int
-    tiles_above: int  # in all earlier bands of rows
+    # For groups of rows, the records of block scales that come before this band's, and this B's.
+    a_records: int
+    b_records: int
 
 
 class Tile(NamedTuple):

@@ -411,7 +411,6 @@ class ScaleGrid(NamedTuple):
     line_shift: int
     depth_shift: int
     first_line: int  # above 0 for the second half of a gated B
-    group_stride: int = 0  # where B has a matrix for each group
 
 
 class PackedScales(NamedTuple):
@@ -420,7 +419,6 @@ class PackedScales(NamedTuple):
     first: int
     pitch: int  # from one block of K to the next
     depth_shift: int
-    group_tiles: int  # the records of one group's matrix
 
 
 class GemmArguments(NamedTuple):
