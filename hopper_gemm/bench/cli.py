@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import io
 import math
 import os
@@ -13,6 +14,7 @@ from typing import NoReturn
 import hopper_gemm
 from hopper_gemm import _interrupts
 from hopper_gemm.bench import columns, commands, report, run, shapes
+from hopper_gemm.bench.grouped import gemm_of
 from hopper_gemm.bench.meter import Method
 from hopper_gemm.bench.model import arguments as model_arguments
 from hopper_gemm.bench.text import print_message, printable
@@ -64,15 +66,16 @@ def _drop_unwritable_output() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _listed_gemms(arguments: argparse.Namespace) -> list[Gemm]:
+def _listed_gemms(arguments: argparse.Namespace, groups: int) -> list[Gemm]:
     """Those of the suites and the CSV files."""
-    products = [(x, arguments.dtype) for name in arguments.suite for x in shapes.suite(name)]
+    shipped = [shape for name in arguments.suite for shape in shapes.suite(name)]
+    products = [(dataclasses.replace(x, groups=groups), arguments.dtype) for x in shipped]
     for path in arguments.csv:
-        listing = shapes.read_listing(path, arguments.layout, arguments.dtype)
+        listing = shapes.read_listing(path, arguments.layout, arguments.dtype, groups)
         products += listing.products
         for note in listing.notes:
             print_message(note)
-    return [Gemm(shape, dtype) for shape, dtype in products]
+    return [gemm_of(shape, dtype) for shape, dtype in products]
 
 
 def _python_arguments(arguments: argparse.Namespace) -> list[str]:
@@ -94,11 +97,16 @@ def _run(arguments: argparse.Namespace) -> int:
     if model_arguments.is_for_a_model(arguments):
         return model_arguments.run(arguments)
 
-    def gemms_of(texts: Sequence[str]) -> list[Gemm]:
-        return [Gemm(shapes.parse_shape(text, arguments.layout), arguments.dtype) for text in texts]
+    groups = columns.parse_groups(arguments.groups or "0", "--groups")
 
-    listed = _listed_gemms(arguments)
+    def gemms_of(texts: Sequence[str]) -> list[Gemm]:
+        named = (shapes.parse_shape(text, arguments.layout, groups) for text in texts)
+        return [gemm_of(shape, arguments.dtype) for shape in named]
+
+    listed = _listed_gemms(arguments, groups)
     gemms = gemms_of(arguments.shapes) + listed
+    if groups and not gemms:
+        raise ValueError("--groups needs a product to cut. Name a shape, such as 32768x4096x7168.")
     configs: commands.Configs = {text: Config.parse(text) for text in arguments.config}
     out_dtype = DTYPES.get(arguments.out_dtype)
     if arguments.command == "bench":
@@ -138,13 +146,15 @@ def _parser() -> argparse.ArgumentParser:
     }
     for name, summary in summaries.items():
         command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(config=[], out_dtype=None)
+        command.set_defaults(config=[], out_dtype=None, groups=None)
         add = command.add_argument
         add("shapes", nargs="*", metavar="SHAPE", help="SIZE (a cube), MxNxK or BATCHxMxNxK")
         add("--suite", action="append", default=[], help=", ".join(shapes.suite_names()))
         add("--csv", action="append", default=[], type=Path, help="a file with columns m, n, k")
         add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
         add("--layout", choices=columns.LAYOUTS, default="nt", help="default: nt, which is x @ w.T")
+        if name != "soak":
+            add("--groups", metavar="G", help="cut the rows, or K in the layout tn, into G groups")
         if name != "tune":
             add("--config", action="append", help="such as tile_n=192,cluster=2x1; may be repeated")
         if name in ("explain", "compile"):

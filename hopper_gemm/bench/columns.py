@@ -1,11 +1,13 @@
 """The columns of a table of shapes: how their titles and their cells are spelled."""
 
+import contextlib
 import re
 
 from hopper_gemm.plan.layout import MAX_SIZE
 
 SIZES = ("m", "n", "k")
 LAYOUTS = ("nn", "nt", "tn", "tt")
+_MOST_GROUPS = 1 << 16  # their sizes are drawn, and their results checked, one by one
 
 
 def _by_spelling(spellings: dict[str, str]) -> dict[str, str]:
@@ -17,6 +19,7 @@ _COLUMNS = _by_spelling(
     {
         **{x: f"{x} size{x} {x}size dim{x} {x}dim gemm{x}" for x in SIZES},
         "batch": "batch b bs bsz batches batchsize batchcount batchdim nbatch numbatches",
+        "groups": "groups numgroups ngroups groupcount",
         "layout": "layout layouts trans transpose transab",
         **{
             f"trans_{x}": f"trans{x} transpose{x} transposed{x} {x}trans {x}transpose "
@@ -84,6 +87,15 @@ def parse_transposition(text: str, name: str) -> str:
 
 def _dtype_word(text: str) -> str:
     return squeezed(text).removeprefix("torch")
+
+
+def parse_groups(text: str, name: str) -> int:
+    """0 stands for a dense product."""
+    with contextlib.suppress(ValueError):
+        groups = 0 if re.fullmatch(r"0(?:[.,]0+)?", text.strip()) else parse_size(text, name)
+        if groups <= _MOST_GROUPS:
+            return groups
+    raise ValueError(f"{name} is {text!r}. Write a whole number up to {_MOST_GROUPS}, 0 for none.")
 
 
 def parse_size(text: str, name: str) -> int:

@@ -45,6 +45,8 @@ def bench(gemms: list[Gemm], configs: Configs, method: Method, output: Path) -> 
 def soak(gemms: list[Gemm], configs: Configs, seconds: float, output: Path) -> int:
     if len(gemms) > 1 or len(configs) > 1:
         raise ValueError("a soak runs one shape, with one config. Name only one.")
+    if gemms[0].shape.groups:
+        raise ValueError(f"a soak runs a dense product, not {gemms[0].shape}. Drop its groups.")
     if not machine.has_hopper():
         raise ValueError("a soak needs a Hopper card (H100, H200 or GH200).")
     files.check_writable(output)
@@ -54,6 +56,8 @@ def soak(gemms: list[Gemm], configs: Configs, seconds: float, output: Path) -> i
 def explain(
     gemms: list[Gemm], configs: Configs, out_dtype: torch.dtype | None, picture: bool
 ) -> int:
+    if picture and any(gemm.shape.groups for gemm in gemms):
+        raise ValueError("--picture cannot draw groups, whose tiles the device deals out. Drop it.")
     for config, (index, gemm) in itertools.product(configs.values(), enumerate(gemms)):
         plan = plan_of(gemm, config, out_dtype)
         print("\n" * (index > 0) + explanation.describe(plan))
@@ -110,8 +114,10 @@ def tune(gemms: list[Gemm], count: int, method: Method) -> int:
                 best = configs[0] if ratios[str(configs[0])] > before * _TUNING_MARGIN else planned
                 tuning.record(card, {problems[gemm]: best})
                 figures = f"{before:.3f}", f"{ratios[str(best)]:.3f}"
-                rows.append([f"{gemm.shape} {gemm.dtype}", str(best), *figures])
-    table.print_table(("shape", "winner"), ("planner / cuBLAS", "winner / cuBLAS"), rows)
+                baseline = case.measurements[0].contender
+                rows.append([f"{gemm.shape} {gemm.dtype}", str(best), baseline, *figures])
+    titles = "planner / baseline", "winner / baseline"
+    table.print_table(("shape", "winner", "baseline"), titles, rows)
     print()
     print_line(f"{len(rows)} of {len(candidates)} shapes were tuned, into {tuning.file_path()}.")
     return not rows

@@ -15,7 +15,8 @@ from hopper_gemm.runtime import files
 FORMAT = "hopper-gemm results"
 VERSION = 1
 _MAX_FILE_BYTES = 1 << 28  # far above any run's, so that a checkpoint named by mistake is not read
-_MODEL_KEYS = ("model", "peak_bytes", "loss_error", "gradient_error")
+# Keys that the first releases lack, each with the value at which it says nothing.
+_LATER_KEYS = dict.fromkeys(("model", "peak_bytes", "loss_error", "gradient_error")) | {"groups": 0}
 _MEASURE_AGAIN = "Copy it again, or measure again."
 
 
@@ -142,8 +143,8 @@ class Results:
 
 
 def _without_unused_keys(items: list[tuple[str, Any]]) -> dict[str, Any]:
-    """So that a release that knows no models can read a file that has none."""
-    return {key: value for key, value in items if value is not None or key not in _MODEL_KEYS}
+    """So that a release that knows no models or groups can read a file that has none."""
+    return {key: x for key, x in items if key not in _LATER_KEYS or x != _LATER_KEYS[key]}
 
 
 def _read_document(path: Path) -> dict[str, Any]:

@@ -10,9 +10,11 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 from rich.text import Text
+from torch.nn import functional
 
 import hopper_gemm as hg
 from hopper_gemm.bench import machine
+from hopper_gemm.bench.grouped import GroupedGemm
 from hopper_gemm.bench.meter import Contender, Meter, Method
 from hopper_gemm.bench.results import Case, Results
 from hopper_gemm.bench.telemetry import Telemetry
@@ -20,12 +22,14 @@ from hopper_gemm.bench.text import printable
 from hopper_gemm.bench.workloads import Gemm, Workload
 from hopper_gemm.gemm import planning
 from hopper_gemm.gemm.request import Operand, Options, Request
+from hopper_gemm.ops.grouped.product import request_of
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.torch_private import torch_scaled_mm
 
 BASELINE = "cuBLAS"
+TORCH_GROUPED, GROUP_BY_GROUP = "torch._grouped_mm", "cuBLAS, group by group"
 
 
 def cublas(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
@@ -44,12 +48,40 @@ def ours(config: Config | None = None) -> Contender:
     return lambda a, b, out: hg.matmul(a, b, out=out, config=config)
 
 
+def contenders_of(gemm: Gemm, configs: Mapping[str, Config | None]) -> dict[str, Contender]:
+    """The baseline, and then ours under each name in `configs`."""
+    if isinstance(gemm, GroupedGemm):
+        return _grouped_baseline(gemm) | {name: _ours_grouped(c) for name, c in configs.items()}
+    return {BASELINE: cublas, **{name: ours(c) for name, c in configs.items()}}
+
+
+def _grouped_baseline(gemm: GroupedGemm) -> dict[str, Contender]:
+    def group_by_group(*tensors: torch.Tensor) -> torch.Tensor:
+        a, b, _, out = tensors
+        for part in gemm.parts(a, b, out):
+            cublas(*part)
+        return out
+
+    if gemm.suits_torch:
+        return {TORCH_GROUPED: lambda a, b, offs, out: functional.grouped_mm(a, b, offs=offs)}
+    return {GROUP_BY_GROUP: group_by_group}
+
+
+def _ours_grouped(config: Config | None) -> Contender:
+    return lambda a, b, offs, out: hg.grouped_mm(
+        a, b, offs=offs, out_dtype=out.dtype, config=config
+    )
+
+
 def problem_of(gemm: Gemm, out_dtype: torch.dtype | None = None) -> Problem:
-    a, b, out = gemm.stand_ins()
+    a, b, *offs, out = gemm.stand_ins()
+    out_dtype = out_dtype or out.dtype
+    if offs:
+        request = request_of(a, b, offs[0], out_dtype=out_dtype)
+    else:
+        request = Request(Operand(a), Operand(b), Options(out_dtype=out_dtype))
     with gemm.precision():
-        return planning.problem_of(
-            Request(Operand(a), Operand(b), Options(out_dtype=out_dtype or out.dtype))
-        )
+        return planning.problem_of(request)
 
 
 def plan_of(gemm: Gemm, config: Config | None, out_dtype: torch.dtype | None = None) -> Plan:
@@ -69,20 +101,18 @@ class Runner:
         method: Method,
         peers: Mapping[str, Contender] | None = None,
     ) -> Case:
-        """Times cuBLAS, ours under each name in `configs`, and any peers."""
+        """Times the baseline, ours under each name in `configs`, and any peers."""
+        case = Case(gemm.shape, gemm.dtype, method.mode, [], op=_op_of(gemm))
         torch.cuda.empty_cache()
         needed, free = gemm.bytes + gemm.check_bytes, torch.cuda.mem_get_info()[0]
         if needed > free:
             reason = f"it needs {needed / 2**30:,.0f} GiB, and the card has {free / 2**30:.0f} free"
-            return self.keep(Case(gemm.shape, gemm.dtype, method.mode, [], skipped=reason))
-        contenders = {BASELINE: cublas, **{name: ours(c) for name, c in configs.items()}}
-        used = {}
+            return self.keep(dataclasses.replace(case, skipped=reason))
         for name, config in configs.items():
             with contextlib.suppress(ValueError):  # the meter reports it
-                used[name] = str(plan_of(gemm, config).config)
+                case.configs[name] = str(plan_of(gemm, config).config)
         with gemm.precision():
-            case = Case(gemm.shape, gemm.dtype, method.mode, [], used)
-            return self.run(case, gemm, {**contenders, **(peers or {})}, method)
+            return self.run(case, gemm, {**contenders_of(gemm, configs), **(peers or {})}, method)
 
     def run(
         self, case: Case, workload: Workload, contenders: Mapping[str, Contender], method: Method
@@ -111,6 +141,10 @@ class Runner:
         outcome = f"skipped: {case.skipped}" if case.skipped else "measured"
         self.say(f"{_title(case)}: {outcome}")
         return case
+
+
+def _op_of(gemm: Gemm) -> str:
+    return "grouped_mm" if gemm.shape.groups else "matmul"
 
 
 def _title(case: Case) -> str:

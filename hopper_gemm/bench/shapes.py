@@ -11,6 +11,7 @@ from hopper_gemm.bench.columns import SIZES, parse_size
 
 _SUITES_FILE = Path(__file__).with_name("suites.csv")
 _TOTALS = frozenset({"total", "totals", "grandtotal", "subtotal", "sum"})
+_NUMBERS = (*SIZES, "batch", "groups")
 _LABELS = ("name", "suite")
 _FORMULA_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A")  # a spreadsheet's, which is no comment
 
@@ -26,10 +27,16 @@ class Shape:
     batch: int = 1
     name: str = ""
     suite: str = ""
+    groups: int = 0  # that cut K in the layout tn, and the rows in the others; 0 for none
 
     def __str__(self) -> str:
         batch = f"{self.batch}x" if self.batch > 1 else ""
-        return f"{batch}{self.m}x{self.n}x{self.k} {self.layout}"
+        return f"{batch}{self.m}x{self.n}x{self.k} {self.layout}{self.in_groups}"
+
+    @property
+    def in_groups(self) -> str:
+        """The words that follow a grouped product's sizes and layout."""
+        return f" in {self.groups} group{'s' * (self.groups > 1)}" if self.groups else ""
 
 
 class Listing(NamedTuple):
@@ -39,14 +46,14 @@ class Listing(NamedTuple):
     notes: list[str]  # on every column and row that was not read, or was read in doubt
 
 
-def parse_shape(text: str, layout: str = "nt") -> Shape:
+def parse_shape(text: str, layout: str = "nt", groups: int = 0) -> Shape:
     """Reads `8192` (a cube), `MxNxK` or `BxMxNxK`."""
     words = re.split("[x×]", text.lower())  # noqa: RUF001
     if len(words) not in (1, 3, 4):
         raise ValueError(f"cannot read the shape {text!r}. Write SIZE, MxNxK or BATCHxMxNxK.")
     sizes = [parse_size(word, f"in the shape {text!r}, a size") for word in words]
     *batch, m, n, k = sizes * 3 if len(sizes) == 1 else sizes
-    return Shape(m, n, k, layout, *batch[:1])  # type: ignore[arg-type]
+    return Shape(m, n, k, layout, batch[0] if batch else 1, groups=groups)
 
 
 def suite_names() -> list[str]:
@@ -65,8 +72,8 @@ def read_csv(path: Path) -> list[Shape]:
     return [shape for shape, _ in read_listing(path).products]
 
 
-def read_listing(path: Path, layout: str = "nt", dtype: str = "bf16") -> Listing:
-    """Reads a table of products. `layout` and `dtype` are for the rows that give none."""
+def read_listing(path: Path, layout: str = "nt", dtype: str = "bf16", groups: int = 0) -> Listing:
+    """Reads a table of products. The other arguments are for the rows that give none."""
     table = sheet.read(path, lambda cells: set(SIZES) <= set(map(columns.column_of, cells)))
     line = table.header.line
     products: list[tuple[Shape, str]] = []
@@ -80,7 +87,7 @@ def read_listing(path: Path, layout: str = "nt", dtype: str = "bf16") -> Listing
                 notes.append((line, f"skipped {_quoted(cells)}, since it {reason}."))
                 continue
             header.check_alignment(cells)
-            products.append(_product(header.named(cells), layout, dtype))
+            products.append(_product(header.named(cells), layout, dtype, groups))
             if _says_total(cells) or re.match(r"#(?![0-9])", cells[0]):
                 notes.append((line, f"read {_quoted(cells)} as a shape. Delete it if it is none."))
     except ValueError as error:
@@ -129,7 +136,7 @@ class _Header:
             raise ValueError("it has more cells than the header. Quote cells that hold commas.")
         if self._delimiter != ",":
             return
-        for at in (self.places[name] for name in (*SIZES, "batch") if name in self.places):
+        for at in (self.places[name] for name in _NUMBERS if name in self.places):
             pair = ",".join(cells[at : at + 2])
             if not re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", pair):
                 continue
@@ -179,11 +186,12 @@ def _quoted(cells: list[str]) -> str:
     return repr(" ".join(filter(None, cells))[:60])
 
 
-def _product(cells: dict[str, str], layout: str, dtype: str) -> tuple[Shape, str]:
+def _product(cells: dict[str, str], layout: str, dtype: str, groups: int) -> tuple[Shape, str]:
     m, n, k = (parse_size(cells[name], name) for name in SIZES)
     batch = parse_size(cells.get("batch") or "1", "batch")
+    groups = columns.parse_groups(cells.get("groups") or str(groups), "groups")
     name, suite = (cells.get(label, "") for label in _LABELS)
-    shape = Shape(m, n, k, _layout(cells, layout), batch, name, suite)
+    shape = Shape(m, n, k, _layout(cells, layout), batch, name, suite, groups)
     return shape, columns.parse_dtype(cells.get("dtype") or dtype)
 
 

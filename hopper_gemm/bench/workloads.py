@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -64,8 +64,9 @@ class Gemm:
     def new_tensors(self) -> Tensors:
         """`a`, `b` and `out`."""
         m, n, k, layout = self.shape.m, self.shape.n, self.shape.k, self.shape.layout
-        a, b = self._random(m, k, layout[0]), self._random(k, n, layout[1])
-        return a.to(DTYPES[self.dtype]), b.to(DTYPES[self.dtype]), self._random(m, n, "n")
+        batch = (self.shape.batch,) if self.shape.batch > 1 else ()
+        a, b = self._random(batch, m, k, layout[0]), self._random(batch, k, n, layout[1])
+        return a.to(DTYPES[self.dtype]), b.to(DTYPES[self.dtype]), self._random(batch, m, n, "n")
 
     def expected(self, tensors: Tensors) -> Tensors:
         a, b, out = tensors
@@ -89,7 +90,7 @@ class Gemm:
 
     def stand_ins(self) -> Tensors:
         """Tensors without memory, for planning."""
-        return Gemm(self.shape, self.dtype, "meta").new_tensors()
+        return replace(self, device="meta").new_tensors()
 
     @contextlib.contextmanager
     def precision(self) -> Iterator[None]:
@@ -106,8 +107,7 @@ class Gemm:
     def _out_dtype(self) -> torch.dtype:
         return DTYPES["bf16" if self.dtype == "fp8" else self.dtype]
 
-    def _random(self, rows: int, cols: int, layout: str) -> torch.Tensor:
-        batch = (self.shape.batch,) if self.shape.batch > 1 else ()
+    def _random(self, batch: tuple[int, ...], rows: int, cols: int, layout: str) -> torch.Tensor:
         stored = (rows, cols) if layout == "n" else (cols, rows)
         tensor = torch.randn(*batch, *stored, dtype=self._out_dtype, device=self.device)
         return tensor if layout == "n" else tensor.mT

@@ -18,6 +18,7 @@ _PRODUCT_OPTIONS = {
     "shapes": "a shape",
     "suite": "--suite",
     "csv": "--csv",
+    "groups": "--groups",
     "config": "--config",
     "out_dtype": "--out-dtype",
 }

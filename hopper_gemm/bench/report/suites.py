@@ -41,7 +41,7 @@ class Matchup:
         for case, ratio, _ in sorted(self.speeds, key=lambda speed: speed.case.shape.m):
             shape = case.shape
             if ratio and shape.batch == 1 and case.model is None:
-                weights[f"{shape.n}x{shape.k} {shape.layout}"][shape.m] = ratio
+                weights[f"{shape.n}x{shape.k} {shape.layout}{shape.in_groups}"][shape.m] = ratio
         return {name: ratios for name, ratios in weights.items() if len(ratios) >= _LEAST_SWEEP}
 
 
