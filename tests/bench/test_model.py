@@ -1,6 +1,5 @@
 """`bench --model` and `compile --model`. Without a card, a made-up meter stands in for the real."""
 
-import contextlib
 import dataclasses
 import inspect
 import json
@@ -10,22 +9,20 @@ import types
 
 import pytest
 import torch
-from rich.progress import Progress
 from torch.nn import functional
 
 import hopper_gemm as hg
-from hopper_gemm.bench import machine, meter, runner
+from hopper_gemm.bench import machine
 from hopper_gemm.bench.cli import main
 from hopper_gemm.bench.model import commands, contenders, liger, measuring
 from hopper_gemm.bench.model.building import Setup, build, twin
 from hopper_gemm.bench.model.checking import Reference
 from hopper_gemm.bench.model.contenders import Step
 from hopper_gemm.bench.results import Results
-from hopper_gemm.bench.telemetry import Reading
 from hopper_gemm.bench.workloads import WrongResultError
 from hopper_gemm.nn import warm_up
-from hopper_gemm.plan.card import H100
 from hopper_gemm.runtime import cache, precompile
+from tests.bench import made_up
 
 transformers = pytest.importorskip("transformers")
 cardless = pytest.mark.cardless
@@ -66,6 +63,7 @@ def tiny(kind="llama", length=16, setup=None, **changes):
         ("qwen3-8b", 8.19, 16896),
         ("gemma2-9b", 9.24, 24384),
         ("llama3.2-1b", 1.24, 32064),
+        ("qwen3-30b-a3b", 30.53, 12672),
     ],
 )
 def test_a_preset_has_its_published_size_and_a_slice_in_proportion(name, billions, vocabulary):
@@ -97,6 +95,17 @@ def test_ours_passes_the_check_and_leaves_the_stock_model_alone(setup):
     assert classes == [type(x) for x in model.modules()] != [type(x) for x in step.model.modules()]
     pairs = zip(model.parameters(), step.model.parameters(), strict=True)
     assert all(x.data_ptr() == y.data_ptr() and x.grad is y.grad is None for x, y in pairs)
+
+
+@cardless
+def test_a_model_of_experts_passes_the_check_unless_their_gradient_is_wrong():
+    experts = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
+    model, tokens = tiny("qwen3_moe", length=64, norm_topk_prob=True, **experts)
+    reference, step = Reference(model, tokens), contenders.step_of(contenders.OURS, twin(model))
+    assert 0 < reference.check(step).gradients < 0.05
+    step.model.model.layers[1].mlp.experts.down_proj.register_hook(lambda grad: grad.flip(0))
+    with pytest.raises(WrongResultError, match=r"experts\.down_proj"):
+        reference.check(step)
 
 
 @cardless
@@ -163,31 +172,8 @@ def test_ligers_patches_hold_in_its_own_steps_alone(made_up_liger):
 
 @pytest.fixture
 def made_up_card(monkeypatch):
-    """The real meter on the CPU, with a clock by which a step takes 0.1 s, at 500 W."""
-
-    class Meter(meter.Meter):
-        def __init__(self, telemetry):
-            self._stream, self._hot_at = None, -math.inf
-
-        def _timed(self, work):
-            work()
-            return 0.1
-
-        def _window(self, graph, seconds):
-            return meter.Window(0.1, Reading(500.0, 1400.0, True), 1.0)
-
-    @contextlib.contextmanager
-    def open_runner():
-        telemetry = types.SimpleNamespace(power_limit_watts=700.0, driver_version="1")
-        yield runner.Runner(telemetry, Progress(disable=True))
-
-    memory = {"memory_allocated": 5 << 30, "max_memory_allocated": 7 << 30}
-    for name in (*memory, "reset_peak_memory_stats", "synchronize"):
-        monkeypatch.setattr(torch.cuda, name, lambda name=name: memory.get(name))
-    monkeypatch.setattr(runner, "Meter", Meter)
-    monkeypatch.setattr(machine, "has_hopper", lambda: True)
-    monkeypatch.setattr(machine, "planning_card", lambda: H100)
-    monkeypatch.setattr(commands, "open_runner", open_runner)
+    made_up.install(monkeypatch)
+    monkeypatch.setattr(commands, "open_runner", made_up.open_runner)
     monkeypatch.setattr(commands, "measure", lambda *x: measuring.measure(*x, device="cpu"))
 
 

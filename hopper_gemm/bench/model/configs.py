@@ -26,6 +26,15 @@ PRESETS = {
     "qwen3-8b": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, 40960, False),
     "gemma2-9b": ("gemma2", 42, 3584, 14336, 16, 8, 256, 256000, 8192, True),
     "llama3.2-1b": ("llama", 16, 2048, 8192, 32, 8, 64, 128256, 131072, True),
+    "qwen3-30b-a3b": ("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, 40960, False),
+}
+_EXPERTS = {
+    "qwen3-30b-a3b": {
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    }
 }
 
 
@@ -43,7 +52,8 @@ def load(name: str) -> Any:
     cure = f"Name a folder with a config.json, a model on the Hub, or one of {', '.join(PRESETS)}."
     is_local = path.is_file() or (path / "config.json").is_file()
     if not is_local and name.lower() in PRESETS:
-        return configs.for_model(**dict(zip(_COLUMNS, PRESETS[name.lower()], strict=True)))
+        widths = dict(zip(_COLUMNS, PRESETS[name.lower()], strict=True))
+        return configs.for_model(**widths, **_EXPERTS.get(name.lower(), {}))
     if not is_local and (path.exists() or name.startswith((".", "/", "~"))):
         raise ValueError(f"--model: {name} has no config.json. {cure}")
     try:
