@@ -55,6 +55,10 @@ def ratio(case: Case, contender: str = OURS) -> float:
     return ratios.get(contender) or math.nan
 
 
+def worst(figures: list[float]) -> float:
+    return math.nan if any(map(math.isnan, figures)) else min(figures)
+
+
 def measure(
     runner: Runner,
     op: str,

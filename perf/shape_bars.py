@@ -1,6 +1,5 @@
 """The bars of products that are not large cubes, on shapes that the planner was not fitted to."""
 
-import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from hopper_gemm.bench.runner import BASELINE, Runner, cublas, ours, plan_of
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm, Tensors
 from hopper_gemm.runtime.precompile import fill_cache
-from perf.bar import LONG, OURS, PLANNED, Bar, burst, measure, ratio, speed
+from perf.bar import LONG, OURS, PLANNED, Bar, burst, measure, ratio, speed, worst
 from perf.planner import draws
 
 _SEED = 100  # which no fit may use
@@ -46,7 +45,7 @@ def large_weights(runner: Runner) -> Iterator[Bar]:
             gemm = Gemm(Shape(rows, n, k))
             case = runner.gemm(gemm, PLANNED, Method("burst", 0.06, 4), {"copy": copy})
             shares.append(ratio(case) / ratio(case, "copy") / 2)  # a copy also writes
-    yield speed("weights of over 100 MB, worst, over a copy's bandwidth", _worst(shares), 0.92)
+    yield speed("weights of over 100 MB, worst, over a copy's bandwidth", worst(shares), 0.92)
 
 
 def llama_layer(runner: Runner) -> Iterator[Bar]:
@@ -62,16 +61,12 @@ def llama_layer(runner: Runner) -> Iterator[Bar]:
 
 
 def _mean_and_worst(
-    runner: Runner, name: str, gemms: Sequence[Gemm], mean: float, worst: float
+    runner: Runner, name: str, gemms: Sequence[Gemm], mean: float, least: float
 ) -> Iterator[Bar]:
     fill_cache(kernel for gemm in gemms for kernel in plan_of(gemm, None).kernels())
     ratios = [ratio(runner.gemm(gemm, PLANNED, burst(gemm))) for gemm in gemms]
     yield speed(f"{name}, mean over cuBLAS", statistics.geometric_mean(ratios), mean)
-    yield speed(f"{name}, worst", _worst(ratios), worst)
-
-
-def _worst(figures: list[float]) -> float:
-    return math.nan if any(map(math.isnan, figures)) else min(figures)
+    yield speed(f"{name}, worst", worst(ratios), least)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from hopper_gemm.bench.grouped import GroupedGemm
 from hopper_gemm.bench.meter import Contender
 from perf.peers.optional import module, refusing, require
 from perf.peers.variant import Variant
@@ -26,12 +27,13 @@ def installed() -> dict[str, Contender]:
     return {}
 
 
-def candidates() -> dict[str, Contender]:
+def candidates(**options: torch.Tensor) -> dict[str, Contender]:
     # The public `gemm` takes no configuration. This is the function that its tuner calls.
     gemm = require("quack.gemm_interface").gemm_tuned.fn
 
-    def run(config: object, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        gemm(a, b, out, config=config)
+    def run(config: object, *tensors: torch.Tensor) -> torch.Tensor:
+        a, b, *_, out = tensors
+        gemm(a, b, out, config=config, **options)
         return out
 
     found: dict[str, Contender] = {}
@@ -42,3 +44,9 @@ def candidates() -> dict[str, Contender]:
         )
         found[str(variant)] = functools.partial(run, config)
     return found
+
+
+def grouped_candidates(gemm: GroupedGemm) -> dict[str, Contender]:
+    """QuACK's offsets begin with a zero. They are made here, so that they cost it no time."""
+    offsets = torch.tensor([0, *gemm.ends], dtype=torch.int32, device=gemm.device)
+    return candidates(**{"cu_seqlens_k" if gemm.cuts_k else "cu_seqlens_m": offsets})
