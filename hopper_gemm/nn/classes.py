@@ -10,13 +10,14 @@ from hopper_gemm.nn.roles.attention import Attention
 from hopper_gemm.nn.roles.block import Block
 from hopper_gemm.nn.roles.causal_lm import CausalLM
 from hopper_gemm.nn.roles.converted import Converted, UnrecognisedError
+from hopper_gemm.nn.roles.experts import Experts
 from hopper_gemm.nn.roles.mlp import ConvertedMLP
 from hopper_gemm.nn.roles.norm import ConvertedNorm, RMSNorm
 
 Classes = dict[type[nn.Module], type[nn.Module]]
 Roles = tuple[type[Converted], ...]
 
-ROLES: Roles = (ConvertedNorm, ConvertedMLP, Attention, Block)
+ROLES: Roles = (Experts, ConvertedNorm, ConvertedMLP, Attention, Block)
 
 
 def uses_transformers(model: nn.Module) -> bool:

@@ -28,7 +28,7 @@ _GATES = ("gate", "shared_expert_gate")  # routers, where they stand beside expe
 def convert(
     model: Model, *, float8: bool | str = False, fuse_loss: bool = False, skip: Skip = None
 ) -> Model:
-    """Moves the linear layers, RMSNorms, MLPs and transformer blocks onto our kernels, in place.
+    """Moves the linear layers, RMSNorms, MLPs, experts and blocks onto our kernels, in place.
 
     Each module changes only its class, so parameters, ties, hooks and state-dict keys all stay, and
     an optimizer made earlier goes on working. What will not run on our kernels is logged, with the
@@ -37,7 +37,8 @@ def convert(
 
     Args:
         float8: True, or one of `Float8Linear`'s recipes, to run the layers in FP8. Heads, routers
-            and adapters are left out of that: the loss is sensitive to them.
+            and adapters are left out of that: the loss is sensitive to them. Experts take any
+            recipe as `moe`'s `float8=True`.
         fuse_loss: given labels, a causal model of `transformers` computes its loss without logits,
             and returns none. It still does in eval mode with gradients off.
         skip: the modules to leave as they are, with all inside them. Patterns, such as "lm_head"

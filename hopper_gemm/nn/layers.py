@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from hopper_gemm.ops.block.parts import Adapter, Layer
 from hopper_gemm.ops.pytorch.autocast import autocast
@@ -34,6 +35,14 @@ def layer_of(module: Any) -> Layer:
 def transposed(weight: torch.Tensor) -> torch.Tensor:
     """A `Conv1D`'s weight as (out, in). Autocast comes first: it remembers no cast of a view."""
     return (autocast(weight) if is_any_autocast_enabled() else weight).T
+
+
+def stored(module: Any, name: str) -> Any:
+    """The tensor, or what it is computed from: to run a parametrization may change its state."""
+    if parametrize.is_parametrized(module, name):
+        sources = module.parametrizations[name]
+        return sources.original if sources.is_tensor else sources.original0
+    return getattr(module, name, None)
 
 
 def base_layer(module: Any) -> Any:

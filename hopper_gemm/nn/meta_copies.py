@@ -82,6 +82,9 @@ def _launchers(module: Any) -> Iterator[nn.Module]:
     if not runs_as_one or hasattr(kind, "get_output_embeddings"):  # a model rehearses its loss only
         for child in module.children():
             yield from _launchers(child)
+    elif hasattr(kind, "_rehearsed_apart"):
+        for part in module._rehearsed_apart():
+            yield from _launchers(part)
 
 
 def _has_plain_parameters(module: nn.Module) -> bool:

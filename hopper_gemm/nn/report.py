@@ -11,12 +11,13 @@ from torch.nn.utils import parametrize
 from hopper_gemm.nn.classes import (
     ROLES,
     Classes,
+    Roles,
     check_model,
     recognise,
     replacements,
     uses_transformers,
 )
-from hopper_gemm.nn.layers import is_layer
+from hopper_gemm.nn.layers import is_layer, stored
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
 from hopper_gemm.nn.modules import GatedMLP
 from hopper_gemm.nn.obstacles import (
@@ -30,8 +31,10 @@ from hopper_gemm.nn.roles.attention import Attention
 from hopper_gemm.nn.roles.block import Block
 from hopper_gemm.nn.roles.causal_lm import CausalLM
 from hopper_gemm.nn.roles.converted import Converted, UnrecognisedError
+from hopper_gemm.nn.roles.experts import Experts
 from hopper_gemm.nn.roles.mlp import MLP
 from hopper_gemm.nn.roles.norm import Normalizer
+from hopper_gemm.torch_private import WRAPPERS
 
 _NOT_CONVERTED = "convert has skipped it, or has not been called on it"
 _MLP_NAME = re.compile("mlp|feed_?forward|ffn", re.IGNORECASE)
@@ -46,13 +49,14 @@ class Report:
     linear: list[str] = field(default_factory=list)
     fused: list[str] = field(default_factory=list)  # MLPs
     skipped: dict[str, str] = field(default_factory=dict)  # linear layers and MLPs
-    float8: list[str] = field(default_factory=list)  # those of `linear` that run in FP8
+    float8: list[str] = field(default_factory=list)  # those of `linear` and `experts` in FP8
     unfused: dict[str, str] = field(default_factory=dict)  # modules of the other kinds
     unconverted: dict[str, str] = field(default_factory=dict)  # other holders of matrices
     norms: list[str] = field(default_factory=list)
     attention: list[str] = field(default_factory=list)  # whose projections are fused
     blocks: list[str] = field(default_factory=list)  # whose norms and residual adds are
     losses: list[str] = field(default_factory=list)  # the models whose head and loss are
+    experts: list[str] = field(default_factory=list)  # each is all of a layer's
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An older pickle lacks the newer fields."""
@@ -66,6 +70,7 @@ class Report:
         others: dict[str, Sized] = {
             "norms converted": self.norms,
             "attention modules fused": self.attention,
+            "layers of experts fused": self.experts,
             "blocks fused": self.blocks,
             "losses fused": self.losses,
             "layers in FP8": self.float8,
@@ -87,11 +92,19 @@ def conversion_report(model: nn.Module) -> Report:
         Block: report.blocks,
         CausalLM: report.losses,
     }
-    halves = _fused_halves(model)
+    halves, gathered = _fused_halves(model), _gathered_for_calls(model)
     for name, module in model.named_modules():
         fused = next((names for kind, names in kinds.items() if isinstance(module, kind)), None)
         if module in taken:
             report.skipped[name] = taken[module]
+        elif isinstance(module, Experts):
+            why = _obstacle(module, classes)
+            if why := why or ("" if module in gathered else _sharding_obstacle(module)):
+                report.unconverted[name] = why
+            else:
+                report.experts.append(name)
+                if module._float8:
+                    report.float8.append(name)
         elif fused is not None or isinstance(module, nn.RMSNorm):
             if why := _obstacle(module, classes):
                 report.unfused[name] = why
@@ -112,8 +125,9 @@ def conversion_report(model: nn.Module) -> Report:
             if why := module._obstacle():
                 report.unfused[name] = why
         elif matrices := _matrices(module):
-            kind = type(module).__name__
-            report.unconverted[name] = f"it is a {kind}, and uses {', '.join(matrices)} itself"
+            uses = f"it is a {type(module).__name__}, and uses {', '.join(matrices)} itself"
+            why = _why_unrecognised(module, (Experts,))
+            report.unconverted[name] = f"{uses}: {why}" if why else uses
         elif why := _why_unconverted(module):
             report.unfused[name] = why
     return report
@@ -140,7 +154,7 @@ def _obstacle(module: Any, classes: Classes) -> str:
         return ""
     if is_patched(module._replaces):
         return PATCHED
-    return tensor_obstacle(None, _stored(module, "weight"), _stored(module, "bias"))
+    return tensor_obstacle(None, stored(module, "weight"), stored(module, "bias"))
 
 
 def _is_replaced(module: Any) -> bool:
@@ -153,12 +167,16 @@ def _is_replaced(module: Any) -> bool:
 
 def _why_unconverted(module: nn.Module) -> str:
     """The reason, for a module that looks like one of those that we fuse."""
+    if why := _why_unrecognised(module, ROLES):
+        return why
+    return f"a {type(module).__name__} has no fused form" if _is_mlp(module) else ""
+
+
+def _why_unrecognised(module: nn.Module, roles: Roles) -> str:
     try:
-        if recognise(module, ROLES):
-            return _NOT_CONVERTED
+        return _NOT_CONVERTED if recognise(module, roles) else ""
     except UnrecognisedError as reason:
         return str(reason)
-    return f"a {type(module).__name__} has no fused form" if _is_mlp(module) else ""
 
 
 def _fused_halves(model: nn.Module) -> set[nn.Module]:
@@ -168,12 +186,15 @@ def _fused_halves(model: nn.Module) -> set[nn.Module]:
     return {getattr(block, name) for block in fused for name in block._wiring.lazy}
 
 
-def _stored(module: Any, name: str) -> Any:
-    """The tensor, or what it is computed from: to run a parametrization may change its state."""
-    if parametrize.is_parametrized(module, name):
-        sources = module.parametrizations[name]
-        return sources.original if sources.is_tensor else sources.original0
-    return getattr(module, name, None)
+def _gathered_for_calls(model: nn.Module) -> set[nn.Module]:
+    """The modules whose weights FSDP2 makes whole while they run."""
+    units = [each for each in model.modules() if hasattr(type(each), "unshard")]
+    return {module for unit in units for module in unit.modules()}
+
+
+def _sharding_obstacle(module: nn.Module) -> str:
+    kinds = [type(x).__name__ for x in module.parameters() if type(x).__name__ in WRAPPERS]
+    return f"its weight is a {kinds[0]}" if kinds else ""
 
 
 def _taken_by_others(model: nn.Module) -> dict[nn.Module, str]:

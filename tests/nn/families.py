@@ -8,7 +8,7 @@ import transformers
 
 import hopper_gemm as hg
 from hopper_gemm.nn.lazy import branches
-from hopper_gemm.nn.roles import attention, causal_lm, mlp, norm, rotary
+from hopper_gemm.nn.roles import attention, causal_lm, experts, mlp, norm, rotary
 
 VOCAB = 264
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
@@ -42,18 +42,34 @@ FAMILIES = {
 FAMILIES["gpt2"][1].update(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
 CAUSAL = [name for name in FAMILIES if name not in ("bert", "vit")]
 
+ROUTED = DECODER | {"num_experts_per_tok": 2, "intermediate_size": 128}
+LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "num_key_value_heads": 4, "qk_rope_head_dim": 64}
+GROUPS = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
+# Those with experts, of which each layer has four.
+MIXTURES = {
+    "mixtral": ("MixtralForCausalLM", ROUTED | {"num_local_experts": 4}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", ROUTED | {"num_experts": 4, "moe_intermediate_size": 64}),
+    "olmoe": ("OlmoeForCausalLM", ROUTED | {"num_experts": 4}),
+    "deepseek_v3": (
+        "DeepseekV3ForCausalLM",
+        ROUTED | LATENT | GROUPS | {"moe_intermediate_size": 64},
+    ),
+    # A limit that these small weights reach.
+    "gpt_oss": ("GptOssForCausalLM", ROUTED | {"num_local_experts": 4, "swiglu_limit": 0.5}),
+}
+
 
 def build(family, **changes):
     """`family` may also be the name of a decoder's class. No weight keeps a value that hides it."""
-    name, settings = FAMILIES.get(family, (family, DECODER))
+    name, settings = (FAMILIES | MIXTURES).get(family, (family, DECODER))
     kind = getattr(transformers, name)
     torch.manual_seed(0)
     model = kind(kind.config_class(**copy.deepcopy(settings | changes)))
     if family == "gpt2":
         model.loss_type = "ForCausalLM"  # or a warning breaks the graph, in the stock model too
     with torch.no_grad():
-        for weight in model.parameters():
-            if weight.dim() == 1:
+        for name, weight in model.named_parameters():
+            if weight.dim() == 1 or name.endswith("proj_bias"):
                 weight += 0.2 * torch.randn_like(weight)
     return model
 
@@ -84,6 +100,21 @@ def assert_near(got, want, bound=2e-4):
     for ours, theirs in zip(got, want, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         assert (ours - theirs).float().norm() <= bound * (theirs.float().norm() + floor)
+
+
+def results(model):
+    with torch.no_grad():
+        logits = model(**batch(model) | {"labels": None}).logits
+    return [logits, *step(model)]
+
+
+def assert_within_twice_the_error(ours, stock, wide):
+    """A loss, or a gradient of a few elements, may be right by luck: each has a floor."""
+    floor = 1e-5 * max(x.norm() for x in wide[2:])
+    for got, theirs, right in zip(ours, stock, wide, strict=True):
+        assert (got.shape, got.dtype) == (theirs.shape, theirs.dtype)
+        allowed = 2 * max((theirs - right).norm(), 2**-9 * right.norm()) + floor
+        assert (got - right).norm() <= allowed
 
 
 def pair(family, fuse_loss=False, **changes):
@@ -127,6 +158,7 @@ def watch(monkeypatch):
     spy(branches, "attention_output")
     spy(branches, "feed_forward")
     spy(mlp, "feed_forward")
+    spy(experts, "moe")
     spy(norm, "normalize")
     spy(rotary, "rope")
     spy(causal_lm, "linear_cross_entropy")

@@ -243,12 +243,23 @@ def test_clipped_projections_keep_their_own_code():
     assert "clamp_" in hg.nn.conversion_report(ours).unfused[f"{LAYER}.self_attn"]
 
 
+def test_attention_is_fused_only_while_its_clipping_is_off(monkeypatch):
+    stock, ours = pair("OlmoForCausalLM")
+    calls = watch(monkeypatch)
+    assert_near(step(ours), step(stock))
+    assert calls[ENDING] == len(hg.nn.conversion_report(ours).attention) == 2
+    stock.config.clip_qkv = ours.config.clip_qkv = 0.05
+    assert_near(step(ours), step(stock))
+    assert calls[ENDING] == 2
+    assert "clips" in hg.nn.conversion_report(ours).unfused[f"{LAYER}.self_attn"]
+
+
 def test_a_layer_of_experts_fuses_its_attention(monkeypatch):
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     stock, ours = pair("Qwen3MoeForCausalLM", True, output_router_logits=True, **sizes)
     calls = watch(monkeypatch)
     assert_near(step(ours), step(stock))
-    assert calls == {INPUT: 2, ENDING: 2, "normalize": 3, "linear_cross_entropy": 1}
+    assert calls == {INPUT: 2, ENDING: 2, "normalize": 3, "moe": 2, "linear_cross_entropy": 1}
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert"])

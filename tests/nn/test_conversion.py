@@ -52,6 +52,10 @@ def test_experts_and_unknown_mlps_are_reported():
     report = report_on(
         transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**SIZES, **sizes))
     )
+    assert report.experts == [f"{MLPS[0]}.experts"] and "1 layers of experts" in str(report)
+    assert set(report.unconverted) == {f"{MLPS[0]}.gate"} and report.blocks == ["model.layers.0"]
+    config = transformers.Qwen3MoeConfig(**SIZES, **sizes, hidden_act="tanh")
+    report = report_on(transformers.Qwen3MoeForCausalLM(config))
     assert set(report.unconverted) == {f"{MLPS[0]}.experts", f"{MLPS[0]}.gate"}
     assert "experts: it is a Qwen3MoeExperts" in str(report)
     assert "its mlp, a Qwen3MoeSparseMoeBlock, keeps" in report.unfused["model.layers.0"]

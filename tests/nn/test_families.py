@@ -9,7 +9,18 @@ import transformers
 
 import hopper_gemm as hg
 from tests.helpers import BF16, assert_same, run_python
-from tests.nn.families import CAUSAL, FAMILIES, assert_near, batch, build, pair, step, watch
+from tests.nn.families import (
+    CAUSAL,
+    FAMILIES,
+    assert_near,
+    assert_within_twice_the_error,
+    batch,
+    build,
+    pair,
+    results,
+    step,
+    watch,
+)
 
 ENDING, MLP = "attention_output residual", "feed_forward norm residual"
 LLAMA = {"attention_input norm rope": 2, ENDING: 2, MLP: 2, "normalize": 1}
@@ -30,21 +41,6 @@ CALLS = {
     "bert": LAYER_NORMS | {"attention_input": 2},
     "vit": LAYER_NORMS | {"attention_input": 2},
 }
-
-
-def results(model):
-    with torch.no_grad():
-        logits = model(**batch(model) | {"labels": None}).logits
-    return [logits, *step(model)]
-
-
-def assert_within_twice_the_error(ours, stock, wide):
-    """A loss, or a gradient of a few elements, may be right by luck: each has a floor."""
-    floor = 1e-5 * max(x.norm() for x in wide[2:])
-    for got, theirs, right in zip(ours, stock, wide, strict=True):
-        assert (got.shape, got.dtype) == (theirs.shape, theirs.dtype)
-        allowed = 2 * max((theirs - right).norm(), 2**-9 * right.norm()) + floor
-        assert (got - right).norm() <= allowed
 
 
 @pytest.mark.parametrize("family", FAMILIES)

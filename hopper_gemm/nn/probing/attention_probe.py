@@ -23,6 +23,7 @@ from hopper_gemm.nn.roles.norm import Normalizer
 # What cannot be derived: the names that `transformers` gives to things.
 ROTATE, REGISTRY, TABLES = "apply_rotary_pos_emb", "ALL_ATTENTION_FUNCTIONS", "position_embeddings"
 HELPER = "rotate_half"
+_CLIP = "clip_qkv"  # in a config. Unless it is None, OLMo clamps its projections in place.
 _INPUTS = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
@@ -49,6 +50,7 @@ class Wiring(NamedTuple):
     norms: tuple[str, ...]  # of each query and each key, or none
     argument: str  # the name of the first
     tables: int  # the place of `TABLES` among the arguments, or -1
+    may_clip: bool = False  # it would, if its config came to say so
 
 
 def recognise(module: nn.Module) -> Wiring | None:
@@ -61,11 +63,16 @@ def recognise(module: nn.Module) -> Wiring | None:
     forward = type(module).forward
     if REGISTRY not in code.names_in(forward):
         raise UnrecognisedError("it does not use the attention functions of transformers")
-    code.check_substitutable(forward)
+    may_clip = _CLIP in code.names_in(forward)
+    code.check_substitutable(forward, "clamp_" if may_clip and not clips(module) else "")
     if ROTATE in code.names_in(forward) and form_in(forward) is None:
         raise UnrecognisedError("its rotation is not one that we know")
     output = next((name for name in _OUTPUTS if is_layer(parts.get(name))), "")
-    return _Probe(module, inputs, output).run()
+    return _Probe(module, inputs, output).run()._replace(may_clip=may_clip)
+
+
+def clips(module: Any) -> bool:
+    return getattr(getattr(module, "config", None), _CLIP, True) is not None
 
 
 def steps_to_rotation(edges: list[int], size: int, norms: tuple[str, ...]) -> list[Any]:
@@ -76,8 +83,15 @@ def steps_to_rotation(edges: list[int], size: int, norms: tuple[str, ...]) -> li
 
 def form_in(forward: Any) -> rotary.Form | None:
     scope = inspect.unwrap(forward).__globals__
-    is_used = ROTATE in code.names_in(forward)
-    return rotary.form_of(scope[ROTATE], scope.get(HELPER)) if is_used else None
+    if ROTATE not in code.names_in(forward):
+        return None
+    return rotary.form_of(scope[ROTATE], tuple(scope[name] for name in helpers_in(scope)))
+
+
+def helpers_in(scope: dict[str, Any]) -> list[str]:
+    """The names of the functions that a family's rotation may call."""
+    names = code.names_in(scope[ROTATE]) if ROTATE in scope else ()
+    return [name for name in (HELPER, *names) if callable(scope.get(name))]
 
 
 class _OnlyReshapes(TorchFunctionMode):

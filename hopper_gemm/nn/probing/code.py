@@ -38,14 +38,17 @@ def is_straight(function: Function) -> bool:
 
 
 @functools.cache
-def check_substitutable(function: Function) -> None:
-    """Raises if any branch of the function could tell stand-ins and lazy values from real ones."""
+def check_substitutable(function: Function, unreached: str = "") -> None:
+    """Raises if any branch of the function could tell stand-ins and lazy values from real ones.
+
+    `unreached` is an in-place method that the caller knows it will not call.
+    """
     _check_autograd_is_plain(function, set())
     steps = list(dis.get_instructions(inspect.unwrap(function)))
     for index, (step, following) in enumerate(itertools.pairwise(steps)):
         name = step.argval if step.opcode in dis.hasname else ""
         is_augmented = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
-        if is_augmented or (name.endswith("_") and not name.endswith("__")):
+        if is_augmented or (name.endswith("_") and not name.endswith("__") and name != unreached):
             raise UnrecognisedError(f"its code works in place, with {name or step.argrepr}")
         if step.opname in ("STORE_SUBSCR", "STORE_SLICE") and not any(
             earlier.argval in _DICTS for earlier in steps[max(index - 3, 0) : index]

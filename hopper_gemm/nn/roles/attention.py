@@ -58,7 +58,7 @@ class Attention(Converted):
     def _prepare(cls) -> None:
         forward = cls._stock_forward
         scope = inspect.unwrap(forward).__globals__
-        names = (*code.names_in(forward), attention_probe.HELPER)
+        names = (*code.names_in(forward), *attention_probe.helpers_in(scope))
         cls._globals = {name: scope[name] for name in names if name in scope}
         cls._home = scope
         with numerics.undisturbed():
@@ -74,13 +74,13 @@ class Attention(Converted):
 
     def _converted_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = args[0] if args else kwargs.get(self._wiring.argument)
-        if x is None or fusion_obstacle(x):
+        if x is None or fusion_obstacle(x) or self._clips():
             return self._own_forward(args, kwargs)
         return computed(self._run_stock_forward(ResidualStream(), x, args, kwargs))
 
     def _defer(self, stream: ResidualStream, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """This call's lazy result, or None if the module must be called."""
-        if self._wiring is None:
+        if self._wiring is None or self._clips():
             return None
         value = args[0] if args else kwargs.get(self._wiring.argument)
         x = input_and_norm(value)[0]
@@ -103,6 +103,9 @@ class Attention(Converted):
         parts = {name: Part(self, name, call.part) for name in names if name}
         return type(self)._substituted(StandIn(self, parts), *args, **kwargs)
 
+    def _clips(self) -> bool:
+        return self._wiring.may_clip and attention_probe.clips(self)
+
     def _bypass_obstacle(self, x: Tensor | None) -> str:
         """What a block would skip if it did not call this module.
 
@@ -118,6 +121,8 @@ class Attention(Converted):
     def _obstacle(self) -> str:
         """The first thing that a call could not now fuse."""
         wiring = self._wiring
+        if self._clips():
+            return "it clips its projections in place"
         if why := fusion_obstacle(None) or layers_obstacle(self, wiring.inputs, None):
             return why
         for name in wiring.norms:
@@ -131,7 +136,8 @@ class Attention(Converted):
         form = self._form
         fraction = settings.get("partial_rotary_factor", 1) if form and form.is_partial else 1
         dtype = torch.float32 if form and form.keeps_dtype else x.dtype
-        shape = 1, x.shape[1], int(self._wiring.size * fraction)
+        width = int(self._wiring.size * fraction)
+        shape = 1, x.shape[1], width // 2 if form and form.is_halved else width
         return x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=dtype)
 
     def _rehearse(self, tokens: int) -> Tensor:

@@ -15,8 +15,9 @@ from hopper_gemm.nn.lazy.value import computed
 from hopper_gemm.nn.obstacles import call_obstacle, fusion_obstacle, layers_obstacle
 from hopper_gemm.nn.probing import code
 from hopper_gemm.nn.probing.symbols import Term, Trace
-from hopper_gemm.nn.roles.attention import Attention, norm_part_obstacle, rehearse
+from hopper_gemm.nn.roles.attention import REHEARSAL, Attention, norm_part_obstacle, rehearse
 from hopper_gemm.nn.roles.converted import Converted, UnrecognisedError
+from hopper_gemm.nn.roles.experts import Experts
 from hopper_gemm.nn.roles.mlp import MLP
 from hopper_gemm.nn.roles.norm import Normalizer
 
@@ -28,6 +29,8 @@ class Wiring(NamedTuple):
     lazy: tuple[str, ...]  # those whose result a later op can take on
     layers: tuple[str, ...]  # those of `lazy` that are linear layers
     unknown: tuple[str, ...]  # those that feed a residual add, and that we cannot fuse
+    mixtures: tuple[str, ...] = ()  # those that feed one, and hold our experts. They are called.
+    paired: tuple[str, ...] = ()  # those whose result is the first of a pair
 
 
 class Block(Converted):
@@ -54,7 +57,7 @@ class Block(Converted):
         if fusion_obstacle(None):
             return self._own_forward(args, kwargs)
         wiring = self._wiring
-        call = _Call(self)
+        call = _Call(self, REHEARSAL in kwargs)
         parts = {name: Part(self, name, call.part) for name in wiring.called}
         return computed(type(self)._stock_forward(StandIn(self, parts), *args, **kwargs))
 
@@ -82,6 +85,10 @@ class Block(Converted):
     def _rehearse(self, tokens: int) -> Tensor:
         return rehearse(self, tokens)
 
+    def _rehearsed_apart(self) -> list[nn.Module]:
+        """A router may read its input's values, so a rehearsal of the block leaves these out."""
+        return [getattr(self, name) for name in self._wiring.mixtures]
+
 
 def _part_obstacle(part: Any) -> str:
     if type(part) in DROPOUTS:
@@ -97,13 +104,16 @@ def _part_obstacle(part: Any) -> str:
 class _Call:
     """One call of a block. It answers for the parts."""
 
-    def __init__(self, block: Block) -> None:
-        self.block, self.wiring = block, block._wiring
+    def __init__(self, block: Block, is_rehearsal: bool) -> None:
+        self.block, self.wiring, self.is_rehearsal = block, block._wiring, is_rehearsal
         self.stream = ResidualStream()
 
     def part(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, result = part_of(self.block, name), None
-        if name in self.wiring.lazy:
+        if self.is_rehearsal and name in self.wiring.mixtures:
+            x = computed((*args, *kwargs.values())[0])
+            result = (x, None) if name in self.wiring.paired else x
+        elif name in self.wiring.lazy:
             if isinstance(module, (Normalizer, Attention, MLP, Block)):
                 result = module._defer(self.stream, args, kwargs)
             elif len(args) == 1 and not kwargs:
@@ -145,7 +155,18 @@ def _traced(module: nn.Module) -> Wiring | None:
         return None
     called, names = tuple(dict.fromkeys(trace.called())), tuple(dict.fromkeys(lazy))
     layers = tuple(name for name in names if is_layer(parts[name]))
-    return Wiring(called, names, layers, tuple(unknown))
+    mixtures = tuple(name for name in unknown if _is_mixture(parts[name]))
+    others = tuple(name for name in unknown if name not in mixtures)
+    return Wiring(called, names, layers, others, mixtures, _paired(trace))
+
+
+def _is_mixture(part: nn.Module) -> bool:
+    return any(isinstance(each, Experts) for each in part.modules())
+
+
+def _paired(trace: Trace) -> tuple[str, ...]:
+    items = [term[2] for term in trace.terms if term[:2] == ("item", 0)]
+    return tuple(term[1] for term in items if term[0] == "call")
 
 
 class _Path(NamedTuple):

@@ -20,28 +20,31 @@ class Form(NamedTuple):
     spreads: bool  # it takes each table's first half, and repeats each column for a pair
     is_partial: bool  # it takes tables that are narrower than a head
     keeps_dtype: bool  # it takes fp32 tables for bf16 heads
+    is_halved: bool = False  # its tables have one column for each pair, as gpt-oss's do
 
 
 @functools.cache
-def form_of(function: Any, helper: Any) -> Form | None:
+def form_of(function: Any, helpers: tuple[Any, ...]) -> Form | None:
     """How `function(q, k, cos, sin)` rotates; or None, if in no way that we know.
 
-    `helper` is the `rotate_half` that it calls. It is only part of the cache's key.
+    `helpers` are the functions that it calls, such as `rotate_half`. They are for the cache's key.
     """
     if type(function) is FunctionType and not code.is_straight(inspect.unwrap(function)):
         return None
-    for interleaved, spreads in itertools.product((False, True), repeat=2):
-        form = Form(interleaved, spreads, False, False)
+    flags = itertools.product((False, True), repeat=2)
+    forms = [Form(interleaved, spreads, False, False) for interleaved, spreads in flags]
+    for form in (*forms, forms[0]._replace(is_halved=True)):
         if _rotates_as(function, form, 16):
             is_partial = _rotates_as(function, form, 8)
-            q, cos = numerics.samples((1, 1, 1, 16), (1, 1, 16))
+            q, cos = numerics.samples((1, 1, 1, 16), (1, 1, 8 if form.is_halved else 16))
             dtype = function(q.bfloat16(), q.bfloat16(), cos, cos)[0].dtype
-            return Form(interleaved, spreads, is_partial, dtype == torch.bfloat16)
+            return form._replace(is_partial=is_partial, keeps_dtype=dtype == torch.bfloat16)
     return None
 
 
 def _rotates_as(function: Any, form: Form, width: int) -> bool:
-    q, k, cos, sin = numerics.samples((2, 4, 3, 16), (2, 2, 3, 16), (2, 3, width), (2, 3, width))
+    table = 2, 3, width // 2 if form.is_halved else width
+    q, k, cos, sin = numerics.samples((2, 4, 3, 16), (2, 2, 3, 16), table, table)
 
     def stock(q: Tensor, k: Tensor) -> Tensor:
         return torch.cat(function(q, k, cos, sin), 1)
@@ -69,7 +72,8 @@ def rotation_of(form: Form, tables: Any, tokens: tuple[int, ...], size: int) -> 
         return None
     if cos.requires_grad or sin.requires_grad or cos.dim() != 3 or cos.shape != sin.shape:
         return None
-    batch, length, width = cos.shape
+    batch, length, columns = cos.shape
+    width = 2 * columns if form.is_halved else columns
     if length != tokens[1] or (batch != 1 and batch != tokens[0]) or cos.dtype != sin.dtype:
         return None
     if width != size and not (form.is_partial and 0 < width < size and width % 2 == 0):
@@ -78,6 +82,8 @@ def rotation_of(form: Form, tables: Any, tokens: tuple[int, ...], size: int) -> 
 
 
 def _tables(form: Form, cos: Tensor, sin: Tensor) -> Rotation:
+    if form.is_halved:
+        cos, sin = torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
     if form.spreads:
         cos, sin = [
             each[..., : each.shape[-1] // 2].repeat_interleave(2, -1) for each in (cos, sin)
