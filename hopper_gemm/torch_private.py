@@ -80,6 +80,7 @@ try:
     _SKIP_ALL = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
     _checked(_frames, "set_code_exec_strategy")
     SCALED_MM = _checked(torch.ops.aten, "_scaled_mm")
+    GROUPED_MM = _checked(torch.ops.aten, "_grouped_mm")
 
     # Modules.
     has_global_module_hooks = nn.modules.module._has_any_global_hook

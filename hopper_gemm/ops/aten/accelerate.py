@@ -8,7 +8,7 @@ from hopper_gemm.ops.aten.interception import TAKEN
 
 
 class accelerate:  # noqa: N801
-    """Sends PyTorch's `mm`, `addmm`, `bmm`, `baddbmm` and `_scaled_mm` to our kernels.
+    """Sends PyTorch's `mm`, `addmm`, `bmm`, `baddbmm`, `_scaled_mm` and `_grouped_mm` to ours.
 
     That covers `@`, `einsum`, `nn.Linear`, their gradients and the calls that compiled code makes.
     It holds for the whole process, at once and in every thread. In a `with`, the earlier state

@@ -16,13 +16,14 @@ import torch
 from hopper_gemm.gemm import engine
 from hopper_gemm.gemm.request import Request
 from hopper_gemm.gemm.settings import limits
-from hopper_gemm.ops.aten import rule
+from hopper_gemm.ops.aten import grouped, rule
 from hopper_gemm.ops.aten.overloads import OVERLOADS, Overload
 from hopper_gemm.ops.aten.products import Product
 from hopper_gemm.ops.aten.rule import SMALL
 from hopper_gemm.plan.gemm.plan import UnsupportedError
 from hopper_gemm.runtime import compiler, gpu
 from hopper_gemm.torch_private import (
+    GROUPED_MM,
     DispatchKey,
     DispatchKeySet,
     destroy_library,
@@ -73,16 +74,18 @@ class Backend:
 
     def _register(self) -> torch.library.Library:
         library = torch.library.Library("aten", "IMPL")
-        for overload in OVERLOADS:
+        makers: dict[str, Callable[..., Any]] = {GROUPED_MM: self._grouped_kernel}
+        makers |= {each.name: functools.partial(self._kernel, each) for each in OVERLOADS}
+        for name, make in makers.items():
             try:
-                original = torch.library.get_kernel(f"aten::{overload.name}", self._key)
+                original = torch.library.get_kernel(f"aten::{name}", self._key)
             except RuntimeError:  # this backend, or this build of PyTorch, lacks the overload
                 continue
-            kernel = self._kernel(overload, original.call_boxed)
+            kernel = make(original.call_boxed)
             hide_from_dynamo(kernel)  # or a product in a frame that it skips would lead it here
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                library.impl(overload.name, kernel, self._key, allow_override=True)
+                library.impl(name, kernel, self._key, allow_override=True)
         return library
 
     def _kernel(self, overload: Overload, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -104,6 +107,23 @@ class Backend:
             return self._call(overload, decline, arguments, keywords)
 
         return of_two_operands if overload.name in ("mm", "bmm") else of_any_arguments
+
+    def _grouped_kernel(self, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """A `Product` has no groups, so none is noted, but for PyTorch's own calls of `mm`."""
+        keys = DispatchKeySet(getattr(DispatchKey, self._key))
+
+        def of_groups(*arguments: Any) -> Tensor:
+            if self.is_accelerated and not _thread.is_in_product:
+                _thread.is_in_product = True
+                try:
+                    result = _offer(grouped.request_of(*arguments))
+                finally:
+                    _thread.is_in_product = False
+                if result is not None:
+                    return grouped.with_pytorchs_strides(result)
+            return original(keys, *arguments)
+
+        return of_groups
 
     def _call(
         self,

@@ -61,10 +61,10 @@ class Overload(NamedTuple):
         if isinstance(request, str):
             return request
         tensors = [x for x in (*arguments, *keywords.values()) if isinstance(x, Tensor)]
-        return _misfit(request, shape, tensors) or request
+        return misfit(request, shape, tensors) or request
 
 
-def _misfit(request: Request, shape: tuple[int, ...], tensors: list[Tensor]) -> str | None:
+def misfit(request: Request, shape: tuple[int, ...], tensors: list[Tensor]) -> str | None:
     """What is amiss with a call's tensors, whichever the operator."""
     out, device = request.out, tensors[0].device
     if any(type(x) not in _PLAIN_TYPES or any(getattr(x, "names", ())) for x in tensors):

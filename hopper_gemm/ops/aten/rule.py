@@ -18,13 +18,17 @@ RAGGED = f"M or N is below {MIN_RAGGED_SIZE} and no multiple of {TILE}"
 
 def why_slower(batch: int, m: int, n: int, k: int) -> str | None:
     """The reason to expect that PyTorch is as fast, if there is one."""
-    if limits().batch_invariant:  # a row's bits must not change as the batch crosses the rule
-        return None
-    if 2 * batch * m * n * k < MIN_FLOPS or min(m, n, k) < MIN_SIZE:
+    if is_small(batch, m, n, k):
         return SMALL
-    if any(size < MIN_RAGGED_SIZE and size % TILE for size in (m, n)):
-        return RAGGED
-    return None
+    is_ragged = any(size < MIN_RAGGED_SIZE and size % TILE for size in (m, n))
+    return RAGGED if is_ragged and not limits().batch_invariant else None
+
+
+def is_small(batch: int, m: int, n: int, k: int) -> bool:
+    """All of the rule for a grouped product, whose tiles are ragged in PyTorch's kernel too."""
+    if limits().batch_invariant:  # a row's bits must not change as the batch crosses the rule
+        return False
+    return 2 * batch * m * n * k < MIN_FLOPS or min(m, n, k) < MIN_SIZE
 
 
 def small_bound() -> int:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import threading
-import warnings
 
 import pytest
 import torch
@@ -13,7 +12,8 @@ import hopper_gemm as hg
 from hopper_gemm.gemm import engine
 from hopper_gemm.ops.aten import interception, overloads, rule
 from hopper_gemm.plan.gemm.plan import UnsupportedError
-from tests.helpers import BF16, E4M3, E5M2, FP16, FP32, assert_same, exact, integers, operands
+from tests.helpers import BF16, E4M3, E5M2, FP16, FP32, assert_same, exact, operands
+from tests.ops.aten.comparing import Tagged, compare
 
 M, N, K = 32, 48, 64
 cardless = pytest.mark.cardless
@@ -22,41 +22,6 @@ cardless = pytest.mark.cardless
 @pytest.fixture
 def on_cpu(monkeypatch):
     monkeypatch.setattr(hg.accelerate, "_dispatch_key", "CPU")
-
-
-@pytest.fixture
-def any_size(monkeypatch):
-    for name in ("MIN_FLOPS", "MIN_SIZE", "MIN_RAGGED_SIZE"):
-        monkeypatch.setattr(rule, name, 0)
-
-
-@pytest.fixture
-def new(device, any_size, monkeypatch):
-    """Makes small integers on the device whose products `accelerate` takes."""
-    monkeypatch.setattr(hg.accelerate, "_dispatch_key", device.upper())
-    return lambda *shape, **options: integers(*shape, device=device, **options)
-
-
-def outcome(call, new):
-    """All that a caller sees of a call on seeded tensors."""
-    torch.manual_seed(0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            result = call(new)
-        except (RuntimeError, IndexError, ValueError) as error:
-            return None, (type(error), str(error))
-    return result, (type(result), result.stride(), len(caught))
-
-
-def compare(call, new):
-    """Holds a call under `accelerate` against PyTorch's own. Returns the counts."""
-    want, their_traits = outcome(call, new)
-    with hg.accelerate() as counts:
-        got, our_traits = outcome(call, new)
-    assert our_traits == their_traits
-    assert_same(got, want)
-    return counts
 
 
 def pair(new, *batch, **options):
@@ -123,10 +88,6 @@ def test_a_taken_call_is_as_pytorchs(new, name):
 def test_a_rarer_taken_call_is_as_pytorchs(new, name):
     counts = compare(RARER[name], new)
     assert (counts.taken, counts.declined) == (1, {})
-
-
-class Tagged(torch.Tensor):
-    pass
 
 
 UNUSUAL, OUT, EMPTY = overloads.UNUSUAL, overloads.OUT, overloads.EMPTY
