@@ -349,6 +349,11 @@ def _():
     assert (out == 64).all()
 
 
+@checks("GROUPED_MM")
+def _():
+    assert getattr(torch.ops.aten, private.GROUPED_MM).overloads() == ["default"]
+
+
 @checks("exchange_device", "restore_device", marks=pytest.mark.gpu)
 def _():
     first, last = torch.cuda.current_device(), torch.cuda.device_count() - 1

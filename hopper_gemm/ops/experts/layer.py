@@ -140,7 +140,7 @@ def _through_gate(
 
 def _regrouped(matrix: Tensor, step: int) -> Tensor:
     """A copy with every `step`-th column first, then the columns after those, and so on."""
-    return matrix.unflatten(1, (matrix.shape[1] // step, step)).mT.contiguous().flatten(1)
+    return matrix.view(len(matrix), matrix.shape[1] // step, step).mT.contiguous().flatten(1)
 
 
 def _weights_gradient(

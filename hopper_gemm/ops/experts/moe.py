@@ -41,8 +41,8 @@ def moe(
             constants than its own, pass `epilogues.ClampedSwiGLU(alpha, limit)`.
         gate_up_bias, down_bias: (E, 2I) and (E, H).
         interleaved: the gates are the even rows of `gate_up`, as in gpt-oss.
-        float8: multiplies in FP8, with a scale for each token and each column of a weight. The
-            weights' own gradients stay in the dtype of `x`.
+        float8: multiplies in FP8, with a scale for each token and each column of a weight, which
+            the experts share in some products. The weights' gradients stay in the dtype of `x`.
     """
     gate = _gate_of(activation)
     named = {"x": x, "gate_up": gate_up, "down": down, "expert_ids": expert_ids}
