@@ -59,6 +59,10 @@ def product_shape(request: Request) -> tuple[int, ...]:
     (a, b), count = operand_shapes(request), request.offs.shape[0]
     assert a[-1] == b[-2] and b[:-2] in ((), (count,)), "the op has checked these"
     if len(b) == 2:
+        if request.options.recipe.quantization:
+            raise NotImplementedError(
+                "Quantize needs one matrix, and groups along K give many. Call quantize on each."
+            )
         return count, a[0], b[1]
     if any(kind.startswith("column") for _, kind in request.options.recipe.program.reductions):
         raise NotImplementedError(

@@ -36,7 +36,7 @@ class Declined(enum.Enum):
     INPUTS = "an epilogue's input has batch axes that are too scattered"
     QUANTIZE = "no cluster finishes a whole block of the result, to quantise it"
     SECTIONS = "its matrices are not 16-bit, do not lie alike, or end inside a tile"
-    GATHER = "its gathered operand is fp32, or has lines that are not whole 16 bytes"
+    GATHER = "its gathered operand is fp32, or has lines that do not start and end on 16 bytes"
 
 
 # Runs any request like the one that it was prepared for, given the addresses of its tensors.

@@ -42,14 +42,14 @@ def through_epilogue(
         return recipe.reference(sums, inputs, scalars)
     rows, count = torch.arange(sums.shape[0], device=sums.device), offs.shape[0]
     group = torch.searchsorted(offs.contiguous(), rows, right=True)
-    is_covered = group < count
-    picked = []
-    for x in inputs:
-        if x.dim() == 3:
-            x = x.expand(count, len(rows), -1)
-            x = x[group.clamp(max=count - 1), rows] if count else x.sum(0)
+    is_covered, picked = group < count, []
+    for x in (each.to(sums.dtype) for each in inputs):
+        if x.dim() == 3 and len(x) <= 1:
+            x = x.sum(0)
+        elif x.dim() == 3:  # not expanded first, or its gradient would be that large
+            x = x[group.clamp(max=count - 1), 0 if x.shape[1] == 1 else rows]
         # What an uncovered row holds must reach neither a result nor a gradient.
-        picked.append(x.where(is_covered[:, None], 0) if x.dim() == 2 else x)
+        picked.append(x.where(is_covered[:, None], 0))
     values = recipe.reference(sums, picked, scalars)
     return [x.where(is_covered.view(-1, *[1] * (x.dim() - 1)), 0) for x in values]
 
@@ -58,9 +58,8 @@ def _grouped_sums(request: Request) -> Tensor:
     """Group by group. Only on the CPU are there values to multiply, and offsets to read."""
     a, b, offs = request.a, request.b, request.offs
     assert offs is not None
-    *shape, cols = groups.product_shape(request)
     dtype = torch.float64 if limits().batch_invariant else torch.float32
-    sums = a.data.new_zeros((*shape, cols * len(b.parts())), dtype=dtype)
+    sums = a.data.new_zeros(groups.product_shape(request), dtype=dtype)
     if not offs.is_cpu:
         return sums
     bounds, lines = [0, *offs.tolist()], a.data.shape[0 if sums.dim() == 2 else 1]
@@ -69,10 +68,9 @@ def _grouped_sums(request: Request) -> Tensor:
             f"offs is {offs.tolist()}. Pass each group's end: they never fall, and are from 0 "
             f"to {lines}."
         )
-    scaled = scaled_operands(request)
-    left, right = a.data.float(), join([part.data.float() for part in b.parts()])
-    if scaled:
-        left, right = scaled[0].dequantized(), join([x.dequantized().mT for x in scaled[1:]])
+    left, right = a.data.float(), b.data.float()
+    if scaled := scaled_operands(request):
+        left, right = scaled[0].dequantized(), scaled[1].dequantized().mT
     for group, span in enumerate(map(slice, bounds, bounds[1:])):
         if sums.dim() == 2:
             sums[span] = _sums(left[span], right[group])

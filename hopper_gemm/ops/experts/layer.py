@@ -4,7 +4,7 @@ Backward needs only `x`, the values before the gate, and the routing. The routin
 applied late, so their gradient is a row sum in a GEMM that is needed anyway.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,20 @@ from hopper_gemm.ops.pytorch.dispatch import (
 Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]  # the result, `pre`, and the routing
 
 
+class Needed(NamedTuple):
+    """Which gradients are wanted, in the order of the operator's tensors."""
+
+    x: bool
+    gate_up: bool
+    down: bool
+    weights: bool
+    gate_up_bias: bool
+    down_bias: bool
+
+
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]  # empty where not needed
+
+
 def _forward(
     x: Tensor,
     gate_up: Tensor,
@@ -44,9 +58,11 @@ def _forward(
 ) -> Outputs:
     """Without `keeps`, `pre` is empty."""
     routing, gate = Routing.of(ids, gate_up.shape[0]), Gate(activation, alpha, limit)
-    pieces = [*_adding(gate_up_bias), *[Keep()] * keeps]
+    pieces = [*_adding(gate_up_bias), Keep()] if keeps else _adding(gate_up_bias)
     pieces.append(gate.interleaved() if interleaved else gate.piece())
-    hidden, *kept = Rows(x, routing.tokens).times(gate_up.mT, routing.offs, pieces, float8)
+    hidden, *kept = Rows(x.contiguous(), routing.tokens).times(
+        gate_up.mT, routing.offs, pieces, float8
+    )
     hidden = hidden[:, ::2] if interleaved else hidden
     [rows] = Rows(hidden).times(down.mT, routing.offs, _adding(down_bias), float8)
     return routing.weighted_sum(rows, weights), kept[0] if keeps else x.new_empty(0), *routing
@@ -57,7 +73,7 @@ def _adding(bias: Tensor | None) -> list[Epilogue]:
 
 
 def _fake(x: Tensor, gate_up: Tensor, *others: Any) -> Outputs:
-    ids, keeps = others[4], others[-1]
+    _down, _weights, _gate_up_bias, _down_bias, ids, *_options, keeps = others
     pre = x.new_empty((ids.numel(), gate_up.shape[1]) if keeps else 0)
     return x.new_empty(x.shape), pre, *Routing.empty(ids, gate_up.shape[0])
 
@@ -71,14 +87,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    refuse_second_derivatives("moe")
+    refuse_second_derivatives(
+        "moe", 'Use grouped_mm; or, for a model, convert with skip="experts".'
+    )
     needed = wanted(ctx)
     if grad is None:
         return (None,) * len(needed)
     tensors = grad, *ctx.saved_tensors
     compute: Any = _gradients if is_plain(*tensors) else _gradients_operator
-    grads = iter(compute(*tensors, *ctx.options, needed[:6]))
-    return tuple(next(grads) if is_needed else None for is_needed in needed)
+    grads = compute(*tensors, *ctx.options, needed[: len(Needed._fields)])
+    return tuple(grads[index] if is_needed else None for index, is_needed in enumerate(needed))
 
 
 def _gradients(
@@ -98,35 +116,43 @@ def _gradients(
     interleaved: bool,
     float8: bool,
     needed: list[bool],
-) -> list[Tensor]:
-    """Those that are `needed`: of `x`, both weights, the routing weights, and both biases."""
-    routing, gate = Routing(ends, tokens, places), Gate(activation, alpha, limit)
-    offs, row_weights = routing.offs, routing.by_row(weights.float())
-    grad_rows = Rows(grad.contiguous(), tokens)
-    hidden, row_sums, grad_pre = _through_gate(
-        grad_rows, down, offs, gate, _regrouped(pre, 2) if interleaved else pre, row_weights, float8
+) -> Gradients:
+    if pre.dim() == 1:
+        raise RuntimeError("moe was traced without gradients, so it has none. Trace it with them.")
+    routing, gate, wants = (
+        Routing(ends, tokens, places),
+        Gate(activation, alpha, limit),
+        Needed(*needed),
     )
+    offs, row_weights = routing.offs, routing.by_row(weights.float())
+    of_x, of_gate_up, of_down, of_weights, of_gate_up_bias, of_down_bias = (
+        grad.new_empty(0) for _ in wants
+    )
+    grad_rows, hidden_size = Rows(grad.contiguous(), tokens), down.shape[2]
     if interleaved:  # TMA cannot store every other column
-        grad_pre = _regrouped(grad_pre, pre.shape[1] // 2)
-    grad_down = weight_gradient(grad_rows, Rows(hidden), offs, down) if needed[2] else None
-    del hidden
+        pre = _regrouped(pre, hidden_size, 2)
+    hidden, row_sums, grad_pre = _through_gate(
+        grad_rows, down, offs, gate, pre, row_weights, float8
+    )
+    if wants.down:
+        of_down = weight_gradient(grad_rows, Rows(hidden), offs, down)
+    del hidden, pre
+    pre_rows = Rows(_regrouped(grad_pre, 2, hidden_size) if interleaved else grad_pre)
+    del grad_pre
 
-    grads = []
-    if needed[0]:
-        grads.append(routing.weighted_sum(Rows(grad_pre).times(gate_up, offs, (), float8)[0], None))
-    if needed[1]:
+    if wants.x:
+        of_x = routing.weighted_sum(pre_rows.times(gate_up, offs, (), float8)[0], None)
+    if wants.gate_up:
         assert x is not None
-        grads.append(weight_gradient(Rows(grad_pre), Rows(x, tokens), offs, gate_up))
-    if grad_down is not None:
-        grads.append(grad_down)
-    if needed[3]:
-        grads.append(_weights_gradient(grad, row_sums, down_bias, routing).to(weights.dtype))
-    if needed[4]:
-        ones = Rows(pre.new_ones(len(tokens), 1))
-        grads.append(outer_products(ones, Rows(grad_pre), offs).squeeze(1))
-    if needed[5]:
-        grads.append(outer_products(Rows(row_weights.to(pre.dtype)), grad_rows, offs).squeeze(1))
-    return grads
+        of_gate_up = weight_gradient(pre_rows, Rows(x.contiguous(), tokens), offs, gate_up)
+    if wants.weights:
+        of_weights = _weights_gradient(grad, row_sums, down_bias, routing).to(weights.dtype)
+    if wants.gate_up_bias:
+        ones = Rows(grad.new_ones(len(tokens), 1))
+        of_gate_up_bias = outer_products(ones, pre_rows, offs).squeeze(1)
+    if wants.down_bias:
+        of_down_bias = outer_products(Rows(row_weights.to(grad.dtype)), grad_rows, offs).squeeze(1)
+    return of_x, of_gate_up, of_down, of_weights, of_gate_up_bias, of_down_bias
 
 
 def _through_gate(
@@ -138,9 +164,9 @@ def _through_gate(
     return hidden, row_sums, grad_pre
 
 
-def _regrouped(matrix: Tensor, step: int) -> Tensor:
-    """A copy with every `step`-th column first, then the columns after those, and so on."""
-    return matrix.view(len(matrix), matrix.shape[1] // step, step).mT.contiguous().flatten(1)
+def _regrouped(matrix: Tensor, runs: int, length: int) -> Tensor:
+    """A copy in which each row, taken as so many runs of this length, is transposed."""
+    return matrix.view(len(matrix), runs, length).mT.contiguous().flatten(1)
 
 
 def _weights_gradient(
@@ -161,7 +187,7 @@ _gradients_operator = custom_op("moe_gradients")(_gradients)
 @_gradients_operator.register_fake
 def _gradients_fake(
     grad: Tensor, x: Any, gate_up: Tensor, down: Tensor, weights: Tensor, *others: Any
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     def like(matrices: Tensor) -> Tensor:
         if is_transposed(matrices):
             return matrices.new_empty(matrices.mT.shape).mT
@@ -174,7 +200,9 @@ def _gradients_fake(
         weights.new_empty(weights.shape),
     ]
     grads += [matrices.new_empty(matrices.shape[:2]) for matrices in (gate_up, down)]
-    return [each for each, is_needed in zip(grads, others[-1], strict=True) if is_needed]
+    *_, needed = others
+    pairs = zip(grads, needed, strict=True)
+    return tuple(each if is_needed else grad.new_empty(0) for each, is_needed in pairs)
 
 
 experts = operator("moe", _forward, _fake, _save, _backward, tensors=7)

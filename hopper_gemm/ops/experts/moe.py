@@ -12,7 +12,7 @@ from hopper_gemm.ops.linear.layer import rows
 from hopper_gemm.ops.pytorch.autocast import autocast
 from hopper_gemm.ops.pytorch.dispatch import needs_grad
 from hopper_gemm.plan.gemm.groups import MAX_LINES
-from hopper_gemm.torch_private import is_any_autocast_enabled
+from hopper_gemm.torch_private import has_func_transforms, is_any_autocast_enabled
 
 
 def moe(
@@ -57,7 +57,7 @@ def moe(
     _check_experts(x, gate_up, down, biases)
     _check_choices(x, expert_ids, expert_weights)
     tensors = rows(x), gate_up, down, rows(expert_weights), *biases
-    keeps = needs_grad(*tensors)
+    keeps = needs_grad(*tensors) or has_func_transforms()  # whose tensors do not say
     result = layer.experts(*tensors, rows(expert_ids), *gate, interleaved, float8, keeps)[0]
     return result if x.dim() == 2 else result.view(x.shape)
 

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from hopper_gemm.epilogues.base import Chain, Epilogue
 from hopper_gemm.epilogues.scale import ColumnScale
 from hopper_gemm.gemm import copies, engine
-from hopper_gemm.gemm.request import Operand, Options, Request
+from hopper_gemm.gemm.request import Operand, Request
 from hopper_gemm.plan.float8.blocks import WHOLE, Quantization
 
 _BY_ROW = Quantization((1, WHOLE), "float8_e4m3fn")
@@ -47,12 +46,10 @@ class Rows(NamedTuple):
         return engine.run(request)
 
 
-def outer_products(
-    left: Rows, right: Rows, offs: Tensor, out_dtype: torch.dtype | None = None
-) -> Tensor:
+def outer_products(left: Rows, right: Rows, offs: Tensor) -> Tensor:
     """`left.T @ right` over each expert's rows."""
     a, b = Operand(left.data.T, index=left.tokens), Operand(right.data, index=right.tokens)
-    return engine.run(Request(a, b, Options(out_dtype=out_dtype), offs=offs))[0]
+    return engine.run(Request(a, b, offs=offs))[0]
 
 
 def weight_gradient(grad: Rows, x: Rows, offs: Tensor, weights: Tensor) -> Tensor:

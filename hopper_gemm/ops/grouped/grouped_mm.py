@@ -10,7 +10,13 @@ from hopper_gemm.epilogues.add import Bias
 from hopper_gemm.epilogues.base import Chain, Epilogue, flatten, pieces_of
 from hopper_gemm.epilogues.recipe import recipe_of
 from hopper_gemm.gemm import engine
-from hopper_gemm.gemm.checks import check_tensor, check_type, check_types
+from hopper_gemm.gemm.checks import (
+    check_broadcast,
+    check_like,
+    check_tensor,
+    check_type,
+    check_types,
+)
 from hopper_gemm.gemm.request import Operand
 from hopper_gemm.ops.grouped import product
 from hopper_gemm.ops.matmul.matmul import with_epilogue
@@ -48,6 +54,10 @@ def grouped_mm(
         out_dtype, epilogue, config: as for `matmul`. An epilogue's tensors broadcast to (G, M, N),
             and each element reads its own group's.
     """
+    if isinstance(b, tuple | list):
+        raise TypeError(
+            "b is a pair. Pass one tensor, with the gates' columns and then the others."
+        )
     check_types(a, b, None, out_dtype, config)
     check_form(a, b, offs)
     if is_any_autocast_enabled():
@@ -154,6 +164,9 @@ def as_rows(
             "epilogue tells rows from columns, and groups of columns are computed transposed. Use "
             "one that works element by element, or pass b.T and a.mT."
         )
+    check_like("b", b, "a", a)  # while the names and the shapes are still the caller's
+    for x in inputs:
+        check_broadcast("the bias, or an epilogue's tensor,", x, (*a.shape[:2], b.shape[1]))
     return b.T, a.mT, [torch.atleast_2d(x).mT for x in inputs]
 
 

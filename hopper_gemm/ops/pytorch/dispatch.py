@@ -215,10 +215,11 @@ def gradients_of(
     return [next(found) if is_needed else None for is_needed in needed]
 
 
-def refuse_second_derivatives(what: str) -> None:
+def refuse_second_derivatives(
+    what: str, cure: str = "Use matmul, addmm or a plain linear, and apply the rest in PyTorch."
+) -> None:
     """Called at the start of a backward pass that cannot itself be differentiated."""
     if is_grad_enabled():
         raise NotImplementedError(
-            f"{what} has no second derivative, so create_graph=True cannot pass through it. Use "
-            "matmul, addmm or a plain linear, and apply the rest in PyTorch."
+            f"{what} has no second derivative, so create_graph=True cannot pass through it. {cure}"
         )

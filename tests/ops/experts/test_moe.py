@@ -254,3 +254,32 @@ def test_a_graph_follows_new_ids_and_the_bits_repeat(tokens):
             ids.random_(-1, 17)
             graph.replay()
             assert_same(got, step())
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_experts_without_hidden_values_give_their_bias(interleaved):
+    tensors, ids = new_layer("cpu", hidden=1, biases=True)
+    shapes = {"gate_up": (6, 0, 72), "down": (6, 72, 0), "gate_up_bias": (6, 0)}
+    tensors |= {name: torch.ones(x, dtype=BF16, requires_grad=True) for name, x in shapes.items()}
+    assert_right(tensors, ids, interleaved=interleaved)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_batched_gradients_and_vmap(device):
+    tensors, ids = new_layer(device, 5, dtype=FP32)
+    x, result = tensors["x"], hg.moe(**tensors, expert_ids=ids)
+    grads = torch.randn(3, *x.shape, device=device)
+    want = [torch.autograd.grad(result, x, grad, retain_graph=True)[0] for grad in grads]
+    assert_same(torch.autograd.grad(result, x, grads, is_grads_batched=True)[0], torch.stack(want))
+    others = {name: each.detach() for name, each in tensors.items() if name != "x"}
+    mapped = torch.vmap(lambda x: hg.moe(x, **others, expert_ids=ids))(x[None])
+    assert_same(torch.autograd.grad(mapped, x, grads[:1])[0], want[0])
+
+
+def test_what_backward_cannot_do_is_named():
+    tensors, ids = new_layer("cpu", 5)
+    with pytest.raises(NotImplementedError, match='skip="experts"'):
+        hg.moe(**tensors, expert_ids=ids).sum().backward(create_graph=True, inputs=[tensors["x"]])
+    arguments = [*tensors.values(), None, None, ids, "swiglu", 1.0, 1.0, False, False, False]
+    with pytest.raises(RuntimeError, match="traced without gradients"):
+        torch.ops.hopper_gemm.moe(*arguments)[0].sum().backward()

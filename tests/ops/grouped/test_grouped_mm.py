@@ -128,6 +128,31 @@ def test_an_epilogue_reads_each_groups_own_inputs_and_leaves_zeros_past_the_last
     )
 
 
+def test_the_gradient_of_each_groups_input_takes_no_matrix_for_each_group():
+    (a, b), offs = operands("rows", [4] * 64, 8, 32, device="cpu"), offsets([4] * 64, "cpu")
+    bias = integers(64, 32, device="cpu").requires_grad_()
+    result = hg.grouped_mm(a, b, offs=offs, bias=bias, epilogue=ep.Relu())
+    with torch.profiler.profile(profile_memory=True) as profile:
+        result.sum().backward()
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 8 * result.nbytes
+
+
+class Logarithm(ep.Epilogue):
+    weight: torch.Tensor
+    differentiable = True
+
+    def apply(self, x):
+        return (x * x).log() * self.weight
+
+
+@pytest.mark.parametrize("shape", [(), (8,), (1, 8), (2, 1, 8)])
+def test_rows_past_the_last_group_reach_no_gradient(shape):
+    weight = torch.ones(shape, requires_grad=True)
+    a, b, offs = torch.ones(6, 4), torch.ones(2, 4, 8), offsets([2, 2], "cpu")
+    hg.grouped_mm(a, b, offs=offs, epilogue=Logarithm(weight)).sum().backward()
+    assert weight.grad.sum() == pytest.approx(4 * 8 * math.log(16))
+
+
 def test_a_quantised_result(device):
     (a, b), offs = operands("rows", UNEVEN, 32, 256, 11, device=device), offsets(UNEVEN, device)
     got = hg.grouped_mm(a, b, offs=offs, epilogue=ep.Quantize())
@@ -197,6 +222,10 @@ def test_autocast_and_the_flop_counter(device):
         ({"a": torch.ones(2, 6, 8)}, "pass no offs"),
         ({"b": torch.ones(2, 4, 8)}, "pass `w.mT`"),
         ({"b": torch.ones(2, 8, 4, dtype=BF16)}, "Convert one"),
+        ({"b": [torch.ones(2, 8, 4)] * 2}, "b is a pair"),
+        ({"b": torch.ones(8, 4), "epilogue": ep.Quantize()}, "Call quantize on each"),
+        ({"a": torch.ones(2, 3, 8), "b": torch.ones(8, 6).half()}, "a is torch.float32 and b"),
+        ({"a": torch.ones(2, 3, 8), "b": torch.ones(8, 6), "bias": torch.ones(5)}, r"\(2, 3, 6\)"),
         ({"bias": torch.ones(6, 4)}, "a row for each of the 2 groups"),
         ({"bias": torch.ones(5)}, r"bias is \(5,\)"),
         ({"epilogue": ep.ColumnSum()}, "would mix groups"),
