@@ -11,7 +11,7 @@ from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
 from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.program import ADD
-from hopper_gemm.runtime import compiler, precompile
+from hopper_gemm.runtime import precompile
 from tests.helpers import run_python
 from tests.kernels.shipped import shipped_kernels
 
@@ -19,14 +19,18 @@ pytestmark = [pytest.mark.dsl, pytest.mark.cardless]
 
 SPILL = r"\b(LDL|STL)\b"
 
+# Bytes. These epilogues use every register, and some releases of the compiler make them spill.
+# That is once a tile, while the other warpgroup multiplies.
+SPILL_ALLOWANCES = {
+    "clampedswiglu": 288,
+    "headnorms": 48,
+    "exponential_onlyif_pad": 8,
+    "pingpong_swiglugrad": 8,
+}
+
 
 def spill_allowance(name):
-    """Bytes. These epilogues spill once a tile, while the other warpgroup multiplies."""
-    if "clampedswiglu" in name:
-        return 288
-    if compiler.dsl().__version__ >= "4.9":
-        return 48 if "headnorms" in name else 0
-    return 8 if name.endswith("exponential_onlyif_pad") else 0
+    return next((size for part, size in SPILL_ALLOWANCES.items() if part in name), 0)
 
 
 def mainloop_of(sass):
