@@ -24,6 +24,7 @@ from hopper_gemm.ops.grouped.scaled_grouped_mm import scaled_grouped_mm
 from hopper_gemm.ops.linear.linear import linear
 from hopper_gemm.ops.matmul.matmul import matmul
 from hopper_gemm.ops.options import options
+from hopper_gemm.ops.packed.weight import PackedWeight, quantize_weight
 from hopper_gemm.ops.pytorch.flops import MATMUL_OPS
 from hopper_gemm.ops.rows.rms_norm import rms_norm
 from hopper_gemm.ops.rows.rope import rope
@@ -37,6 +38,7 @@ __version__ = "0.1.0"
 __all__ = [
     "MATMUL_OPS",
     "Config",
+    "PackedWeight",
     "accelerate",
     "addmm",
     "cross_entropy",
@@ -51,6 +53,7 @@ __all__ = [
     "nn",
     "options",
     "quantize",
+    "quantize_weight",
     "record",
     "rms_norm",
     "rope",

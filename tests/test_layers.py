@@ -15,6 +15,7 @@ LAYERS = [
     "plan",
     "device",
     "epilogues",
+    "formats",
     "kernels",
     "runtime",
     "gemm",

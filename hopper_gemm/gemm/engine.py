@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from hopper_gemm.epilogues.quantize import converted
-from hopper_gemm.gemm import copies, groups, memo, planning
+from hopper_gemm.gemm import copies, groups, memo, planning, unpacking
 from hopper_gemm.gemm.float8 import quantize_operands
 from hopper_gemm.gemm.prepare import Declined, prepare
 from hopper_gemm.gemm.reference import reference
@@ -24,9 +24,9 @@ observer: Callable[[Callable[[Request], list[Tensor]], Request], list[Tensor]] |
 
 def run(request: Request) -> list[Tensor]:
     """The result, then the epilogue's further outputs. Bad input raises before any launch."""
-    return (
-        _run(request) if observer is None or request.offs is not None else observer(_run, request)
-    )
+    if observer is None or request.offs is not None or request.options.packing is not None:
+        return _run(request)
+    return observer(_run, request)
 
 
 def _run(request: Request) -> list[Tensor]:
@@ -52,6 +52,8 @@ def _run_on_gpu(stream: Stream, request: Request) -> list[Tensor]:
 def _by_reference(request: Request) -> list[Tensor]:
     """In plain PyTorch: on the CPU, and on a GPU where there is nothing to multiply."""
     results = check(request)
+    if request.options.packing is not None:
+        return _by_reference(unpacking.unpacked(request.with_options(config=None)))
     if request.options.recipe.quantization:
         return _quantizing_after(request)
     request = quantize_operands(groups.gathered(request.joined()).upright(), copies.quantize)
@@ -100,4 +102,5 @@ _WAYS_ROUND = {
     Declined.QUANTIZE: _quantizing_after,
     Declined.SECTIONS: lambda request: run(request.joined()),
     Declined.GATHER: lambda request: run(groups.gathered(request)),
+    Declined.PACKED: lambda request: run(unpacking.unpacked(request)),
 }

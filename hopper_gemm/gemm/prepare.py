@@ -37,6 +37,7 @@ class Declined(enum.Enum):
     QUANTIZE = "no cluster finishes a whole block of the result, to quantise it"
     SECTIONS = "its matrices are not 16-bit, do not lie alike, or end inside a tile"
     GATHER = "its gathered operand is fp32, or has lines that do not start and end on 16 bytes"
+    PACKED = "it is faster to dequantise its weight once, or the kernel cannot decode it"
 
 
 # Runs any request like the one that it was prepared for, given the addresses of its tensors.
@@ -52,6 +53,8 @@ def prepare(request: Request, card: Card, settings: Settings) -> Prepared | Decl
         return Declined.OUT
     if request.sections is not None and request.options.float8:
         return Declined.SECTIONS
+    if request.options.packing is not None:
+        return Declined.PACKED
 
     builder = CallBuilder(len(request.scalars))
     stand_in = request.map(builder.given).without_check().upright()

@@ -9,6 +9,7 @@ import torch
 from hopper_gemm.epilogues.base import Chain, Epilogue, flatten
 from hopper_gemm.epilogues.recipe import Recipe, recipe_of
 from hopper_gemm.plan.config import Config
+from hopper_gemm.plan.packed.packing import Packing
 from hopper_gemm.plan.program import STORE
 
 Tensor = torch.Tensor
@@ -21,9 +22,10 @@ class Operand:
     """One side of a product."""
 
     data: Tensor
-    scales: Tensor | None = None  # of FP8 data; their shape says what shares one
+    scales: Tensor | None = None  # of packed data; or of FP8, whose shape says what shares one
     partner: "Operand | None" = None  # the up weight, where a gated `b` is a pair
     index: Tensor | None = None  # int32: it is `data`'s lines in this order, along the groups' axis
+    zeros: Tensor | None = None  # the zero points of packed data
 
     def parts(self) -> list["Operand"]:
         """Itself, and then any partner."""
@@ -52,6 +54,7 @@ class Options(NamedTuple):
     delivery: str = STORE
     keeps_partials: bool = False  # a reduction comes back as its partial results, along axis 0
     check: Callable[["Request"], Any] | None = None  # the op's own, in its arguments' names
+    packing: Packing | None = None  # `b` holds codes, scales and zero points: see `unpacking.py`
 
 
 DEFAULT_OPTIONS = Options()
@@ -89,14 +92,15 @@ class Request:
         a, b, up = self.a, self.b, self.b.partner
         is_simple = up is None and b.scales is None and self.sections is None
         if is_simple and self.out is None and self.offs is None and not self.outs:
-            return a.data, b.data, *self.inputs  # the commonest kind spares the memo five Nones
-        further: tuple[Tensor | None, ...] = (None, None) if up is None else (up.data, up.scales)
+            return a.data, b.data, *self.inputs  # the commonest kind spares the memo seven Nones
+        further: tuple[Tensor | None, ...]
+        further = (None, None, None) if up is None else (up.data, up.scales, up.zeros)
         if self.sections is not None:
             stack, terms = self.sections
             further += (*stack, None, *(x for term in terms for x in term), None)
         outputs = self.out, *self.inputs, *self.outs
         groups = () if self.offs is None else (None, a.index, b.index, self.offs)
-        return a.data, a.scales, b.data, b.scales, *further, *outputs, *groups
+        return a.data, a.scales, b.data, b.scales, b.zeros, *further, *outputs, *groups
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Request":
         """The same request, with `function(tensor)` for each tensor in turn."""
@@ -149,5 +153,6 @@ class Request:
 def _mapped(operand: Operand, function: Callable[[Tensor], Tensor]) -> Operand:
     data = function(operand.data)
     scales = None if operand.scales is None else function(operand.scales)
+    zeros = None if operand.zeros is None else function(operand.zeros)
     partner = None if operand.partner is None else _mapped(operand.partner, function)
-    return Operand(data, scales, partner)
+    return Operand(data, scales, partner, zeros=zeros)

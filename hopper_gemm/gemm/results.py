@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from hopper_gemm.epilogues.quantize import FLOAT8_NAMES, new_scales
-from hopper_gemm.gemm import groups
+from hopper_gemm.gemm import groups, unpacking
 from hopper_gemm.gemm.checks import (
     check_broadcast,
     check_dtypes,
@@ -39,7 +39,7 @@ def check(request: Request) -> list[Result]:
     """Raises unless the request is sound. Returns its result, then the epilogue's other outputs."""
     if request.options.check is not None:
         request.options.check(request)
-    request = request.upright()
+    request = unpacking.as_if_dense(request).upright()
     a, options = request.a.data, request.options
     if request.offs is None:
         shape, dtype = check_product(a, request.b.data, options.out_dtype, options.config)

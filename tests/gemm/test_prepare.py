@@ -150,13 +150,12 @@ def test_a_float8_layer_is_one_prepared_call(rig):
 
 
 def test_map_takes_the_tensors_in_the_order_in_which_they_are_listed():
-    tensors, seen = [new(index) for index in range(10)], []
-    b = Operand(*tensors[2:4], Operand(*tensors[4:6]))
-    request = Request(
-        Operand(*tensors[:2]), b, Options(), tensors[6], tensors[7:9], (), tensors[9:]
-    )
+    tensors, seen = [new(index) for index in range(13)], []
+    a = Operand(*tensors[:2])
+    b = Operand(*tensors[2:4], Operand(*tensors[5:7], zeros=tensors[7]), zeros=tensors[4])
+    request = Request(a, b, Options(), tensors[8], tensors[9:12], (), tensors[12:])
     request.map(lambda x: seen.append(len(x)))
-    assert seen == [len(x) for x in request.tensors()] == list(range(10))
+    assert seen == [len(x) for x in request.tensors()] == list(range(13))
 
 
 def test_each_reason_for_declining(rig):

@@ -4,6 +4,7 @@ Backward needs only `x`, the values before the gate, and the routing. The routin
 applied late, so their gradient is a row sum in a GEMM that is needed anyway.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from hopper_gemm.epilogues.add import Bias
 from hopper_gemm.epilogues.base import Epilogue
 from hopper_gemm.epilogues.taps import Keep
+from hopper_gemm.gemm.packed import Packed
 from hopper_gemm.ops.experts.gates import Gate
 from hopper_gemm.ops.experts.products import Rows, is_transposed, outer_products, weight_gradient
 from hopper_gemm.ops.experts.routing import Routing
@@ -56,15 +58,31 @@ def _forward(
     float8: bool,
     keeps: bool,
 ) -> Outputs:
-    """Without `keeps`, `pre` is empty."""
-    routing, gate = Routing.of(ids, gate_up.shape[0]), Gate(activation, alpha, limit)
-    pieces = [*_adding(gate_up_bias), Keep()] if keeps else _adding(gate_up_bias)
+    biases, gate = (gate_up_bias, down_bias), Gate(activation, alpha, limit)
+    return forward(x, gate_up.mT, down.mT, weights, biases, ids, gate, interleaved, float8, keeps)
+
+
+def forward(
+    x: Tensor,
+    gate_up: Tensor | Packed,
+    down: Tensor | Packed,
+    weights: Tensor,
+    biases: tuple[Tensor | None, Tensor | None],
+    ids: Tensor,
+    gate: Gate,
+    interleaved: bool,
+    float8: bool,
+    keeps: bool,
+) -> Outputs:
+    """The operator's work, on experts as `Rows.times` takes them. Only `keeps` fills `pre`."""
+    routing = Routing.of(ids, gate_up.shape[0])
+    pieces = [*_adding(biases[0]), Keep()] if keeps else _adding(biases[0])
     pieces.append(gate.interleaved() if interleaved else gate.piece())
     hidden, *kept = Rows(x.contiguous(), routing.tokens).times(
-        gate_up.mT, routing.offs, pieces, float8
+        gate_up, routing.offs, pieces, float8
     )
     hidden = hidden[:, ::2] if interleaved else hidden
-    [rows] = Rows(hidden).times(down.mT, routing.offs, _adding(down_bias), float8)
+    [rows] = Rows(hidden).times(down, routing.offs, _adding(biases[1]), float8)
     return routing.weighted_sum(rows, weights), kept[0] if keeps else x.new_empty(0), *routing
 
 
@@ -87,16 +105,23 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    needed = wanted(ctx)
+    found = gradients(grad, ctx.saved_tensors, ctx.options, Needed(*needed[: len(Needed._fields)]))
+    return *found, *[None] * (len(needed) - len(found))
+
+
+def gradients(
+    grad: Tensor | None, saved: Sequence[Tensor | None], options: Sequence[Any], needed: Needed
+) -> list[Tensor | None]:
+    """Those that are needed, from what `_save` keeps."""
     refuse_second_derivatives(
         "moe", 'Use grouped_mm; or, for a model, convert with skip="experts".'
     )
-    needed = wanted(ctx)
     if grad is None:
-        return (None,) * len(needed)
-    tensors = grad, *ctx.saved_tensors
-    compute: Any = _gradients if is_plain(*tensors) else _gradients_operator
-    grads = compute(*tensors, *ctx.options, needed[: len(Needed._fields)])
-    return tuple(grads[index] if is_needed else None for index, is_needed in enumerate(needed))
+        return [None] * len(needed)
+    compute: Any = _gradients if is_plain(grad, *saved) else _gradients_operator
+    grads = compute(grad, *saved, *options, list(needed))
+    return [each if is_needed else None for each, is_needed in zip(grads, needed, strict=True)]
 
 
 def _gradients(

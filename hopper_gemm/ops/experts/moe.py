@@ -6,9 +6,12 @@ from torch import Tensor
 from hopper_gemm.epilogues.base import Gated
 from hopper_gemm.epilogues.clamped_swiglu import ClampedSwiGLU
 from hopper_gemm.gemm.checks import check_like, check_tensor, check_type, check_values
+from hopper_gemm.gemm.packed import Packed
 from hopper_gemm.ops.experts import layer
 from hopper_gemm.ops.experts.gates import CLAMPED, GATES, Gate
+from hopper_gemm.ops.experts.packed import packed_experts
 from hopper_gemm.ops.linear.layer import rows
+from hopper_gemm.ops.packed.weight import PackedWeight
 from hopper_gemm.ops.pytorch.autocast import autocast
 from hopper_gemm.ops.pytorch.dispatch import needs_grad
 from hopper_gemm.plan.gemm.groups import MAX_LINES
@@ -17,8 +20,8 @@ from hopper_gemm.torch_private import has_func_transforms, is_any_autocast_enabl
 
 def moe(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | PackedWeight,
+    down: Tensor | PackedWeight,
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
@@ -33,7 +36,7 @@ def moe(
     Args:
         x: (..., H), in bf16, fp16 or fp32.
         gate_up, down: (E, 2I, H) with the gates first, and (E, H, I). They may be views, such as
-            the `.mT` of weights that are stored as (in, out).
+            the `.mT` of weights that are stored as (in, out). Or both are `PackedWeight`s.
         expert_ids: (..., top_k), in int64 or int32. -1 or E drops that choice. On a GPU, any other
             id out of range makes its token NaN.
         expert_weights: (..., top_k), in any of those three dtypes.
@@ -45,12 +48,18 @@ def moe(
             the experts share in some products. The weights' gradients stay in the dtype of `x`.
     """
     gate = _gate_of(activation)
+    packed = _packed_experts(gate_up, down, float8)
+    if packed:  # blanks of their shapes, for the checks
+        check_type("x", x)
+        x = autocast(x)
+        gate_up, down = (each.blank(x.dtype) for each in packed)
     named = {"x": x, "gate_up": gate_up, "down": down, "expert_ids": expert_ids}
     for name, tensor in (named | {"expert_weights": expert_weights}).items():
         check_type(name, tensor)
     for name, flag in (("interleaved", interleaved), ("float8", float8)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} is {flag!r}. Pass True or False.")
+    assert isinstance(gate_up, Tensor) and isinstance(down, Tensor)
     biases = [gate_up_bias, down_bias]
     if is_any_autocast_enabled():
         x, gate_up, down, *biases = map(autocast, (x, gate_up, down, *biases))
@@ -58,8 +67,27 @@ def moe(
     _check_choices(x, expert_ids, expert_weights)
     tensors = rows(x), gate_up, down, rows(expert_weights), *biases
     keeps = needs_grad(*tensors) or has_func_transforms()  # whose tensors do not say
-    result = layer.experts(*tensors, rows(expert_ids), *gate, interleaved, float8, keeps)[0]
+    if packed:
+        others = *tensors[3:], rows(expert_ids), *gate, interleaved, keeps
+        result = packed_experts(rows(x), packed[0], packed[1], *others)
+    else:
+        result = layer.experts(*tensors, rows(expert_ids), *gate, interleaved, float8, keeps)[0]
     return result if x.dim() == 2 else result.view(x.shape)
+
+
+def _packed_experts(gate_up: object, down: object, float8: bool) -> list[Packed]:
+    """Both, or neither."""
+    packed = [each._packed for each in (gate_up, down) if isinstance(each, PackedWeight)]
+    if len(packed) == 1:
+        raise TypeError("only one of gate_up and down is packed. Pack both, or neither.")
+    if packed and float8:
+        raise ValueError("gate_up and down are packed, and float8 is for tensors. Drop float8.")
+    if any(each.order is not None for each in packed):
+        raise NotImplementedError(
+            "gate_up or down has an activation order, which experts cannot share. Pack its "
+            "dequantize() again, with quantize_weight."
+        )
+    return packed
 
 
 def _gate_of(activation: object) -> Gate:

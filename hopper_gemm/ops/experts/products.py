@@ -7,7 +7,8 @@ from torch import Tensor
 
 from hopper_gemm.epilogues.base import Chain, Epilogue
 from hopper_gemm.epilogues.scale import ColumnScale
-from hopper_gemm.gemm import copies, engine
+from hopper_gemm.gemm import copies, engine, unpacking
+from hopper_gemm.gemm.packed import Packed
 from hopper_gemm.gemm.request import Operand, Request
 from hopper_gemm.plan.float8.blocks import WHOLE, Quantization
 
@@ -22,7 +23,7 @@ class Rows(NamedTuple):
 
     def times(
         self,
-        weights: Tensor,
+        weights: Tensor | Packed,
         offs: Tensor,
         pieces: Sequence[Epilogue] = (),
         float8: bool = False,
@@ -30,17 +31,22 @@ class Rows(NamedTuple):
     ) -> list[Tensor]:
         """The pieces applied to each row times its expert's (in, out) matrix; then their outputs.
 
-        The first outputs go to `outs`, whose rows past the last expert's stay as they are.
+        Packed weights are (out, in). The first outputs go to `outs`, whose rows past the last
+        expert's stay as they are.
         """
         data, dtype = self.data, self.data.dtype
-        if float8:
+        if float8 and isinstance(weights, Tensor):
             data, of_rows = copies.quantize(data, _BY_ROW)
             weights, of_cols = _quantized(weights)
             of_rows = of_rows if self.tokens is None else of_rows[self.tokens]
             pieces = [ColumnScale(of_rows), ColumnScale(of_cols), *pieces]
         a, out = Operand(data, index=self.tokens), outs[0] if outs else None
+        if isinstance(weights, Packed):
+            b, packing = unpacking.operand_of([weights]), weights.packing
+        else:
+            b, packing = Operand(weights), None
         request = Request.with_epilogue(
-            a, Operand(weights), Chain(tuple(pieces)), out, out_dtype=dtype
+            a, b, Chain(tuple(pieces)), out, out_dtype=dtype, packing=packing
         )
         request.outs, request.offs = outs[1:], offs
         return engine.run(request)

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 
 from hopper_gemm.epilogues.add import Bias
-from hopper_gemm.epilogues.base import Chain, Epilogue, pieces_of
+from hopper_gemm.epilogues.base import Chain, Epilogue, Gated, pieces_of
 from hopper_gemm.gemm.checks import check_type, check_types, split_pair
 from hopper_gemm.ops.linear.activations import ACTIVATIONS
 from hopper_gemm.ops.linear.layer import activated_linear, check_layer_shapes, plain_linear, rows
 from hopper_gemm.ops.matmul.matmul import matmul
+from hopper_gemm.ops.packed.linear import packed_linear
+from hopper_gemm.ops.packed.weight import PackedWeight
 from hopper_gemm.ops.pytorch.autocast import autocast
 from hopper_gemm.ops.pytorch.dispatch import needs_grad
 from hopper_gemm.torch_private import is_any_autocast_enabled
@@ -19,7 +21,7 @@ Tensor = torch.Tensor
 
 def linear(
     x: Tensor,
-    weight: Tensor | tuple[Tensor, Tensor],
+    weight: Tensor | tuple[Tensor, Tensor] | PackedWeight | tuple[PackedWeight, PackedWeight],
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -31,8 +33,9 @@ def linear(
 
     Args:
         x: (..., in_features).
-        weight: (out_features, in_features). For a gated activation it has the gate's rows and
-            then the up projection's, or is such a pair; the result has half as many features.
+        weight: (out_features, in_features), as a tensor or a `PackedWeight`. For a gated
+            activation it has the gate's rows and then the up projection's, or is such a pair; the
+            result has half as many features.
         bias: added before the activation; for a gated one, the gate's and then the up projection's.
         activation: "relu", "relu2", "gelu", "gelu_tanh", "silu", "swiglu", "geglu" or
             "geglu_tanh".
@@ -42,9 +45,12 @@ def linear(
         epilogue: what follows the bias and the activation. Its further outputs are returned too,
             and its backward pass is `matmul`'s.
     """
+    given: Any = weight
+    if not isinstance(weight, Tensor) and _is_packed(weight):
+        return _on_packed(x, given, bias, activation, out_dtype, weight_grad, epilogue)
     if epilogue is not None:
-        return _with_epilogue(x, weight, bias, activation, out_dtype, weight_grad, epilogue)
-    return linear_in("", x, weight, bias, activation, out_dtype, weight_grad)
+        return _with_epilogue(x, given, bias, activation, out_dtype, weight_grad, epilogue)
+    return linear_in("", x, given, bias, activation, out_dtype, weight_grad)
 
 
 def linear_in(
@@ -105,6 +111,37 @@ def _with_epilogue(
         pieces = Bias(bias), *pieces
     b = weight.T if up is None else (weight.T, up.mT)
     return matmul(x, b, out_dtype=out_dtype, epilogue=Chain(pieces))
+
+
+def _is_packed(weight: object) -> bool:
+    parts = weight if isinstance(weight, tuple | list) else [weight]
+    return any(isinstance(part, PackedWeight) for part in parts)
+
+
+def _on_packed(
+    x: Tensor,
+    weight: PackedWeight | tuple[PackedWeight, PackedWeight],
+    bias: Tensor | None,
+    activation: str | None,
+    out_dtype: torch.dtype | None,
+    weight_grad: Tensor | None,
+    epilogue: Epilogue | Chain | None,
+) -> Any:
+    if weight_grad is not None:
+        raise ValueError("weight is packed, so it has no gradient. Drop weight_grad.")
+    pieces = () if epilogue is None else pieces_of(epilogue)
+    if activation is not None:
+        _check_activation(activation)
+        pieces = ACTIVATIONS[activation].piece(), *pieces
+    if isinstance(weight, PackedWeight):
+        return packed_linear(x, [weight._packed], bias, pieces, out_dtype)
+    is_gated = any(isinstance(piece, Gated) for piece in pieces)
+    if len(weight) != 2 or not is_gated or not all(isinstance(x, PackedWeight) for x in weight):
+        raise TypeError(
+            f"weight is a {type(weight).__name__}. Pass one PackedWeight; or, for a gated "
+            "activation, a pair of them."
+        )
+    return packed_linear(x, [part._packed for part in weight], bias, pieces, out_dtype)
 
 
 def _check_activation(activation: str) -> None:

@@ -10,9 +10,11 @@ from torch.utils.flop_counter import register_flop_formula
 from hopper_gemm.ops.block import product  # noqa: F401
 from hopper_gemm.ops.classifier import ahead, statistics  # noqa: F401
 from hopper_gemm.ops.experts import layer as experts  # noqa: F401
+from hopper_gemm.ops.experts import packed  # noqa: F401
 from hopper_gemm.ops.grouped import product as grouped  # noqa: F401
 from hopper_gemm.ops.linear import layer  # noqa: F401 (these imports register every product)
 from hopper_gemm.ops.matmul import fused  # noqa: F401
+from hopper_gemm.ops.packed import product as packed_product  # noqa: F401
 from hopper_gemm.plan.gemm.problem import product_shape
 
 Shape = Sequence[int]
@@ -32,6 +34,8 @@ MATMUL_OPS = frozenset(
         "linear",
         "matmul",
         "moe",
+        "packed_moe",
+        "packed_product",
         "projection",
     )
 )
@@ -60,6 +64,19 @@ def _linear(x: Shape, weight: Shape, *_: Any, **__: Any) -> int:
 @register_flop_formula(_operators.activated_linear)
 def _activated_linear(x: Shape, weight: Shape, up: Shape | None, *_: Any, **__: Any) -> int:
     return 2 * math.prod(x) * weight[0] * (1 if up is None else 2)
+
+
+@register_flop_formula(_operators.packed_product)
+def _packed_product(x: Shape, tensors: Sequence[Shape], *others: Any, **__: Any) -> int:
+    _inputs, _format, _group_size, _depth, parts, *_ = others
+    return 2 * math.prod(x) * tensors[0][0] * int(parts)
+
+
+@register_flop_formula(_operators.packed_moe)
+def _packed_moe(
+    x: Shape, gate_up: Sequence[Shape], _: Any, weights: Shape, *__: Any, **___: Any
+) -> int:
+    return 3 * math.prod(weights) * gate_up[0][1] * x[-1]
 
 
 @register_flop_formula([_operators.grouped_mm, _operators.grouped_fused])

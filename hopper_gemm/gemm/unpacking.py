@@ -1,0 +1,52 @@
+"""Requests whose `b` is packed: how they are made, and the dense requests that they stand for."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from hopper_gemm.gemm.packed import Packed
+from hopper_gemm.gemm.request import Operand, Request
+
+Tensor = torch.Tensor
+
+
+def operand_of(weights: Sequence[Packed]) -> Operand:
+    """`b`, from one weight, or from a gate's and its partner. It leaves out their `order`."""
+    (codes, scales, zeros, *_), *others = weights
+    return Operand(codes.mT, scales, operand_of(others) if others else None, zeros=zeros)
+
+
+def weights_of(request: Request) -> list[Packed]:
+    """The inverse of `operand_of`."""
+    packing, weights = request.options.packing, []
+    assert packing is not None
+    for part in request.b.parts():
+        assert part.scales is not None
+        dtype = request.a.data.dtype
+        weights.append(Packed(part.data.mT, part.scales, part.zeros, None, packing, dtype))
+    return weights
+
+
+def unpacked(request: Request) -> Request:
+    """The same request, on a dequantised copy."""
+    return _with_weights(request, [dequantize(x, x.dtype) for x in weights_of(request)])
+
+
+def as_if_dense(request: Request) -> Request:
+    """A request of the same shapes and dtypes, to be checked or planned. It has no weights."""
+    if request.options.packing is None:
+        return request
+    blanks = [x.blank(x.dtype) for x in weights_of(request)]
+    return _with_weights(request, blanks)
+
+
+def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
+    """A new contiguous tensor, in the stored order of the columns."""
+    return weight.reference().to(dtype).contiguous()
+
+
+def _with_weights(request: Request, weights: Sequence[Tensor]) -> Request:
+    first, *others = (Operand(x.mT) for x in weights)
+    first.partner = others[0] if others else None
+    return replace(request, b=first, options=request.options._replace(packing=None))

@@ -1,0 +1,1 @@
+"""Packed weights: making them, reading checkpoints, and products with them."""
