@@ -62,6 +62,8 @@ class Format(abc.ABC):
     name: ClassVar[str]
     bits: ClassVar[int]
     group_size: ClassVar[int | None] = None  # the usual one. None is a whole row.
+    has_one_group_size: ClassVar[bool] = False
+    zero_points: ClassVar[bool] = False  # whether it usually has them
     zero: ClassVar[int | None] = None  # where a weight has no zero points. None if it never has.
     scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = FLOAT_SCALES
 

@@ -9,6 +9,7 @@ _BASES = {"bfloat16": 0x43004300, "float16": 0x64006400}
 
 class Int4(Integers):
     name, bits, group_size, zero = "int4", 4, 128, 8
+    zero_points = True
 
     def decode(self, unit: Arithmetic, word: Word, scale: Scale, zero: Word | int) -> list[Pair]:
         base = _BASES[unit.dtype]

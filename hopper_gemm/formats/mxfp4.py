@@ -13,6 +13,7 @@ _PLACES = {"bfloat16": (6, 0x7E807E80), "float16": (9, 0x74007400)}
 
 class Mxfp4(Format):
     name, bits, group_size = "mxfp4", 4, 32
+    has_one_group_size = True
     scale_dtypes = (torch.uint8,)
 
     def values(self, codes: Tensor) -> Tensor:

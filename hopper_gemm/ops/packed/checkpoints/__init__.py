@@ -1,0 +1,1 @@
+"""Packed weights from other libraries' checkpoints: one file for each kind."""
