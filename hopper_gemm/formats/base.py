@@ -73,7 +73,10 @@ class Format(abc.ABC):
 
     @abc.abstractmethod
     def round(self, groups: Tensor, scale_dtype: torch.dtype, zero_points: bool) -> Rounded:
-        """The nearest codes for fp32 weights, whose last axis is a group."""
+        """The nearest codes for fp32 weights, whose last axis is a group.
+
+        The weights are finite in `scale_dtype`, and so must be what their codes stand for.
+        """
 
     @abc.abstractmethod
     def decode(self, unit: Arithmetic, word: Word, scale: Scale, zero: Word | int) -> list[Pair]:
@@ -87,7 +90,6 @@ def scale_values(scales: Tensor) -> Tensor:
 
 def scales_covering(spans: Tensor, steps: float, dtype: torch.dtype) -> Tensor:
     """The least scales in `dtype` of which so many `steps` reach each span. None is zero."""
-    exact = spans / steps
-    nearest = exact.to(dtype)
-    above = torch.nextafter(nearest, nearest.new_tensor(torch.inf))
-    return torch.where((nearest < exact) | (nearest == 0), above, nearest)
+    nearest = (spans.double() / steps).to(dtype)
+    above = torch.nextafter(nearest, torch.full_like(nearest, torch.inf))
+    return torch.where((nearest.double() * steps < spans) | (nearest == 0), above, nearest)

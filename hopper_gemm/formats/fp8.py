@@ -17,7 +17,10 @@ class Fp8(Format):
 
     def round(self, groups: Tensor, scale_dtype: torch.dtype, zero_points: bool) -> Rounded:
         scales = scales_covering(groups.abs().amax(-1, True), _LARGEST, scale_dtype)
-        return Rounded((groups / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales)
+        overflows = scales.double() * _LARGEST > torch.finfo(scale_dtype).max
+        scales = torch.where(overflows, torch.nextafter(scales, torch.zeros_like(scales)), scales)
+        codes = (groups / scales).clamp_(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn)
+        return Rounded(codes.view(torch.uint8), scales)
 
     def decode(self, unit: Arithmetic, word: Word, scale: Scale, zero: Word | int) -> list[Pair]:
         weights = [value * scale.wide for value in unit.from_e4m3(word)]

@@ -1,11 +1,13 @@
 """MXFP4: a sign, two bits of exponent and one of mantissa, with a power of two for 32 of them."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from hopper_gemm.formats.base import Arithmetic, Format, Pair, Rounded, Scale, Word, scale_values
 
-_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_LARGEST = 6.0  # after 0, 0.5, 1, 1.5, 2, 3 and 4
 _EXPONENT_BIAS = 127
 # Where a code's last bit goes in a number; and 2^126 or 2^14, which makes up for that one's bias.
 _PLACES = {"bfloat16": (6, 0x7E807E80), "float16": (9, 0x74007400)}
@@ -22,15 +24,24 @@ class Mxfp4(Format):
         return torch.where(codes < 8, sizes, -sizes)
 
     def round(self, groups: Tensor, scale_dtype: torch.dtype, zero_points: bool) -> Rounded:
-        """The scale is the least that clips nothing. Ties go to an even code."""
-        fractions, exponents = torch.frexp(groups.abs().amax(-1, True) / _MAGNITUDES[-1])
-        exponents = exponents - (fractions == 0.5).int() + _EXPONENT_BIAS
-        scales = exponents.clamp(0, 2 * _EXPONENT_BIAS).to(torch.uint8)
-        sizes, codes = (groups / scale_values(scales)).abs_(), groups.signbit().to(torch.uint8) * 8
-        for code in range(1, len(_MAGNITUDES)):
-            middle = (_MAGNITUDES[code - 1] + _MAGNITUDES[code]) / 2
-            codes += sizes > middle if code % 2 else sizes >= middle
-        return Rounded(codes, scales)
+        """The scale is the MX spec's, which may clip, or twice that where it errs less."""
+        sizes, limits = groups.abs(), torch.finfo(scale_dtype)
+        # Each scale, and six times it, must be a number in the weight's dtype.
+        least = max(math.log2(limits.tiny * limits.eps), -_EXPONENT_BIAS)
+        most = math.floor(math.log2(limits.max / _LARGEST))
+        exponents = torch.frexp(sizes.amax(-1, True)).exponent - 3  # the largest is 4 to 8
+        fine, coarse = (
+            (x.clamp(int(least), most) + _EXPONENT_BIAS).to(torch.uint8)
+            for x in (exponents, exponents + 1)
+        )
+        in_fine, in_coarse = (sizes / scale_values(x) for x in (fine, coarse))
+        is_better = 4 * _squared_error(in_coarse) < _squared_error(in_fine)
+        nearest = _nearest(torch.where(is_better, in_coarse, in_fine))
+        # Up to 2 the codes count halves; then ones, but that 6 follows 4.
+        codes = torch.minimum(2 * nearest, nearest + 2).clamp_(max=7).to(torch.uint8)
+        return Rounded(
+            codes + groups.signbit().to(torch.uint8) * 8, torch.where(is_better, coarse, fine)
+        )
 
     def decode(self, unit: Arithmetic, word: Word, scale: Scale, zero: Word | int) -> list[Pair]:
         """A code's bits, in the right places of a number, are its value times a tiny factor."""
@@ -45,3 +56,13 @@ class Mxfp4(Format):
             tiny = both & (0x80008000 | 0x00070007 << place)
             pairs.append(unit.multiply(unit.multiply(tiny, bias), scale.high))
         return pairs
+
+
+def _nearest(sizes: Tensor) -> Tensor:
+    """The nearest magnitudes. Ties go to an even code."""
+    spacing = torch.full_like(sizes, 0.5).masked_fill_(sizes >= 2, 1).masked_fill_(sizes >= 4, 2)
+    return (sizes / spacing).round_().mul_(spacing).clamp_(max=_LARGEST)
+
+
+def _squared_error(sizes: Tensor) -> Tensor:
+    return _nearest(sizes).sub_(sizes).square_().sum(-1, True)

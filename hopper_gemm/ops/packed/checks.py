@@ -1,4 +1,4 @@
-"""Checks of what a packed weight is made from. A tensor on the meta device has no values to check."""
+"""Checks of what a packed weight is made from. A meta tensor has no values to check."""
 
 from collections.abc import Collection, Sequence
 

@@ -30,6 +30,6 @@ def read(qweight: Tensor, qzeros: Tensor, scales: Tensor, group_size: int | None
 
 
 def _by_row(words: Tensor) -> Tensor:
-    """A word has four even rows of the weight in its low half, and the odd ones in its high half."""
+    """Of eight rows, a word has the even ones in its low half, and the odd ones above."""
     halves = torch.unflatten(parts.fields(words, 4), -1, (words.shape[-1], 2, 4))
     return halves.mT.flatten(-3).T
