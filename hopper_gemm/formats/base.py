@@ -91,5 +91,11 @@ def scale_values(scales: Tensor) -> Tensor:
 def scales_covering(spans: Tensor, steps: float, dtype: torch.dtype) -> Tensor:
     """The least scales in `dtype` of which so many `steps` reach each span. None is zero."""
     nearest = (spans.double() / steps).to(dtype)
-    above = torch.nextafter(nearest, torch.full_like(nearest, torch.inf))
-    return torch.where((nearest.double() * steps < spans) | (nearest == 0), above, nearest)
+    is_short = (nearest.double() * steps < spans) | (nearest == 0)
+    return torch.where(is_short, neighbours(nearest, 1), nearest)
+
+
+def neighbours(scales: Tensor, direction: int) -> Tensor:
+    """The next number above or below each positive one, which has the next pattern of bits."""
+    bits = scales.abs().view(torch.int32 if scales.itemsize == 4 else torch.int16)
+    return (bits + direction).view(scales.dtype)

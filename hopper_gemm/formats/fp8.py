@@ -3,7 +3,16 @@
 import torch
 from torch import Tensor
 
-from hopper_gemm.formats.base import Arithmetic, Format, Pair, Rounded, Scale, Word, scales_covering
+from hopper_gemm.formats.base import (
+    Arithmetic,
+    Format,
+    Pair,
+    Rounded,
+    Scale,
+    Word,
+    neighbours,
+    scales_covering,
+)
 from hopper_gemm.plan.dtypes import FLOAT8_MAX
 
 _LARGEST = FLOAT8_MAX["float8_e4m3fn"]
@@ -18,7 +27,7 @@ class Fp8(Format):
     def round(self, groups: Tensor, scale_dtype: torch.dtype, zero_points: bool) -> Rounded:
         scales = scales_covering(groups.abs().amax(-1, True), _LARGEST, scale_dtype)
         overflows = scales.double() * _LARGEST > torch.finfo(scale_dtype).max
-        scales = torch.where(overflows, torch.nextafter(scales, torch.zeros_like(scales)), scales)
+        scales = torch.where(overflows, neighbours(scales, -1), scales)
         codes = (groups / scales).clamp_(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn)
         return Rounded(codes.view(torch.uint8), scales)
 

@@ -30,7 +30,7 @@ def read(
     checks.check_rank("weight", weight, [2], "a matrix, and join experts with PackedWeight.stack")
     bits, depth = _bits_and_depth(weight, _as_sizes(weight_shape), num_bits)
     if g_idx is not None:
-        parts.check_group_indices("weight_g_idx", g_idx, depth, weight.device)
+        parts.check_group_indices("weight_g_idx", g_idx, "weight", depth, weight.device)
         if not g_idx.is_meta and is_within(g_idx, -1, -1):  # as a layer is initialised
             g_idx = None
     if weight.dtype in (_FP8, torch.uint8) and zero_point is not None:
@@ -62,8 +62,9 @@ def read(
 def _as_sizes(weight_shape: Tensor | Sequence[int] | None) -> tuple[int, int] | None:
     if weight_shape is None:
         return None
-    is_readable = isinstance(weight_shape, Tensor) and not weight_shape.is_meta
-    match weight_shape.tolist() if is_readable else weight_shape:  # type: ignore[union-attr]
+    if isinstance(weight_shape, Tensor) and not weight_shape.is_meta:
+        weight_shape = weight_shape.tolist()
+    match weight_shape:
         case [int(count), int(depth)] if count >= 0 and depth >= 0:
             return count, depth
     raise ValueError(f"weight_shape is {weight_shape!r}. Pass two integers: (out, in).")

@@ -37,7 +37,7 @@ def read(
     check_shape("qzeros", qzeros, (groups, parts.words_for(count, bits)), reason)
     check_scale_values("scales", scales)
     if g_idx is not None:
-        parts.check_group_indices("g_idx", g_idx, depth, qweight.device)
+        parts.check_group_indices("g_idx", g_idx, "qweight", depth, qweight.device)
     packing = parts.grouping(f"int{bits}", depth, groups, group_size, "scales", g_idx)
     order = parts.order_of("g_idx", g_idx, packing)
     if checkpoint_format == "gptq":

@@ -52,15 +52,17 @@ def grouping(
 
 
 def _inferred_size(depth: int, groups: int, name: str, g_idx: Tensor | None) -> int:
-    """Groups either divide a row, or are a power of two, with a short one last."""
+    """Without `g_idx`, groups either divide a row, or are a power of two with a short one last."""
     if groups <= 1 or depth == 0:
-        return -1
+        return max(depth, 1)
+    if g_idx is not None and not g_idx.is_meta:
+        first = int((g_idx == 0).sum())
+        if first > 0 and first % GROUP_STEP == 0 and ceil_div(depth, first) == groups:
+            return first
     even, power = ceil_div(depth, groups), 1 << (ceil_div(depth, groups) - 1).bit_length()
     sizes = {power} if ceil_div(depth, power) == groups else set()
     if depth % groups == 0 and (even % 16 == 0 or not sizes):  # nobody prefers 100 to 128
         sizes.add(even)
-    if len(sizes) != 1 and g_idx is not None and not g_idx.is_meta:
-        return int((g_idx == 0).sum())
     if len(sizes) != 1:
         raise ValueError(
             f"{name} has {groups} groups for each row, which does not tell their size with K = "
@@ -69,9 +71,11 @@ def _inferred_size(depth: int, groups: int, name: str, g_idx: Tensor | None) -> 
     return sizes.pop()
 
 
-def check_group_indices(name: str, g_idx: Tensor, depth: int, device: torch.device) -> None:
+def check_group_indices(
+    name: str, g_idx: Tensor, weight_name: str, depth: int, device: torch.device
+) -> None:
     check_stored(name, g_idx, (torch.int32, torch.int64), device)
-    check_shape(name, g_idx, (depth,), f"K = {depth}")
+    check_shape(name, g_idx, (depth,), f"a {weight_name} with K = {depth}")
 
 
 def order_of(name: str, g_idx: Tensor | None, packing: Packing) -> Tensor | None:
