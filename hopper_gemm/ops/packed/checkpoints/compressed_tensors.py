@@ -45,7 +45,7 @@ def read(
     group_size = _BLOCK if is_by_block and group_size is None else group_size
     format = "fp8" if weight.dtype is _FP8 else f"int{bits}"
     packing = parts.grouping(format, depth, scales.shape[1], group_size, "weight_scale", g_idx)
-    order = parts.order_of("weight_g_idx", g_idx, packing)
+    order = parts.order_of("weight_g_idx", g_idx, "weight_scale", packing)
     zeros = None if zero_point is None else _zeros(zero_point, scale, len(weight), depth, bits)
     if weight.dtype is _FP8:
         checks.check_fp8_values("weight", weight.detach())

@@ -39,7 +39,7 @@ def read(
     if g_idx is not None:
         parts.check_group_indices("g_idx", g_idx, "qweight", depth, qweight.device)
     packing = parts.grouping(f"int{bits}", depth, groups, group_size, "scales", g_idx)
-    order = parts.order_of("g_idx", g_idx, packing)
+    order = parts.order_of("g_idx", g_idx, "scales", packing)
     if checkpoint_format == "gptq":
         # GPTQModel subtracts from whole words, so a zero point of 0 borrows from its neighbour.
         qzeros = qzeros + _ONE_IN_EACH_FIELD[bits]

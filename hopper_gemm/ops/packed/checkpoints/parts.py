@@ -78,7 +78,7 @@ def check_group_indices(
     check_shape(name, g_idx, (depth,), f"a {weight_name} with K = {depth}")
 
 
-def order_of(name: str, g_idx: Tensor | None, packing: Packing) -> Tensor | None:
+def order_of(name: str, g_idx: Tensor | None, scales_name: str, packing: Packing) -> Tensor | None:
     """The order of the columns that makes each group contiguous. None if they are already."""
     if g_idx is None:
         return None
@@ -86,8 +86,9 @@ def order_of(name: str, g_idx: Tensor | None, packing: Packing) -> Tensor | None
     groups, order = g_idx.sort(stable=True)
     if not is_within(groups - in_order, 0, 0):
         raise ValueError(
-            f"{name} does not put {packing.group_size} columns in each of {packing.groups} groups. "
-            "Pass the group_size of the checkpoint's config, or download the checkpoint again."
+            f"{name} does not put {packing.group_size} columns in each of the {packing.groups} "
+            f"groups of {scales_name}. Pass the tensors of one layer, and the group_size of the "
+            "checkpoint's config."
         )
     return None if not g_idx.is_meta and torch.equal(g_idx, groups) else order.int()
 
