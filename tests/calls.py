@@ -83,6 +83,8 @@ def every_op(device):
     offs = torch.tensor([m // 3, m // 3, m - 5], dtype=torch.int32, device=device)
     experts, ids = new(3, n, k) / 8, torch.randint(-1, 3, (m, 2), device=device)
 
+    packed = hg.quantize_weight(w, "int4")
+
     def moe(count):
         def layer(x, gate_up, down, weights, ids):
             return hg.moe(x, gate_up, down, ids, weights)
@@ -112,6 +114,7 @@ def every_op(device):
         ),
         "moe": moe(m),
         "moe, on a few tokens": moe(3),
+        "linear, packed": Call(lambda x, bias: hg.linear(x, packed, bias), [x[:5], bias], 2),
         "rms_norm": Call(lambda x, weight: hg.rms_norm(x, (k,), weight), [x, new(k)], 2),
         "rope": Call(hg.rope, [x, new(m, k), new(m, k)], 1),
         "transpose": Call(hg.transpose, [x], 1),

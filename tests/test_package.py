@@ -24,6 +24,7 @@ def test_the_public_names():
     assert hg.__all__ == [
         "MATMUL_OPS",
         "Config",
+        "PackedWeight",
         "accelerate",
         "addmm",
         "cross_entropy",
@@ -38,6 +39,7 @@ def test_the_public_names():
         "nn",
         "options",
         "quantize",
+        "quantize_weight",
         "record",
         "rms_norm",
         "rope",

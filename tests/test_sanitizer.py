@@ -40,6 +40,11 @@ def ragged_calls():
         ids = torch.tensor([[0, 2, -1, 3, 99]] * tokens).cuda()
         tensors = [new(*x).requires_grad_() for x in [(tokens, 72), (3, 80, 72), (3, 72, 40)]]
         hg.moe(*tensors, ids, new(tokens, 5)).backward(new(tokens, 72))
+    for name in ("int4", "mxfp4", "int8"):
+        weight = hg.quantize_weight(new(138, 328), name)
+        hg.linear(new(3, 328).requires_grad_(), weight).backward(new(3, 138))
+    experts = [hg.quantize_weight(new(*x), "int4") for x in [(3, 96, 72), (3, 72, 48)]]
+    hg.moe(new(3, 72), *experts, ids[:3], new(3, 5))
     target = torch.tensor([0, 20010, -5, 20011, -100] * 60).cuda()
     hg.fused_classifier(new(300, 20011), target, probs=new(300, 20011))
     hg.cross_entropy(new(300, 20011).requires_grad_(), target).backward()

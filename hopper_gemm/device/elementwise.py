@@ -73,3 +73,11 @@ def across_lanes(
 def sum_of_warp(count: Uint32) -> Uint32:
     """The sum of an integer over all lanes."""
     return Uint32(cute.arch.warp_redux_sync(Int32(count), "add"))
+
+
+def sum_up_to_lane(count: Uint32) -> Uint32:
+    """The sum of an integer over this lane and those before it."""
+    lane = Uint32(cute.arch.lane_idx())
+    for distance in (1, 2, 4, 8, 16):
+        count += Uint32(cute.arch.shuffle_sync(count, lane - distance)) * (lane >= distance)
+    return count

@@ -75,6 +75,12 @@ class Loader:
             target = address + part * self.tile.part_bytes
             self._load_part(tensor_map, (along, across, *batch), target, Int32(barrier.toint()))
 
+    def prefetch(self, maps: Sequence[Int64], row: Uint32, k: Uint32, batch: Batch) -> None:
+        """`load` for a K-major tile, only as far as L2."""
+        for tensor_map in maps:
+            for along in range(0, self.tile.depth, self.tile.span // self.tile.item_bytes):
+                tma.prefetch(tensor_map, (k + along, row + self.first_line, *batch))
+
     @property
     def _panel_bytes(self) -> Uint32:
         return self.tile.panel_bytes if self.width is None else self.width * self.tile.span

@@ -14,7 +14,7 @@ DTYPES = {
     "float16": cutlass.Float16,
     "float32": cutlass.Float32,
     "tfloat32": cutlass.TFloat32,  # TMA rounds fp32 as it loads; WGMMA alone would truncate
-    **dict.fromkeys(FLOAT8_MAX, cutlass.Uint8),  # these are only moved
+    **dict.fromkeys([*FLOAT8_MAX, "uint8"], cutlass.Uint8),  # these are only moved
 }
 
 Batch = tuple[Uint32, Uint32]  # a matrix's index along the inner batch axis, and along the outer

@@ -39,9 +39,16 @@ def vector(first: int, count: int) -> str:
     return "{" + ", ".join(f"${first + index}" for index in range(count)) + "}"
 
 
-def compute(instruction: str, *values: Any, result: Any = Float32, kind: str = "f32") -> Any:
-    """The result of one instruction with no side effects, `instruction.kind`."""
+def compute(
+    instruction: str,
+    *values: Any,
+    result: Any = Float32,
+    kind: str = "f32",
+    last: int | None = None,
+) -> Any:
+    """The result of one instruction with no side effects. `last` is an operand that is constant."""
     operands = ", ".join(f"${index}" for index in range(len(values) + 1))
+    operands += "" if last is None else f", {last}"
     inputs = [value.ir_value() for value in values]
     code, constraints = (
         f"{instruction}.{kind} {operands};",
@@ -59,12 +66,18 @@ def opaque(word: Uint32) -> Uint32:
 def load_if(
     index: int, limit: Int32, address: Int64, size: int, space: str = ".global"
 ) -> list[Uint32]:
-    """The words that hold 2 to 16 bytes of memory if `index < limit`, or else zeros.
+    """The words that hold 1 to 16 bytes of memory if `index < limit`, or else zeros.
 
     The comparison is inside, or the compiler would keep each one's result in a register.
     """
     count = max(1, size // 4)
-    kind = {2: "u16 $0", 4: "b32 $0", 8: "v2.b32 {$0, $1}", 16: f"v4.b32 {vector(0, 4)}"}[size]
+    kind = (
+        f"u{8 * size} $0"
+        if size < 4
+        else "b32 $0"
+        if size == 4
+        else f"v{count}.b32 {vector(0, count)}"
+    )
     zeros = "".join(f"mov.b32 ${word}, 0; " for word in range(count))
     load = f"@p ld{space}.{kind}, [${count}];"
     code = f"{{ .reg .pred p; setp.gt.s32 p, ${count + 1}, {index}; {zeros} {load} }}"
@@ -75,6 +88,17 @@ def load_shared(address: Int32, count: int) -> list[Uint32]:
     """One, two or four words of shared memory."""
     kind = "b32 $0" if count == 1 else f"v{count}.b32 {vector(0, count)}"
     return _load(f"ld.shared.{kind}, [${count}];", "=r," * count + "r", count, address)
+
+
+def load_shared_item(address: Int32, size: int) -> Uint32:
+    """So many bytes of shared memory, as an unsigned number."""
+    return _load(f"ld.shared.u{8 * size} $0, [$1];", "=r,r", 1, address)[0]
+
+
+def load_matrices(address: Int32) -> list[Uint32]:
+    """A warp: loads four blocks of 8 lines of 16 bytes. Each eight lanes give one's addresses."""
+    code = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {vector(0, 4)}, [$4];"
+    return _load(code, "=r," * 4 + "r", 4, address)
 
 
 def _load(code: str, constraints: str, count: int, *inputs: Any) -> list[Uint32]:

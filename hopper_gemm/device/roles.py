@@ -11,7 +11,6 @@ from hopper_gemm.plan.hardware import WARPGROUP, WARPGROUP_WARPS
 RegisterSplit = tuple[int, int] | None
 
 _FIRST_NAMED_BARRIER = 1  # barrier 0 belongs to `sync_threads`
-_WARPGROUP_BARRIERS = 8  # past those of any order
 
 
 def warp_index() -> Int32:
@@ -39,12 +38,6 @@ def become_consumer(registers: RegisterSplit, warp: Int32) -> Int32:
 def sync_consumers(consumers: int) -> None:
     """Waits for all consumer warpgroups. Not beside an `OrderBarrier`, whose barrier it uses."""
     cute.arch.barrier(barrier_id=_FIRST_NAMED_BARRIER, number_of_threads=consumers * WARPGROUP)
-
-
-def sync_warpgroup() -> None:
-    """Waits for the warps of this consumer warpgroup."""
-    warpgroup = Uint32(cute.arch.thread_idx()[0]) // WARPGROUP
-    cute.arch.barrier(barrier_id=_WARPGROUP_BARRIERS + warpgroup, number_of_threads=WARPGROUP)
 
 
 @dataclass(frozen=True)

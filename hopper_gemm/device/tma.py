@@ -19,8 +19,10 @@ from hopper_gemm.plan.layout import Layout
 TensorMap: TypeAlias = cuda.TensorMap
 
 
-def tensor_map(address: Int64, dtype: str, layout: Layout, box_rows: int, span: int) -> TensorMap:
-    """Maps row-major matrices, for swizzled boxes of `box_rows` rows of `span` bytes."""
+def tensor_map(
+    address: Int64, dtype: str, layout: Layout, box_rows: int, span: int, swizzles: bool = True
+) -> TensorMap:
+    """Maps row-major matrices, for boxes of `box_rows` rows of `span` bytes."""
     items_per_unit = TMA_ALIGNMENT // ITEM_BYTES[dtype]
     strides = (layout.row_stride, *layout.batch_strides)
     encoded = cuda.create_tensor_map_tiled(
@@ -29,7 +31,7 @@ def tensor_map(address: Int64, dtype: str, layout: Layout, box_rows: int, span: 
         global_dims=[Int64(size) for size in (layout.cols, layout.rows, *layout.batches)],
         global_strides=[stride // items_per_unit for stride in strides],
         box_dims=[span // ITEM_BYTES[dtype], box_rows, 1, 1],
-        swizzle=cuda.TensorMapSwizzle[f"s{span}b" if span > TMA_ALIGNMENT else "none"],
+        swizzle=cuda.TensorMapSwizzle[f"s{span}b" if swizzles and span > TMA_ALIGNMENT else "none"],
         l2_promotion=cuda.TensorMapL2Promotion.l2_128b,
     )
     return TensorMap(encoded.value)  # without its box, which the DSL expects to be a constant
@@ -56,6 +58,12 @@ def load(
         ptx.emit(f"{code} {box};", *operands)
     else:
         ptx.emit(f"{code}.multicast::cluster {box}, $7;", *operands, Int16(receivers))
+
+
+def prefetch(map_address: Int64, corner: Sequence[int]) -> None:
+    """Asks for a box to be brought into L2."""
+    code = f"cp.async.bulk.prefetch.tensor.4d.L2.global [$0, {ptx.vector(1, 4)}];"
+    ptx.emit(code, map_address, *map(Int32, corner))
 
 
 def store(map_address: Int64, corner: Sequence[int], smem: Int32, adds: bool) -> None:

@@ -168,7 +168,39 @@ def start_from_registers(
 
     Each A is words of 16-bit values, in an accumulator's order, and each B the address of a tile.
     """
-    sums, count, kind = _read(acc), cute.size(acc), _PTX_TYPES[b.dtype]
+    sums = _read(acc)
+    _fence_after([word for words, _ in pairs for word in words])
+    for index, (words, tile) in enumerate(pairs):
+        sums = _from_registers(b, sums, words, tile, 0, accumulate=index > 0)
+    warpgroup.commit_group()
+    _write(acc, sums)
+
+
+def add_from_registers(
+    b: OperandTile, acc: cute.Tensor, words: Sequence[Uint32], tile: Int32, first_k: int
+) -> None:
+    """Starts `acc += A @ B[:, first_k:].T` in the same way, for as much of K as A has."""
+    _fence_after(words)
+    sums = _from_registers(b, _read(acc), words, tile, first_k, accumulate=True)
+    warpgroup.commit_group()
+    _write(acc, sums)
+
+
+def _fence_after(words: Sequence[Uint32]) -> None:
+    """Naming the words keeps the compiler from working any of them out after the fence."""
+    ptx.emit("wgmma.fence.sync.aligned;", *words)
+
+
+def _from_registers(
+    b: OperandTile,
+    sums: list[Float32],
+    words: Sequence[Uint32],
+    tile: Int32,
+    first_k: int,
+    accumulate: bool,
+) -> list[Float32]:
+    """A WGMMA for each four words."""
+    count, kind = len(sums), _PTX_TYPES[b.dtype]
     code = f"""{{
         .reg .b64 b;
         .reg .pred accumulate;
@@ -177,13 +209,11 @@ def start_from_registers(
         wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {ptx.vector(0, count)},
             {ptx.vector(count, 4)}, b, accumulate, 1, 1, {int(not b.k_major)};
     }}"""
-    # Naming the words keeps the compiler from working any of them out after the fence.
-    ptx.emit("wgmma.fence.sync.aligned;", *(word for words, _ in pairs for word in words))
-    for index, ((words, tile), k) in enumerate(itertools.product(pairs, range(0, b.depth, 16))):
-        low_word = _start_field(tile) + _low_word(b, 0, k)
-        sums = ptx.emit(code, *words[k // 4 :][:4], low_word, Int32(index > 0), updates=sums)
-    warpgroup.commit_group()
-    _write(acc, sums)
+    for first in range(0, len(words), 4):
+        low_word = _start_field(tile) + _low_word(b, 0, first_k + 4 * first)
+        adds = Int32(accumulate or first > 0)
+        sums = ptx.emit(code, *words[first : first + 4], low_word, adds, updates=sums)
+    return sums
 
 
 def add_columns(acc: cute.Tensor, product: cute.Tensor, width: Uint32) -> None:

@@ -32,7 +32,9 @@ class Scale(NamedTuple):
 class Arithmetic(Protocol):
     """The instructions that a format decodes with. A kernel traces them, and tests emulate them."""
 
-    dtype: str  # of a pair's numbers
+    @property
+    def dtype(self) -> str:
+        """Of a pair's numbers."""
 
     def masked(self, word: Word, mask: int, bits: int) -> Word:
         """`word & mask | bits`, as one instruction."""

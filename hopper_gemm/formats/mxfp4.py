@@ -53,7 +53,7 @@ class Mxfp4(Format):
             # would overlap by a bit.
             of_size, of_sign = 1 << place - offset, 1 << 12 - offset
             both = codes * (of_size + of_sign) if place < 9 else codes * of_size | codes * of_sign
-            tiny = both & (0x80008000 | 0x00070007 << place)
+            tiny = unit.masked(both, 0x80008000 | 0x00070007 << place, 0)
             pairs.append(unit.multiply(unit.multiply(tiny, bias), scale.high))
         return pairs
 

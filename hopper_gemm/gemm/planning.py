@@ -9,7 +9,7 @@ import torch
 from hopper_gemm.epilogues.base import KEY_SEPARATOR, key_of
 from hopper_gemm.epilogues.recipe import Recipe, halves, input_parts, recipe_of
 from hopper_gemm.epilogues.scale import ColumnScale
-from hopper_gemm.gemm import groups
+from hopper_gemm.gemm import groups, unpacking
 from hopper_gemm.gemm.checks import ALL_DTYPE_NAMES, DTYPE_NAMES
 from hopper_gemm.gemm.request import Request, Sections
 from hopper_gemm.gemm.results import Result, check
@@ -47,7 +47,8 @@ def card_of(tensor: Tensor) -> Card:
 
 def problem_of(request: Request, settings: Settings | None = None) -> Problem:
     """Checks a request, and describes it for the planner. Any FP8 recipe must have been applied."""
-    results, request = check(request), request.upright()
+    results, packed = check(request), unpacking.matrices_of(request)
+    request = unpacking.as_if_dense(request).upright()
     a, b, options = request.a.data, request.b.data, request.options
     settings = settings or Settings.current()
     recipe, inputs = epilogue_of(request)
@@ -76,6 +77,8 @@ def problem_of(request: Request, settings: Settings | None = None) -> Problem:
         ),
         b_dtype="" if b.dtype == a.dtype else ALL_DTYPE_NAMES[b.dtype],
         fast_accum=options.fast_accum,
+        trusts_offsets=options.trusts_offsets,
+        packed=packed,
         scales=tuple(grid for _, grid in block_scales(request)),
     )
 
@@ -85,7 +88,7 @@ def plan_for(
 ) -> Plan:
     """Plans with the caller's config, or else a tuned one, or else the planner's."""
     limits, is_deterministic, _ = settings or Settings.current()
-    if config is None and limits == Limits():
+    if config is None and limits == Limits() and not problem.packed:
         config = tuning.lookup(problem, card)
     if config is None:
         config = planner.choose(problem, card, limits.max_sms, limits.batch_invariant)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from hopper_gemm.epilogues.recipe import Recipe, combine, join
-from hopper_gemm.gemm import groups, planning
+from hopper_gemm.gemm import groups, planning, unpacking
 from hopper_gemm.gemm.copies import add_copy, add_quantize
 from hopper_gemm.gemm.float8 import quantize_operands
 from hopper_gemm.gemm.overlaps import Overlaps
@@ -21,6 +21,7 @@ from hopper_gemm.plan.gemm.addresses import Addresses
 from hopper_gemm.plan.gemm.groups import ROWS
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.gemm.staging import can_gather, reads_sections
+from hopper_gemm.plan.packed import planner as packed_planner
 from hopper_gemm.plan.program import DISCARD, FULL, SCALES
 from hopper_gemm.runtime.call import CallBuilder
 from hopper_gemm.runtime.streams import Stream
@@ -53,8 +54,6 @@ def prepare(request: Request, card: Card, settings: Settings) -> Prepared | Decl
         return Declined.OUT
     if request.sections is not None and request.options.float8:
         return Declined.SECTIONS
-    if request.options.packing is not None:
-        return Declined.PACKED
 
     builder = CallBuilder(len(request.scalars))
     stand_in = request.map(builder.given).without_check().upright()
@@ -62,6 +61,8 @@ def prepare(request: Request, card: Card, settings: Settings) -> Prepared | Decl
         stand_in, functools.partial(add_quantize, builder, builder.scratch)
     )
     problem = planning.problem_of(stand_in, settings)
+    if problem.packed and not packed_planner.decodes(problem, request.options.config):
+        return Declined.PACKED
     if not outputs.can_address(problem):
         return Declined.INPUTS if request.out is None else Declined.OUT
     if request.sections is not None and not reads_sections(problem):
@@ -82,7 +83,9 @@ def prepare(request: Request, card: Card, settings: Settings) -> Prepared | Decl
 
 def _add_gemm(builder: CallBuilder, plan: Plan, request: Request, results: list[Result]) -> None:
     """Adds the GEMM's launch, after any that repack its operands or its scales."""
-    a, b = [request.a.data], list(planning.weight_parts(request))
+    codes, factors = unpacking.tensors_of(request)
+    request = unpacking.as_if_dense(request)
+    a, b = [request.a.data], codes or list(planning.weight_parts(request))
     scales = [tensor for tensor, _ in planning.block_scales(request)]
     if plan.config.swap_ab:
         a, b = b, a
@@ -94,7 +97,9 @@ def _add_gemm(builder: CallBuilder, plan: Plan, request: Request, results: list[
             add_copy(builder, copy, source, operands[index])
     matrices, partials = _outputs(builder, plan, request, results)
     table, indices = [], [x.index for x in (request.a, request.b) if x.index is not None]
-    if request.offs is not None:
+    if request.offs is not None and plan.spec.scans_offsets:
+        table = [request.offs]
+    elif request.offs is not None:
         given = [request.out, *request.outs]
         allocated = [x for x in (*matrices, *partials) if not any(x is y for y in given)]
         table = [groups.add_table(builder, plan, request.offs, allocated)]
@@ -117,6 +122,7 @@ def _add_gemm(builder: CallBuilder, plan: Plan, request: Request, results: list[
         workspace=workspace,
         counters=counters,
         groups=[*table, *indices],
+        factors=factors,
     )
     builder.launch(plan.spec, [plan.arguments()], addresses.flatten(), takes_scalars=True)
 

@@ -54,6 +54,7 @@ class Options(NamedTuple):
     delivery: str = STORE
     keeps_partials: bool = False  # a reduction comes back as its partial results, along axis 0
     check: Callable[["Request"], Any] | None = None  # the op's own, in its arguments' names
+    trusts_offsets: bool = False  # they are sound and contiguous, and no row past them is read
     packing: Packing | None = None  # `b` holds codes, scales and zero points: see `unpacking.py`
 
 

@@ -5,8 +5,12 @@ from dataclasses import replace
 
 import torch
 
+from hopper_gemm.gemm.dequantizing import batch_of, decoding_of, dequantize
 from hopper_gemm.gemm.packed import Packed
 from hopper_gemm.gemm.request import Operand, Request
+from hopper_gemm.plan.packed.decoding import (
+    PackedMatrices,
+)
 
 Tensor = torch.Tensor
 
@@ -41,9 +45,25 @@ def as_if_dense(request: Request) -> Request:
     return _with_weights(request, blanks)
 
 
-def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
-    """A new contiguous tensor, in the stored order of the columns."""
-    return weight.reference().to(dtype).contiguous()
+def tensors_of(request: Request) -> tuple[list[Tensor], list[Tensor]]:
+    """The codes of each part of a packed `b`, and its factors, in the kernel's order."""
+    if request.options.packing is None:
+        return [], []
+    parts = weights_of(request)
+    if len(parts) == 1 and request.options.recipe.is_gated:
+        parts = parts[0].halves()
+    zeros = [part.zeros for part in parts if part.zeros is not None]
+    return [part.codes for part in parts], [*(part.scales for part in parts), *zeros]
+
+
+def matrices_of(request: Request) -> PackedMatrices | None:
+    """The same, for the planner."""
+    if request.options.packing is None:
+        return None
+    codes, factors = (tuple(map(batch_of, tensors)) for tensors in tensors_of(request))
+    return PackedMatrices(
+        decoding_of(weights_of(request)[0]), request.options.packing, codes, factors
+    )
 
 
 def _with_weights(request: Request, weights: Sequence[Tensor]) -> Request:

@@ -11,7 +11,7 @@ _CHOICES = {
     "tile_m": (64, 128, 192, 256),
     "tile_n": tuple(range(16, 257, 16)),
     "width": (None, *range(8, 257, 8)),
-    "tile_k": (32, 64, 128),
+    "tile_k": (32, 64, 128, 256),
     "stages": (None, *range(2, MAX_STAGES + 1)),
     "traversal": ("serpentine", "raster"),
 }

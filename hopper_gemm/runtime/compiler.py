@@ -28,6 +28,7 @@ from hopper_gemm.plan.float8.quantize import QuantizeSpec
 from hopper_gemm.plan.gemm.groups import TableSpec
 from hopper_gemm.plan.gemm.scales import PackSpec
 from hopper_gemm.plan.gemm.spec import GemmSpec
+from hopper_gemm.plan.packed.decoding import DequantizeSpec
 from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.plan.rows.plan import RowsSpec
 
@@ -42,6 +43,7 @@ _BASELINE_CPUS = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")
 
 # The module of each kernel's host side, which has a `launch` and its `signature`.
 _MODULES: dict[type, str] = {
+    DequantizeSpec: "packed.dequantize",
     GemmSpec: "gemm.launch",
     PackSpec: "gemm.pack_scales",
     PlainLossSpec: "classifier.plain_loss",

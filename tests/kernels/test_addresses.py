@@ -52,7 +52,7 @@ def test_compiled_host_code_binds_each_address_to_its_argument(tmp_path):
     seen = (ctypes.c_int64 * len(wanted))()
 
     def record(spec, arguments, numbers):
-        a, b, further, scales, epilogue, workspace, _ = launch.bind(spec, arguments, numbers)
+        a, b, further, _, scales, epilogue, workspace, _ = launch.bind(spec, arguments, numbers)
         tensors = [
             *a,
             *b,

@@ -16,7 +16,7 @@ from hopper_gemm.gemm import planning
 from hopper_gemm.gemm.request import Operand, Request
 from hopper_gemm.plan.card import H100
 from hopper_gemm.plan.gemm import groups, planner
-from hopper_gemm.plan.gemm.groups import DEPTH, MAX_LINES, ROWS
+from hopper_gemm.plan.gemm.groups import COLUMNS, DEPTH, MAX_LINES, ROWS
 from hopper_gemm.plan.gemm.plan import UnsupportedError, make_plan
 from hopper_gemm.plan.gemm.schedule import CtaCoord
 from hopper_gemm.plan.integers import ceil_div
@@ -41,7 +41,7 @@ class Table(NamedTuple):
 
 def table_of(plan, bounds):
     """As the kernel makes it: each group by itself."""
-    sizes, axis, found = plan.groups, plan.spec.group_axis, {}
+    sizes, axis, found = plan.groups, plan.table_spec.axis, {}
     for group, (begin, end) in enumerate(bounds):
         assert sizes.is_sound(begin, end)
         first = sum(
@@ -90,9 +90,13 @@ def assert_sound(plan, sizes):
     """Each line of each group meets each tile once, with all of the other axis."""
     spec, problem = plan.spec, plan.problem
     bounds = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
-    table, cols = table_of(plan, bounds), ceil_div(problem.n, spec.out_cols)
+    table, height, cols = table_of(plan, bounds), spec.tile_m, ceil_div(problem.n, spec.out_cols)
+    if spec.group_axis == COLUMNS:
+        height, cols = spec.tile_n, ceil_div(problem.m, spec.out_rows)
     got, records = Counter(), {}
     for work, tile in work_of(plan, table):
+        if spec.group_axis == COLUMNS:
+            tile = tile._replace(row=tile.col, col=tile.row)
         span, steps = tile.span, sorted(map(work.k_step, range(work.steps)))
         assert span.end == bounds[tile.inner_batch][1] and tile.outer_batch == 0
         if spec.group_axis == DEPTH:
@@ -101,18 +105,17 @@ def assert_sound(plan, sizes):
             top, bottom = tile.row * spec.tile_m, problem.m
         else:
             assert steps == list(range(plan.operands.k_steps(spec.tile_k)))
-            top, bottom = span.begin + tile.row * spec.tile_m, span.end
+            top, bottom = span.begin + tile.row * height, span.end
             assert records.setdefault(span.a_records + tile.row, top) == top
-            assert (
-                span.b_records == tile.inner_batch * plan.schedule.blocks_n * plan.schedule.block_n
-            )
+            across = plan.schedule.blocks_n * plan.schedule.block_n
+            assert span.b_records == tile.inner_batch * across or spec.group_axis == COLUMNS
         if top < bottom and tile.col < cols:
             got[tile.inner_batch, top, tile.col] += 1
-    rows = bounds if spec.group_axis == ROWS else [(0, problem.m)] * len(bounds)
+    rows = bounds if spec.group_axis != DEPTH else [(0, problem.m)] * len(bounds)
     assert got == {
         (group, top, col): 1
         for group, (begin, end) in enumerate(rows)
-        for top, col in itertools.product(range(begin, end, spec.tile_m), range(cols))
+        for top, col in itertools.product(range(begin, end, height), range(cols))
     }
     assert sorted(records) == list(range(len(records)))  # of block scales
 
@@ -121,7 +124,7 @@ def assert_sound(plan, sizes):
 @given(AXES, SIZES, st.integers(0, 300), st.integers(1, 900), configs(), st.sampled_from(CARDS))
 def test_any_config_covers_each_group_once(axis, sizes, spare, width, config, card):
     assume(sum(sizes) + spare)
-    dense_only = {"swap_ab": False, "width": None, "stream_k": False, "persistent": True}
+    dense_only = {"width": None, "stream_k": False, "persistent": True}
     config = dataclasses.replace(config, **dense_only, atomic=False, max_splits=None)
     try:
         plan = make_plan(problem_of(axis, len(sizes), sum(sizes) + spare, 200, width), config, card)

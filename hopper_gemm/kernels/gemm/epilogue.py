@@ -24,7 +24,7 @@ from hopper_gemm.kernels.gemm.pipeline import corner_of
 from hopper_gemm.kernels.gemm.reductions import Reduction
 from hopper_gemm.kernels.gemm.tile_values import TileValues
 from hopper_gemm.plan.gemm.elastic import Elastic
-from hopper_gemm.plan.gemm.groups import ROWS, clipped
+from hopper_gemm.plan.gemm.groups import COLUMNS, ROWS, clipped
 from hopper_gemm.plan.gemm.schedule import Tile
 from hopper_gemm.plan.gemm.spec import BY_ITEMS, GemmSpec
 from hopper_gemm.plan.hardware import WGMMA_ROWS
@@ -164,6 +164,8 @@ class WarpEpilogue:
         result = self.arguments.matrices[0].layout
         if tile.span is not None and self.spec.group_axis == ROWS:
             return Window(0, 0, tile.span.end, result.cols)
+        if tile.span is not None and self.spec.group_axis == COLUMNS:
+            return Window(0, 0, result.rows, tile.span.end)
         if self.elastic is None:
             return Window(0, 0, result.rows, result.cols)
         return self.elastic.window(tile, self.spec.out_rows, result)

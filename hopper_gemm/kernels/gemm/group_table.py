@@ -14,10 +14,11 @@ from cutlass import Constexpr, Int64, Uint8, Uint32
 
 from hopper_gemm.device import ptx
 from hopper_gemm.device.arguments import typed
-from hopper_gemm.device.elementwise import either, sum_of_warp
+from hopper_gemm.device.elementwise import either, sum_of_warp, sum_up_to_lane
 from hopper_gemm.device.memory import read, vector
 from hopper_gemm.plan.gemm.groups import ROWS, TABLE_WARPS, Entry, Groups, TableSpec
 from hopper_gemm.plan.hardware import TMA_ALIGNMENT, WARP
+from hopper_gemm.plan.integers import ceil_div
 
 _WORDS = len(Entry._fields)
 _THREADS = TABLE_WARPS * WARP
@@ -51,6 +52,52 @@ class _Offsets(NamedTuple):
     def bounds(self, group: Uint32) -> tuple[Uint32, Uint32]:
         before = Uint32(read(self.address, (cutlass.max(group, 1) - 1) * self.stride, Uint32))
         return before * (group > 0), Uint32(read(self.address, group * self.stride, Uint32))
+
+
+class ScannedTable(NamedTuple):
+    """The entries of groups of rows, which a whole warp finds in sound, contiguous offsets.
+
+    That is quicker than a launch, for a kernel whose CTAs have only a few tiles each.
+    """
+
+    address: Int64
+    groups: Groups
+
+    def length(self) -> Uint32:
+        return _count_entries(self)
+
+    def entry(self, index: Uint32) -> Entry:
+        group, begin, end, first = _find_group(self, index)
+        return self.groups.entry(ROWS, group, begin, end, first, index - first)
+
+    def look_at(self, group: Uint32) -> tuple[Uint32, Uint32, Uint32]:
+        """A group's bounds, and how many entries it has. One past the last has none."""
+        count = self.groups.groups
+        begin, end = _Offsets(self.address, Int64(1)).bounds(cutlass.min(group, count - 1))
+        return begin, end, self.groups.entries(ROWS, end - begin) * (group < count)
+
+
+@cute.jit
+def _count_entries(table: ScannedTable) -> Uint32:
+    count = Uint32(0)
+    for turn in cutlass.range(ceil_div(table.groups.groups, WARP), unroll=4):
+        count += table.look_at(Uint32(turn) * WARP + Uint32(cute.arch.lane_idx()))[2]
+    return sum_of_warp(count)
+
+
+@cute.jit
+def _find_group(table: ScannedTable, index: Uint32) -> tuple[Uint32, Uint32, Uint32, Uint32]:
+    """The group that has this entry, its bounds, and the index of its first entry."""
+    passed, found, first = Uint32(0), Uint32(0), Uint32(0)
+    for turn in cutlass.range(ceil_div(table.groups.groups, WARP), unroll=4):
+        entries = table.look_at(Uint32(turn) * WARP + Uint32(cute.arch.lane_idx()))[2]
+        ends_before = passed + sum_up_to_lane(entries) <= index
+        found += Uint32(ends_before)
+        first += entries * ends_before
+        passed += sum_of_warp(entries)
+    group = sum_of_warp(found)
+    begin, end, _ = table.look_at(group)
+    return group, begin, end, sum_of_warp(first)
 
 
 @cute.kernel

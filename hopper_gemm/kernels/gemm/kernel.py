@@ -17,11 +17,10 @@ from hopper_gemm.kernels.gemm import fixup, mainloop, overlap
 from hopper_gemm.kernels.gemm.absmax import BlockAbsmax
 from hopper_gemm.kernels.gemm.epilogue import EpilogueArguments, WarpEpilogue
 from hopper_gemm.kernels.gemm.groups import GroupArguments
-from hopper_gemm.kernels.gemm.pipeline import Maps, Pipeline, corner_of
-from hopper_gemm.kernels.gemm.prefetch import prefetch_matrices
+from hopper_gemm.kernels.gemm.pipeline import Maps, Pipeline
+from hopper_gemm.kernels.gemm.prefetch import prefetch_matrices, prefetch_weights
 from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.plan.gemm.elastic import Elastic
-from hopper_gemm.plan.gemm.groups import ROWS
 from hopper_gemm.plan.gemm.schedule import (
     CtaCoord,
     Fixup,
@@ -54,7 +53,9 @@ def gemm(
     """Sets shared memory up, waits for the inputs, and sends each warp to its role."""
     warp = roles.warp_index()
     if warp == 0:
-        tma.prefetch_maps([*maps.a, *maps.b, *maps.sections.maps, *maps.matrices])
+        tma.prefetch_maps(
+            [*maps.a, *maps.b, *maps.sections.maps, *maps.factors.maps, *maps.matrices]
+        )
     stores, pipeline, absmax = _allocate(spec, launch, elastic)
     worker, row, col = map(Uint32, cute.arch.block_idx())
     cta = CtaCoord(launch.first_worker + worker, row, col)
@@ -105,6 +106,8 @@ def _produce(
     for index in cutlass.range(work_range.work_tiles, unroll=1):
         work = schedule.work_tile(work_range, index)
         tile = schedule.tile(work.block, cta)
+        if cutlass.const_expr(pipeline.spec.steps_ahead):
+            prefetch_weights(pipeline, maps, tile, work, index == 0)
         for step in cutlass.range(work.steps, unroll=1):
             if is_first_warp:
                 overlap.wait_for_first_load(launch, (index == 0) & (step == 0))
@@ -142,10 +145,7 @@ def _consume(
             first_row, early = _first_row(spec, warp), None
             if cutlass.const_expr(spec.has_spare_registers):  # while the first stage is on its way
                 early = _worked_out(spec, schedule, cta, work_range, work)
-            is_idle = _is_past_group(spec, tile, first_row)
-            mainloop.multiply(
-                pipeline, acc, first_row, passed, work, order, epilogue.deferred, is_idle
-            )
+            mainloop.multiply(pipeline, acc, first_row, passed, work, order, epilogue.deferred)
             tile = schedule.tile(work.block, cta) if early is None else early.tile
             # A tile outside the matrix was multiplied too: its CTA's peers count on its loads.
             should_store = Boolean(epilogue.is_needed(tile))
@@ -187,13 +187,6 @@ def _worked_out(
     tile = schedule.tile(work.block, cta)
     span = None if cutlass.const_expr(tile.span is None) else Span(*map(ptx.opaque, tile.span))
     return _Early(Tile(*map(ptx.opaque, tile[:-1]))._replace(span=span), splits)
-
-
-def _is_past_group(spec: GemmSpec, tile: Tile, first_row: Int32) -> Boolean | None:
-    """With groups of rows, whether all of a consumer's rows lie past the end of its group."""
-    if tile.span is None or spec.group_axis != ROWS:
-        return None
-    return corner_of(spec, None, tile)[0] + Uint32(first_row) >= tile.span.end
 
 
 def _allocate(

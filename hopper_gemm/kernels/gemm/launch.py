@@ -13,6 +13,7 @@ from hopper_gemm.device.loader import operand_map
 from hopper_gemm.device.memory import Strided
 from hopper_gemm.device.tile_store import output_map
 from hopper_gemm.kernels.gemm.epilogue import EpilogueArguments
+from hopper_gemm.kernels.gemm.factors import Factors
 from hopper_gemm.kernels.gemm.fixup import Workspace
 from hopper_gemm.kernels.gemm.groups import GroupArguments
 from hopper_gemm.kernels.gemm.kernel import gemm
@@ -21,6 +22,7 @@ from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.kernels.gemm.sections import Sections
 from hopper_gemm.plan.gemm.addresses import Addresses, address_count
 from hopper_gemm.plan.gemm.elastic import Elastic
+from hopper_gemm.plan.gemm.groups import Groups
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
 from hopper_gemm.plan.gemm.spec import GemmArguments, GemmSpec, PackedScales
 from hopper_gemm.plan.layout import Layout
@@ -33,7 +35,7 @@ def launch(spec: Constexpr[GemmSpec], arguments: GemmArguments, *of_call: Any) -
     """Runs one GEMM. `of_call` is its flattened `Addresses`, the epilogue's scalars, the stream."""
     gemm.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
     schedule, stream = arguments.schedule, of_call[-1]
-    a_parts, b_parts, further, scales, epilogue, workspace, groups = bind(
+    a_parts, b_parts, further, factors, scales, epilogue, workspace, groups = bind(
         spec, arguments, of_call[:-1]
     )
     out_maps = []
@@ -45,6 +47,7 @@ def launch(spec: Constexpr[GemmSpec], arguments: GemmArguments, *of_call: Any) -
             [operand_map(part, spec.a, own.a_lines) for part in a_parts],
             [operand_map(part, spec.b, own.b_lines) for part in b_parts],
             Sections.of(spec, own, arguments, further),
+            Factors.of(spec, factors, arguments.group_shift),
             out_maps,
         )
         gemm(
@@ -68,6 +71,9 @@ def signature(spec: GemmSpec) -> tuple[Any, ...]:
         a=(layout,) * spec.a.parts,
         b=(layout,) * spec.b.parts,
         further=(layout,) * spec.further_operands,
+        factors=(layout,) * len(spec.factor_boxes),
+        group_shift=(typed(int),) * bool(spec.decoding),
+        groups=(typed(Groups),) * spec.scans_offsets,
         scales=(typed(PackedScales),) * len(spec.scale_runs),
         inputs=(layout,) * len(spec.epilogue.inputs),
         matrices=(layout,) * len(program.matrices),
@@ -84,7 +90,7 @@ def signature(spec: GemmSpec) -> tuple[Any, ...]:
 
 def bind(
     spec: GemmSpec, arguments: GemmArguments, numbers: Sequence[Any]
-) -> tuple[Parts, Parts, Parts, Scales, EpilogueArguments, Workspace, GroupArguments]:
+) -> tuple[Parts, Parts, Parts, Parts, Scales, EpilogueArguments, Workspace, GroupArguments]:
     """Pairs each address with its layout. `numbers` has the addresses, and then the scalars."""
 
     def tensors(addresses: Sequence[Int64], layouts: Sequence[Layout]) -> Parts:
@@ -103,10 +109,11 @@ def bind(
         [] if spec.gathered == "a" else a,
         [] if spec.gathered == "b" else b,
         tensors(addresses.further, arguments.further),
+        tensors(addresses.factors, arguments.factors),
         Scales(addresses.scales, arguments.scales),
         epilogue,
         Workspace(addresses.workspace, addresses.counters),
-        GroupArguments.of(spec, addresses.groups, a[0], b[0]),
+        GroupArguments.of(spec, addresses.groups, arguments.groups, a[0], b[0]),
     )
 
 

@@ -2,17 +2,17 @@
 
 import itertools
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Uint32
 from cutlass.cute.nvgpu import warpgroup
 
-from hopper_gemm.device import roles, wgmma
-from hopper_gemm.device.ring import Reader, Ring, State
+from hopper_gemm.device import wgmma
+from hopper_gemm.device.ring import Reader, State
 from hopper_gemm.device.roles import OrderBarrier
-from hopper_gemm.kernels.gemm import scales, splitting
+from hopper_gemm.kernels.gemm import decoding, scales, splitting
 from hopper_gemm.kernels.gemm.deferred_store import DeferredStore
 from hopper_gemm.kernels.gemm.pipeline import Pipeline
 from hopper_gemm.plan.gemm.schedule import WorkTile
@@ -29,28 +29,25 @@ def multiply(
     work: WorkTile,
     order: OrderBarrier,
     deferred: DeferredStore | None,
-    is_idle: Any = None,
 ) -> None:
     """Sets `acc` to the product of a work tile's stages, which follow so many `passed`.
 
     Meanwhile it finishes any deferred store, even where K has fewer steps than that has subtiles.
-    A consumer that `is_idle` has no row to store, and only passes its stages on.
     """
     spec, ring = pipeline.spec, pipeline.ring
     # The first WGMMA overwrites `acc`, but ptxas cannot tell. Left unset, `acc` stays live through
     # the epilogue, and makes it spill; and with promotion, the WGMMAs are serialised.
-    is_zeroed = spec.promotes or spec.epilogue.program != PLAIN
+    is_zeroed = spec.promotes or spec.decoding is not None or spec.epilogue.program != PLAIN
     if cutlass.const_expr(is_zeroed):
         acc.fill(0.0)
     if cutlass.const_expr(spec.splits_operands):
         splitting.multiply(pipeline, acc, first_row, passed, work.steps)
         return
+    if cutlass.const_expr(spec.decoding is not None):
+        decoding.multiply(pipeline, acc, first_row, passed, work.steps)
+        return
     state, reader, steps = ring.at(passed), ring.reader(), 0
     order.wait()
-    if cutlass.const_expr(is_idle is not None):
-        _pass_on(ring, reader, state, work.steps * is_idle)
-        is_busy = Uint32(1) - Uint32(is_idle)
-        work = work._replace(steps=work.steps * is_busy, unpromoted=work.unpromoted * is_busy)
     if cutlass.const_expr(not spec.promotes_every_step):
         steps = work.unpromoted if spec.promotes else work.steps
         previous = state.stage
@@ -78,16 +75,6 @@ def multiply(
         order.arrive()
     if not is_zeroed and steps == 0:  # a split of Stream-K can be empty
         wgmma.clear(acc)
-
-
-@cute.jit
-def _pass_on(ring: Ring, reader: Reader, state: State, steps: Uint32) -> None:
-    """Releases so many stages unread. WGMMAs on zeros would draw three quarters of the power."""
-    for _ in cutlass.range(steps, unroll=1):
-        ring.wait_full(state)
-        roles.sync_warpgroup()  # or a slow warp could find the stage a whole lap further on
-        reader.release(state.stage, Boolean(True))
-        state = ring.after(state)
 
 
 class _Stage(NamedTuple):

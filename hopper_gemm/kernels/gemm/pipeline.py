@@ -17,15 +17,17 @@ from hopper_gemm.device.memory import Batch
 from hopper_gemm.device.ring import Ring, State
 from hopper_gemm.device.wgmma import Mma
 from hopper_gemm.kernels.gemm import scales
+from hopper_gemm.kernels.gemm.factors import Factors
 from hopper_gemm.kernels.gemm.groups import GroupArguments
 from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.kernels.gemm.sections import Sections
 from hopper_gemm.plan.config import MAX_STAGES
 from hopper_gemm.plan.gemm.elastic import Elastic, slice_start
-from hopper_gemm.plan.gemm.groups import DEPTH, ROWS, clipped
+from hopper_gemm.plan.gemm.groups import COLUMNS, DEPTH, ROWS, clipped
 from hopper_gemm.plan.gemm.schedule import Launch, Tile
 from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.hardware import SWIZZLE_PERIOD, TMA_ALIGNMENT
+from hopper_gemm.plan.packed.decoding import BOX_ALIGNMENT
 
 Corner = tuple[Uint32, Uint32, Batch]  # of a stage in an operand: a row, a K and a matrix
 
@@ -36,6 +38,7 @@ class Maps(NamedTuple):
     a: Sequence[tma.TensorMap]  # one for each part, and none for a gathered operand
     b: Sequence[tma.TensorMap]
     sections: Sections
+    factors: Factors
     matrices: Sequence[tma.TensorMap]  # none where threads store them
 
 
@@ -46,13 +49,19 @@ def corner_of(spec: GemmSpec, elastic: Elastic | None, tile: Tile) -> tuple[Uint
     top, left = tile.row * spec.out_rows, tile.col * spec.out_cols
     if tile.span is not None and spec.group_axis == ROWS:
         top += tile.span.begin
+    if tile.span is not None and spec.group_axis == COLUMNS:
+        left += tile.span.begin
     return top, left
 
 
 def _coordinates(spec: GemmSpec, tile: Tile, top: Uint32, left: Uint32, k: Uint32) -> list[Corner]:
     """Where the tensor maps of A and of B have a stage."""
+    in_a = top, k // (8 // spec.decoding.bits) if spec.decoding else k, tile.batch
     if tile.span is None:
-        return [(top, k, tile.batch), (left, k, tile.batch)]
+        return [in_a, (left, k, tile.batch)]
+    if spec.group_axis == COLUMNS:
+        col, batch = clipped(left, tile.span.end)
+        return [in_a, (col, k, batch)]
     if spec.group_axis == ROWS:
         row, batch = clipped(top, tile.span.end)
         return [(row, k, batch), (left, k, tile.batch)]
@@ -69,6 +78,7 @@ class Pipeline:
     b: Loader
     ring: Ring
     first_scales: Int32  # the address of the first stage's, if there are any
+    first_factors: Int32  # and those of a packed A
     term_buffers: Int32  # where the consumers split B, if they do
     elastic: Elastic | None = None
 
@@ -86,17 +96,18 @@ class Pipeline:
             start = slice_start(column.index, launch.b_lines, elastic.b_reach)
             b = Loader(spec.b, end_of_a, column.peers, launch.b_lines, start, elastic.width)
             ring = Ring.allocate(smem, MAX_STAGES, [a.peers, b.peers], in_use=elastic.stages)
-            return Pipeline(spec, a, b, ring, Int32(0), Int32(0), elastic)
+            return Pipeline(spec, a, b, ring, Int32(0), Int32(0), Int32(0), elastic)
         a = Loader.allocate(smem, spec.a, spec.stages, row, launch.a_lines)
         b = Loader.allocate(smem, spec.b, spec.stages, column, launch.b_lines)
         term_buffers = _reserve(smem, spec.term_buffer_bytes, SWIZZLE_PERIOD)
+        first_factors = _reserve(smem, spec.stages * spec.factor_bytes, BOX_ALIGNMENT)
         # A warpgroup's WGMMAs end together, and each warp has read its scales before them. Scales
         # of single columns are read afterwards, so each warp must then release for itself.
         ring = Ring.allocate(
             smem, spec.stages, [a.peers, b.peers], by_warp=spec.scales_single_columns
         )
         first_scales = _reserve(smem, spec.stages * spec.scale_bytes, TMA_ALIGNMENT)
-        return Pipeline(spec, a, b, ring, first_scales, term_buffers)
+        return Pipeline(spec, a, b, ring, first_scales, first_factors, term_buffers)
 
     @property
     def width(self) -> Uint32 | None:
@@ -111,6 +122,7 @@ class Pipeline:
         a, b = self.operands(state)
         full = self.ring.full_barrier(state)
         arriving = self.a.stage_bytes() + self.b.stage_bytes()
+        arriving += sum(box.bytes for box in spec.factor_boxes)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(full, arriving + spec.scale_bytes)
             k = k_step * spec.tile_k
@@ -120,6 +132,14 @@ class Pipeline:
             self.a.load(source.maps[: len(maps.a)], *in_a, a, full)
             self.b.load(source.maps[len(maps.a) :], *in_b, b, full)
             scales.load(spec, packed, tile, k, self.scales(state), Int32(full.toint()))
+            maps.factors.load(spec, top, k, tile.batch, self.factors(state), full)
+
+    def prefetch_a(self, maps: Maps, tile: Tile, k_step: Uint32) -> None:
+        """One thread: asks L2 for a stage of a packed A."""
+        (top, left), k = corner_of(self.spec, None, tile), k_step * self.spec.tile_k
+        in_a, _ = _coordinates(self.spec, tile, top, left, k)
+        self.a.prefetch(list(map(tma.address_of, maps.a)), *in_a)
+        maps.factors.prefetch(top, k, tile.batch)
 
     def gather(self, state: State, groups: GroupArguments, tile: Tile, k_step: Uint32) -> None:
         """All of the producer: `fill`, for the gathered operand."""
@@ -144,12 +164,16 @@ class Pipeline:
     ) -> None:
         """Consumer: `Mma.start`, on what `operands` gave."""
         mma = Mma(self.spec.a, self.spec.b)
-        if self.spec.gathered:  # threads wrote that operand, and WGMMA reads as TMA does
-            cute.arch.fence_proxy("async.shared", space="cta")
+        self.fence_gathered()
         if self.width is None:
             mma.start(acc, *stage, first_row, first_col, accumulate)
         else:
             mma.start_elastic(acc, *stage, first_row, self.width, accumulate)
+
+    def fence_gathered(self) -> None:
+        """Consumer: threads wrote a gathered operand, and WGMMA reads as TMA does."""
+        if self.spec.gathered:
+            cute.arch.fence_proxy("async.shared", space="cta")
 
     def operands(self, state: State) -> tuple[Int32, Int32]:
         """The addresses of a stage's A and B."""
@@ -158,6 +182,10 @@ class Pipeline:
     def scales(self, state: State) -> Int32:
         """The address of a stage's scales."""
         return self.first_scales + state.stage * self.spec.scale_bytes
+
+    def factors(self, state: State) -> Int32:
+        """The address of a stage's factors."""
+        return self.first_factors + state.stage * self.spec.factor_bytes
 
 
 def _reserve(smem: cutlass.memory.SmemAllocator, size: int, alignment: int) -> Int32:

@@ -1,24 +1,38 @@
-"""The producer's prefetch of an epilogue's matrices into L2, during a tile's last K steps.
+"""The producer's prefetches into L2, for the times at which all SMs would wait for DRAM together.
 
-All SMs finish their tiles together. If they asked only then, each would wait for DRAM with its
-tensor cores idle, and DRAM would be idle for the rest of the time.
+One is the start of a call. The other is the end of a tile, when an epilogue reads its matrices: the
+producer asks for those during the tile's last K steps.
 """
 
 from collections.abc import Sequence
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Uint32
+from cutlass import Boolean, Uint32
 
 from hopper_gemm.device import ptx
 from hopper_gemm.device.memory import Strided
-from hopper_gemm.kernels.gemm.pipeline import Pipeline, corner_of
+from hopper_gemm.kernels.gemm.pipeline import Maps, Pipeline, corner_of
 from hopper_gemm.plan.dtypes import ITEM_BYTES
-from hopper_gemm.plan.gemm.schedule import Tile
+from hopper_gemm.plan.gemm.schedule import Tile, WorkTile
 from hopper_gemm.plan.hardware import LINE_BYTES
 from hopper_gemm.plan.integers import ceil_div
 
 _STEPS = 32  # each asks for an equal part of the tile's rows
+
+
+@cute.jit
+def prefetch_weights(
+    pipeline: Pipeline, maps: Maps, tile: Tile, work: WorkTile, is_first: Boolean
+) -> None:
+    """One warp: asks for the first stages of a packed weight, while the kernel ahead still runs.
+
+    That kernel may even be writing the weight: L2 is coherent, and nothing is read from it yet.
+    """
+    steps = cutlass.min(work.steps, pipeline.spec.steps_ahead) * is_first
+    for step in cutlass.range(steps, unroll=1):
+        with cute.arch.elect_one():
+            pipeline.prefetch_a(maps, tile, work.k_step(step))
 
 
 @cute.jit

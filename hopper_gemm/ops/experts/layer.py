@@ -79,10 +79,10 @@ def forward(
     pieces = [*_adding(biases[0]), Keep()] if keeps else _adding(biases[0])
     pieces.append(gate.interleaved() if interleaved else gate.piece())
     hidden, *kept = Rows(x.contiguous(), routing.tokens).times(
-        gate_up, routing.offs, pieces, float8
+        gate_up, routing.offs, pieces, float8, fills=keeps
     )
     hidden = hidden[:, ::2] if interleaved else hidden
-    [rows] = Rows(hidden).times(down, routing.offs, _adding(biases[1]), float8)
+    [rows] = Rows(hidden).times(down, routing.offs, _adding(biases[1]), float8, fills=False)
     return routing.weighted_sum(rows, weights), kept[0] if keeps else x.new_empty(0), *routing
 
 

@@ -28,11 +28,12 @@ class Rows(NamedTuple):
         pieces: Sequence[Epilogue] = (),
         float8: bool = False,
         outs: Sequence[Tensor] = (),
+        fills: bool = True,
     ) -> list[Tensor]:
         """The pieces applied to each row times its expert's (in, out) matrix; then their outputs.
 
         Packed weights are (out, in). The first outputs go to `outs`, whose rows past the last
-        expert's stay as they are.
+        expert's stay as they are. Without `fills`, those of the others may too.
         """
         data, dtype = self.data, self.data.dtype
         if float8 and isinstance(weights, Tensor):
@@ -46,7 +47,13 @@ class Rows(NamedTuple):
         else:
             b, packing = Operand(weights), None
         request = Request.with_epilogue(
-            a, b, Chain(tuple(pieces)), out, out_dtype=dtype, packing=packing
+            a,
+            b,
+            Chain(tuple(pieces)),
+            out,
+            out_dtype=dtype,
+            packing=packing,
+            trusts_offsets=not fills,
         )
         request.outs, request.offs = outs[1:], offs
         return engine.run(request)

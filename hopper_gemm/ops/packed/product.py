@@ -14,6 +14,7 @@ from hopper_gemm.epilogues.add import Bias
 from hopper_gemm.epilogues.base import Chain, Epilogue, flatten, key_of
 from hopper_gemm.epilogues.recipe import join, recipe_of
 from hopper_gemm.gemm import engine, unpacking
+from hopper_gemm.gemm.dequantizing import dequantize
 from hopper_gemm.gemm.packed import Packed
 from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.gemm.results import check
@@ -153,7 +154,7 @@ def _dequantize(
     tensors: list[Tensor], format: str, group_size: int, depth: int, dtype: torch.dtype
 ) -> Tensor:
     weight = weight_of(tensors, Packing(format, group_size, depth))
-    return unpacking.dequantize(weight, dtype)
+    return dequantize(weight, dtype)
 
 
 _dequantize_operator = custom_op("dequantize")(_dequantize)

@@ -27,31 +27,34 @@ class Addresses(NamedTuple, Generic[Address]):
     scales: Address  # the packed block scales, or 0
     workspace: Address  # Stream-K's partial sums, or 0
     counters: Address  # Stream-K's, or 0
-    groups: Sequence[Address] = ()  # their table, and then the index of any gathered operand
+    groups: Sequence[Address] = ()  # their table or offsets, then the index of any gathered operand
+    factors: Sequence[Address] = ()  # of a packed A
 
     def flatten(self) -> tuple[Address, ...]:
-        """Every address, in the order of the fields."""
-        a, b, further, out, inputs, reductions, scales, workspace, counters, groups = self
-        return *a, *b, *further, *out, *inputs, *reductions, scales, workspace, counters, *groups
+        """Every address: the lists in the order of the fields, and then the others."""
+        a, b, further, out, inputs, reductions, *singles, groups, factors = self
+        return *a, *b, *further, *out, *inputs, *reductions, *groups, *factors, *singles
 
     @staticmethod
     def unflatten(spec: GemmSpec, flat: Sequence[Address]) -> "Addresses[Address]":
         """The inverse of `flatten`, for a call of this kernel."""
         rest = iter(flat)
-        a, b, further, out, inputs, reductions = (tuple(islice(rest, n)) for n in _lengths(spec))
-        scales, workspace, counters, *groups = rest
+        lists = (tuple(islice(rest, length)) for length in _lengths(spec))
+        a, b, further, out, inputs, reductions, groups, factors = lists
+        scales, workspace, counters = rest
         return Addresses(
-            a, b, further, out, inputs, reductions, scales, workspace, counters, tuple(groups)
+            a, b, further, out, inputs, reductions, scales, workspace, counters, groups, factors
         )
 
 
 def address_count(spec: GemmSpec) -> int:
     """How many addresses a call of this kernel flattens to."""
-    return sum(_lengths(spec)) + _SINGLES + bool(spec.grouping) + bool(spec.gathered)
+    return sum(_lengths(spec)) + _SINGLES
 
 
 def _lengths(spec: GemmSpec) -> tuple[int, ...]:
-    """The lengths of `a`, `b`, `further`, `out`, `inputs` and `reductions`."""
+    """The lengths of the fields that are lists."""
     program = spec.epilogue.program
     of_epilogue = program.matrices, spec.epilogue.inputs, program.reductions
-    return spec.a.parts, spec.b.parts, spec.further_operands, *map(len, of_epilogue)
+    last = bool(spec.grouping) + bool(spec.gathered), len(spec.factor_boxes)
+    return spec.a.parts, spec.b.parts, spec.further_operands, *map(len, of_epilogue), *last

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from hopper_gemm.plan.config import width_of
 from hopper_gemm.plan.dtypes import SHORT_NAMES, dtype_name
-from hopper_gemm.plan.gemm.groups import DEPTH, ROWS
+from hopper_gemm.plan.gemm.groups import COLUMNS, DEPTH, ROWS
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.gemm.schedule import CtaCoord
 from hopper_gemm.plan.integers import ceil_div
@@ -30,9 +30,9 @@ def describe(plan: Plan) -> str:
     batch = f"{problem.batch} x " if problem.batch > 1 else ""
     grouping, at_most, at_least = "", "", ""
     if spec.grouping:
-        axis = "M" if spec.group_axis == ROWS else "K"
+        axis = "K" if spec.group_axis == DEPTH else "M"
         batch, grouping = "", f", in {problem.batch} groups along {axis}"
-    if spec.group_axis == ROWS:  # every group may end just inside a block
+    if spec.group_axis in (ROWS, COLUMNS):  # every group may end just inside a block
         tiles, at_most, at_least = tiles // problem.batch, "at most ", "at least "
     names = "b" * len(problem.a) + "a" if plan.config.swap_ab else "abb"
     sections = {
@@ -124,10 +124,11 @@ def _loop_nest(plan: Plan) -> Iterator[str]:
     """The schedule as lines of pseudocode."""
     spec, schedule = plan.spec, plan.schedule
     rows, cols = schedule.block_m * spec.out_rows, schedule.block_n * plan.out_cols
+    unit = cols if spec.group_axis == COLUMNS else rows
     yield f"for worker in 0..{schedule.workers.value}, all at once:"
     if schedule.whole_blocks:
         traversal = "group by group" if spec.grouping else plan.config.traversal
-        order = f"{traversal}, in bands of {schedule.band_height.value * rows} rows"
+        order = f"{traversal}, in bands of {schedule.band_height.value * unit} rows"
         yield (
             f"  for block in worker..{schedule.whole_blocks} step {schedule.workers.value}:"
             f"  # {rows}x{cols}, {order}"

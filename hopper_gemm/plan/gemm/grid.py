@@ -4,6 +4,7 @@ import functools
 
 from hopper_gemm.plan.card import CLUSTER_SIZES, Card
 from hopper_gemm.plan.gemm.spec import GemmSpec
+from hopper_gemm.plan.integers import ceil_div
 
 _MOST_CLUSTER_SPLITS = 8
 
@@ -30,6 +31,8 @@ def split_remainder(blocks: int, workers: int, max_splits: int, k_steps: int) ->
 
 def most_cluster_splits(spec: GemmSpec, card: Card, size: int, blocks: int) -> int:
     """Into how many equal splits every block can be cut, with all of them in one cluster."""
+    if spec.decoding:  # its planner alone puts two CTAs on an SM for the sake of splits
+        blocks = ceil_div(blocks, spec.ctas_per_sm)
     largest = _largest_cluster(card.clusters, blocks) if spec.sums_fit_stages else 0
     return min(largest // size, _MOST_CLUSTER_SPLITS) or 1
 

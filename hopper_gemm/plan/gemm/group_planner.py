@@ -12,7 +12,7 @@ from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm import cost
 from hopper_gemm.plan.gemm.grid import resident_workers
-from hopper_gemm.plan.gemm.groups import DEPTH
+from hopper_gemm.plan.gemm.groups import DEPTH, used_groups
 from hopper_gemm.plan.gemm.plan import check_sizes, spec_maker
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.spec import GemmSpec
@@ -34,7 +34,10 @@ _SPLITTING_TILINGS = [  # split ahead, fp32's terms would lie one after another 
 ]
 
 _FEW_ROWS = 256  # of an average group
-_ROW_CLUSTERS = [(2, 8), (2, 4), (1, 8), (4, 1), (2, 2), (1, 4), (2, 1), (1, 2), (1, 1)]
+_ROW_CLUSTERS = [(2, 8), (2, 4), (2, 2), (1, 4), (2, 1), (1, 2), (1, 1)]
+# A group ends half a block short, on average, so it must have several. Beside a gathered A, only a
+# taller block can share anything.
+_FEWEST_BLOCKS, _FEWEST_GATHERED_BLOCKS = 16, 3
 _DEPTH_CLUSTERS = [(4, 4), (2, 8), (8, 2), (4, 2), (2, 4), (2, 2), (4, 1), (1, 4)]
 _DEPTH_CLUSTERS += [(2, 1), (1, 2), (1, 1)]
 
@@ -71,6 +74,10 @@ def _tilings(problem: Problem) -> list[Config]:
     if axis == DEPTH and problem.dtype == "float32":
         return _SPLITTING_TILINGS
     tilings = [_TALL_TILING, _TILINGS[-1]] if gathered == "b" else list(_TILINGS)
+    if problem.scales and problem.n % _TILINGS[0].tile_n == 0:  # the model overrates that one
+        tilings.remove(_TILINGS[1])
+    if gathered == "a" and problem.n > _TILINGS[-1].tile_n:  # gathering would hold that one up
+        tilings.pop()
     if axis != DEPTH and problem.m <= _FEW_ROWS * problem.batch:
         tilings += _FEW_ROWS_TILINGS
     elif problem.promotes:  # one consumer, whose registers hold any run of columns
@@ -83,6 +90,8 @@ def _clusters(problem: Problem, spec: GemmSpec) -> list[tuple[int, int]]:
     assert problem.grouping is not None
     axis, gathered = problem.grouping
     tiles_m = ceil_div(problem.m, spec.tile_m * (1 if axis == DEPTH else problem.batch))
+    if axis != DEPTH:
+        tiles_m = max(1, tiles_m // (_FEWEST_GATHERED_BLOCKS if gathered else _FEWEST_BLOCKS))
     most_rows = 1 if gathered == "b" else min(spec.b.max_multicast, tiles_m)
     most_cols = 1 if gathered == "a" else spec.a.max_multicast
     shapes = _DEPTH_CLUSTERS if axis == DEPTH else _ROW_CLUSTERS
@@ -94,7 +103,7 @@ def _typical(problem: Problem, whole: cost.Job, spec: GemmSpec, block_m: int) ->
     assert problem.grouping is not None
     if problem.grouping.axis == DEPTH:
         return whole._replace(k=whole.k // whole.batch + spec.tile_k // 2)
-    used = -whole.batch * math.expm1(-whole.m / whole.batch)  # if rows choose groups at random
+    used = used_groups(whole.batch, whole.m)
     rows, height = whole.m / used, spec.tile_m * block_m
     blocks = max(1, rows / height + 0.5)
     m = min(round(blocks) * height, math.ceil(2 * rows), whole.m)

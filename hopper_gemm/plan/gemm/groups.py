@@ -7,6 +7,7 @@ A problem describes this as a batch with a matrix for each group, in which the o
 are the same for all. As in `schedule.py`, the kernels trace these functions, and tests use `int`.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -14,7 +15,8 @@ from hopper_gemm.plan.gemm.schedule import CtaCoord, Schedule, Span, Tile, WorkR
 from hopper_gemm.plan.integers import Divisor, smaller
 from hopper_gemm.plan.layout import Layout
 
-ROWS, DEPTH = "rows", "k"  # what the groups cut: the rows of A and of the result, or K
+# What the groups cut: the rows of A and of the result; once swapped, its columns and B; or K.
+ROWS, COLUMNS, DEPTH = "rows", "columns", "k"
 MAX_LINES = 1 << 30  # along that axis
 TABLE_WARPS = 8  # of a CTA of the table's kernel
 
@@ -27,7 +29,11 @@ class Grouping(NamedTuple):
 
     def cuts(self, operand: str) -> bool:
         """Whether the groups cut "a" or "b"."""
-        return operand == "a" or self.axis == DEPTH
+        return self.axis in (DEPTH, ROWS if operand == "a" else COLUMNS)
+
+    def swapped(self) -> "Grouping":
+        axis = {ROWS: COLUMNS, COLUMNS: ROWS, DEPTH: DEPTH}[self.axis]
+        return Grouping(axis, {"a": "b", "b": "a", "": ""}[self.gathered])
 
     def __str__(self) -> str:
         return f"grouped{self.axis}" + (f"_gathering{self.gathered}" if self.gathered else "")
@@ -106,6 +112,11 @@ def most_entries(axis: str, groups: int, lines: int, unit: int) -> int:
     return (lines - nonempty) // unit + nonempty if axis == ROWS else groups
 
 
+def used_groups(groups: int, rows: int) -> float:
+    """How many groups have any rows, if those choose their groups at random."""
+    return -groups * math.expm1(-rows / groups)
+
+
 def table_bytes(entries: int) -> int:
     """The length is a word, and the entries follow it."""
     return 4 * (1 + entries * len(Entry._fields))
@@ -136,6 +147,27 @@ class RowSchedule(NamedTuple):
         return Tile(row, col * dense.block_n + cta.col, band.group, type(row)(0), span)
 
 
+class ColumnSchedule(NamedTuple):
+    """`RowSchedule`, transposed. So `blocks_n` of `dense` counts blocks along the rows."""
+
+    dense: Schedule
+    table: Table
+
+    def work_range(self, worker: int) -> WorkRange:
+        return self._upright().work_range(worker)
+
+    def work_tile(self, work_range: WorkRange, index: int) -> WorkTile:
+        return self.dense.work_tile(work_range, index)
+
+    def tile(self, block: int, cta: CtaCoord) -> Tile:
+        tile = self._upright().tile(block, CtaCoord(cta.worker, cta.col, cta.row))
+        return tile._replace(row=tile.col, col=tile.row)
+
+    def _upright(self) -> RowSchedule:
+        dense = self.dense
+        return RowSchedule(dense._replace(block_m=dense.block_n, block_n=dense.block_m), self.table)
+
+
 class DepthSchedule(NamedTuple):
     """`Schedule`'s functions for groups along K. An empty group has tiles of no steps."""
 
@@ -159,7 +191,7 @@ class DepthSchedule(NamedTuple):
         return self.table.entry(self.dense.matrix_blocks.floor(block))
 
 
-SCHEDULES = {ROWS: RowSchedule, DEPTH: DepthSchedule}
+SCHEDULES = {ROWS: RowSchedule, COLUMNS: ColumnSchedule, DEPTH: DepthSchedule}
 
 
 # TMA clips only at the end of an axis, and a group may end anywhere. So a matrix is mapped with

@@ -2,7 +2,7 @@
 
 from hopper_gemm.plan.dtypes import ITEM_BYTES
 from hopper_gemm.plan.float8.blocks import scales_shape
-from hopper_gemm.plan.gemm.groups import ROWS, clippable
+from hopper_gemm.plan.gemm.groups import COLUMNS, ROWS, clippable
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.spec import (
     BY_COLUMNS,
@@ -36,7 +36,7 @@ def stores_of(problem: Problem) -> tuple[str, str]:
     """The fastest way to store a tile; and an elastic one, whose edge TMA's boxes cannot follow."""
     is_8_bit = min(ITEM_BYTES[x] for x in problem.out_dtypes) == 1
     takes_vectors = problem.program.delivery != ADD and not is_8_bit
-    if stores_by_tma(problem):
+    if stores_by_tma(problem) and not _cuts_columns(problem):
         return BY_TMA, BY_ROWS if takes_vectors else BY_ITEMS
     transposed = problem._replace(outs=tuple(map(Matrix.transposed, problem.outs)))
     store = BY_COLUMNS if takes_vectors and stores_by_tma(transposed) else BY_ITEMS
@@ -47,6 +47,8 @@ def epilogue_spec(problem: Problem) -> EpilogueSpec:
     """The problem's epilogue, as the kernel is compiled for it."""
     periods = problem.periods or [0] * len(problem.inputs)
     inputs = tuple(map(_input, problem.inputs, problem.input_dtypes, periods))
+    if _cuts_columns(problem):
+        inputs = tuple(x._replace(is_paired=False) for x in inputs)
     program = problem.program
     has_axes = program.reductions or program.reads_rows or program.reads_columns or program.is_gated
     return EpilogueSpec(program, inputs, is_transposed=problem.is_swapped and bool(has_axes))
@@ -88,6 +90,11 @@ def partial(problem: Problem, spec: GemmSpec, kind: str) -> tuple[tuple[int, int
     batches = (inner, problem.batch // inner), (batch_stride, inner * batch_stride)
     layout = Layout(parts, length, shape[1], 1, *batches)
     return shape, layout.transposed() if keeps_rows else layout
+
+
+def _cuts_columns(problem: Problem) -> bool:
+    """Whether a tile may start at any column, which suits neither vectors nor TMA."""
+    return problem.grouping is not None and problem.grouping.axis == COLUMNS
 
 
 def _input(matrix: Matrix, dtype: str, period: int) -> Input:

@@ -13,6 +13,7 @@ from hopper_gemm.plan.gemm import outputs, scales
 from hopper_gemm.plan.gemm.elastic import Elastic, slice_lines
 from hopper_gemm.plan.gemm.grid import most_cluster_splits, resident_workers, split_remainder
 from hopper_gemm.plan.gemm.groups import (
+    COLUMNS,
     DEPTH,
     MAX_LINES,
     ROWS,
@@ -29,9 +30,11 @@ from hopper_gemm.plan.gemm.staging import Operand, Operands, stage
 from hopper_gemm.plan.hardware import LINE_BYTES, WGMMA_ROWS
 from hopper_gemm.plan.integers import Divisor, ceil_div, round_up
 from hopper_gemm.plan.layout import MAX_SIZE, Layout
+from hopper_gemm.plan.packed.decoding import CHUNK_DEPTH
 from hopper_gemm.plan.repack import RepackSpec
 
 MAX_WORKSPACE_BYTES = 64 << 20
+_SMALL_SIDE = 64  # such a tile is for a short call, and leaves the producer its registers
 _VECTOR_ITEMS = 8  # the most that 16 bytes of a result or of a transposed operand hold
 
 
@@ -55,12 +58,18 @@ class Plan(NamedTuple):
     def kernels(self) -> list[GemmSpec | RepackSpec | scales.PackSpec | TableSpec]:
         """The GEMM, and every kernel that runs ahead of it."""
         ahead = [x.spec for x in (*self.operands.copies, self.packing) if x]
-        return [self.spec, *ahead, *([self.table_spec] if self.spec.grouping else [])]
+        return [self.spec, *ahead, *([self.table_spec] if self.has_table else [])]
+
+    @property
+    def has_table(self) -> bool:
+        return self.spec.grouping is not None and not self.spec.scans_offsets
 
     @property
     def table_spec(self) -> TableSpec:
         """The kernel that makes a grouped product's table."""
-        return TableSpec(self.spec.group_axis, len(self.problem.program.results))
+        return TableSpec(
+            DEPTH if self.spec.group_axis == DEPTH else ROWS, len(self.problem.program.results)
+        )
 
     @property
     def groups(self) -> Groups:
@@ -68,6 +77,9 @@ class Plan(NamedTuple):
         problem, spec, schedule = self.problem, self.spec, self.schedule
         if spec.group_axis == DEPTH:
             return Groups(problem.batch, problem.k, Divisor.of(spec.tile_k), Divisor.of(1))
+        if spec.group_axis == COLUMNS:
+            unit = Divisor.of(spec.tile_n * schedule.block_n)
+            return Groups(problem.batch, problem.n, unit, schedule.band_height)
         unit = Divisor.of(spec.tile_m * schedule.block_m)
         return Groups(problem.batch, problem.m, unit, schedule.band_height)
 
@@ -83,10 +95,15 @@ class Plan(NamedTuple):
     def arguments(self) -> GemmArguments:
         """The kernel's arguments that are not addresses."""
         inputs, matrices, partials = outputs.layouts(self.problem, self.spec)
+        packed, parts = self.problem.packed, len(self.operands.a)
+        of_a = packed.layouts() if packed else [self._layout("a", x) for x in self.operands.a]
         return GemmArguments(
-            [self._layout("a", part) for part in self.operands.a],
+            of_a[:parts],
             [self._layout("b", part) for part in self.operands.b],
             [operand.layout for operand in self.operands.further],
+            of_a[parts:],
+            [packed.group_shift] if packed else [],
+            [self.groups] if self.spec.scans_offsets else [],
             [source.target for source in self.packing.sources[:2]] if self.packing else [],
             inputs,
             matrices,
@@ -110,12 +127,14 @@ def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
     """Plans a problem that is not empty, and that `outputs.can_address`."""
     if problem.grouping:
         _check_groups(problem, config)
+    if problem.packed:
+        _check_packed(config)
     if config.width and not problem.can_be_elastic:
         raise UnsupportedError(
             "config: reductions and block scales need the whole of a tile. Drop width."
         )
     if problem.program.is_gated:
-        config = _for_gates(config)
+        config = _for_gates(problem, config)
     _check_columns(problem, config)
     problem = problem.swapped() if config.swap_ab else problem
     problem = problem._replace(presplit=config.presplit)
@@ -149,11 +168,16 @@ def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmS
         stacked=len(problem.stack),
         terms=len(problem.terms),
         grouping=problem.grouping,
+        trusts_offsets=problem.trusts_offsets,
+        decoding=problem.packed and problem.packed.decoding,
+        group_depth=problem.packed.group_depth if problem.packed else 0,
     )
 
 
 @functools.cache
-def _spec_maker(stores: tuple[str, str], **of_problem: Any) -> Callable[[Config], GemmSpec]:
+def _spec_maker(
+    stores: tuple[str, str], trusts_offsets: bool, group_depth: int, **of_problem: Any
+) -> Callable[[Config], GemmSpec]:
     """`spec_maker`, cached. Specs are shared, so that their derived sizes are worked out once."""
     return functools.cache(
         lambda config: GemmSpec(
@@ -166,20 +190,29 @@ def _spec_maker(stores: tuple[str, str], **of_problem: Any) -> Callable[[Config]
             atomic=config.atomic,
             store=stores[config.width is not None],
             is_elastic=config.width is not None,
+            scans_offsets=trusts_offsets and min(config.tile_m, config.tile_n) <= _SMALL_SIDE,
+            group_depth=min(group_depth, config.tile_k),
         )
     )
 
 
-def _for_gates(config: Config) -> Config:
+def _for_gates(problem: Problem, config: Config) -> Config:
     """The config for a gated program, where a thread must hold both a gate and its partner.
 
-    They are the two halves of a fixed tile's columns, or the two slabs of an elastic tile's rows.
+    They are the two halves of a tile's columns; or two slabs of its rows, where it is elastic,
+    grouped or packed, and swapped.
     """
     if config.width:
         if not config.swap_ab or config.tile_m != (128 if config.pingpong else 256):
             raise UnsupportedError(
                 "config: a gated tile with a width needs swap_ab, and a tile_m of 128 with "
                 "pingpong or of 256 without. Drop width, or set those."
+            )
+        return config
+    if config.swap_ab and (problem.grouping or problem.packed):
+        if config.tile_m not in (128, 256) or config.pingpong:
+            raise UnsupportedError(
+                "config: this gated tile needs a tile_m of 128 or 256, without pingpong. Set those."
             )
         return config
     if config.swap_ab:
@@ -197,10 +230,14 @@ def _for_gates(config: Config) -> Config:
 
 def _check_groups(problem: Problem, config: Config) -> None:
     """Refuses a config that would have to know the groups' sizes."""
-    if config.swap_ab or config.width or config.stream_k or not config.persistent:
+    if config.width or config.stream_k or not config.persistent:
         raise UnsupportedError(
-            "config: a grouped product takes no swap_ab, width, stream_k or persistent=False. "
-            "Drop those."
+            "config: a grouped product takes no width, stream_k or persistent=False. Drop those."
+        )
+    if config.swap_ab and not (problem.can_swap and problem.dtype != "float32"):
+        raise UnsupportedError(
+            "config: groups are swapped only along rows, and not in fp32, with block scales, or "
+            "with an epilogue that reduces or reads along rows. Drop swap_ab."
         )
     if problem.grouping == Grouping(DEPTH) and problem.dtype == "float32" and config.presplit:
         raise UnsupportedError(
@@ -208,6 +245,16 @@ def _check_groups(problem: Problem, config: Config) -> None:
         )
     if problem.program.block:
         raise UnsupportedError("config: no cluster finishes a whole block of the result.")
+
+
+def _check_packed(config: Config) -> None:
+    """Refuses a config whose consumers could not decode the weight."""
+    is_plain = not (config.pingpong or config.width or config.tile_m == 3 * WGMMA_ROWS)
+    if not (config.swap_ab and is_plain and config.tile_k >= CHUNK_DEPTH):
+        raise UnsupportedError(
+            "config: a packed weight needs swap_ab and a tile_k of at least 64. Set those, and "
+            "drop pingpong, width and a tile_m of 192."
+        )
 
 
 def _check_columns(problem: Problem, config: Config) -> None:
@@ -229,6 +276,7 @@ def check_sizes(problem: Problem) -> None:
     limits = {"K": max_k}
     if problem.grouping:
         limits |= {"M": MAX_LINES, "K": min(max_k, MAX_LINES)}
+        limits |= {"N": MAX_LINES} if problem.is_swapped else {}
     for name, size in sizes.items():
         if size > (limit := limits.get(name, MAX_SIZE)):
             raise UnsupportedError(
@@ -259,6 +307,11 @@ def _schedule(problem: Problem, operands: Operands, config: Config, card: Card) 
     if problem.grouping and problem.grouping.axis == ROWS:  # at most; the table has their number
         blocks_m = most_entries(ROWS, problem.batch, problem.m, config.tile_m * block_m)
         blocks = blocks_m * blocks_n
+    unit = config.tile_m * block_m  # of a band
+    if problem.grouping and problem.grouping.axis == COLUMNS:  # the same, transposed
+        unit = config.tile_n * block_n
+        blocks_m, blocks_n = most_entries(ROWS, problem.batch, problem.n, unit), blocks_m
+        blocks = blocks_m * blocks_n
     k, k_steps = operands.k, operands.k_steps(config.tile_k)
     max_splits = min(config.max_splits or k_steps, k_steps) if config.stream_k else 1
     split_blocks, split_workers = split_remainder(blocks, workers, max_splits, k_steps)
@@ -273,7 +326,7 @@ def _schedule(problem: Problem, operands: Operands, config: Config, card: Card) 
         raise UnsupportedError(
             "a and b are too large for this config's 32-bit schedule. Multiply them in parts."
         )
-    height = max(1, min(config.supertile_m // (config.tile_m * block_m), blocks_m))
+    height = max(1, min(config.supertile_m // unit, blocks_m))
     last_band = (blocks_m - 1) // height
     return Schedule(
         block_m=block_m,

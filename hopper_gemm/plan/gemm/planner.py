@@ -21,6 +21,7 @@ from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.staging import stage
 from hopper_gemm.plan.gemm.tilings import TILINGS, adapted, models
 from hopper_gemm.plan.integers import ceil_div
+from hopper_gemm.plan.packed import planner as packed_planner
 
 # Those of one size stand together, and the first wins a tie.
 _CLUSTERS = [(1, 1), (1, 2), (2, 1), (1, 4), (2, 2), (4, 1), (2, 4), (4, 2), (1, 8), (8, 1)]
@@ -56,6 +57,8 @@ def choose(
     problem: Problem, card: Card, max_sms: int | None = None, whole_k: bool = False
 ) -> Config:
     """The best config. `whole_k` rules out all that would change the order of a sum."""
+    if problem.packed:
+        return packed_planner.ranked(problem, card, max_sms, whole_k)[0]
     if problem.grouping:
         return _first(group_planner.ranked(problem, card, max_sms), problem)
     widest = TILINGS[0]
@@ -79,6 +82,8 @@ def choose(
 
 def ranked(problem: Problem, card: Card, count: int) -> list[Config]:
     """The most promising configs."""
+    if problem.packed:
+        return packed_planner.ranked(problem, card)[:count]
     if problem.grouping:
         return group_planner.ranked(problem, card)[:count]
     scored = []
@@ -95,6 +100,8 @@ def ranked(problem: Problem, card: Card, count: int) -> list[Config]:
 
 def tilings(problem: Problem, card: Card) -> list[Config]:
     """One config for each kernel that `choose` considers, at its widest."""
+    if problem.packed:
+        return list(packed_planner.tilings(problem.swapped()))
     if problem.grouping:
         found = group_planner.ranked(problem, card)
     else:

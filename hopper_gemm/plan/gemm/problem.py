@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hopper_gemm.plan.dtypes import FLOAT8_MAX
-from hopper_gemm.plan.gemm.groups import Grouping
+from hopper_gemm.plan.gemm.groups import DEPTH, Grouping
 from hopper_gemm.plan.gemm.spec import ScaleGrid
 from hopper_gemm.plan.layout import MAX_SIZE, Matrix, View, broadcast_layout, coalesce
+from hopper_gemm.plan.packed.decoding import PackedMatrices
 from hopper_gemm.plan.program import PLAIN, Program
 
 
@@ -38,6 +39,8 @@ class Problem(NamedTuple):
     terms: tuple[Term, ...] = ()
     presplit: bool = True  # as in `Config`
     grouping: Grouping | None = None  # with a matrix of the batch for each group
+    trusts_offsets: bool = False  # as in a request's options
+    packed: PackedMatrices | None = None  # the tensors that `b` stands for; or `a`, once swapped
 
     @staticmethod
     def of(
@@ -107,12 +110,16 @@ class Problem(NamedTuple):
     @property
     def can_swap(self) -> bool:
         """Whether nothing in it holds only along N."""
-        return not (self.stack or self.terms or self.grouping) and self.run == 1
+        if self.grouping and (
+            self.grouping.axis == DEPTH or self.program.reductions or self.scales
+        ):
+            return False
+        return not (self.stack or self.terms) and self.run == 1
 
     @property
     def can_be_elastic(self) -> bool:
         """Whether its kernel can leave some of a tile's columns out."""
-        return not (self.program.reductions or self.scales or self.grouping)
+        return not (self.program.reductions or self.scales or self.grouping or self.packed)
 
     def fits_tiles(self, cols: int) -> bool:
         """Whether tiles of so many columns each hold whole runs, and lie within one matrix of B."""
@@ -137,6 +144,7 @@ class Problem(NamedTuple):
             dtype=self.b_dtype or self.dtype,
             b_dtype=self.dtype if self.b_dtype else "",
             scales=tuple(reversed(self.scales)),
+            grouping=self.grouping and self.grouping.swapped(),
         )
 
     def _folded(self) -> "Problem":

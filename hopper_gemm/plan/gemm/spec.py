@@ -14,7 +14,7 @@ from typing import NamedTuple
 from hopper_gemm.plan.config import MAX_STAGES
 from hopper_gemm.plan.dtypes import FLOAT8_MAX, ITEM_BYTES, SHORT_NAMES, SPLIT_TERMS, dtype_name
 from hopper_gemm.plan.gemm.elastic import Elastic
-from hopper_gemm.plan.gemm.groups import Grouping
+from hopper_gemm.plan.gemm.groups import Grouping, Groups
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
 from hopper_gemm.plan.hardware import (
     BARRIER_BYTES,
@@ -29,6 +29,7 @@ from hopper_gemm.plan.hardware import (
 )
 from hopper_gemm.plan.integers import round_up
 from hopper_gemm.plan.layout import Layout
+from hopper_gemm.plan.packed.decoding import Decoding, FactorBox, factor_boxes
 from hopper_gemm.plan.program import DISCARD, PLAIN, SCALES, Program
 from hopper_gemm.plan.tiles import OperandTile, Subtile
 
@@ -36,6 +37,7 @@ MAX_TILE_WARPS = 12  # consumer warps on one tile; each has a Stream-K counter
 MAX_SPLIT_TILES = 256  # sizes a set of Stream-K counters
 BLOCK_WARPS = 16  # that finish a 256x256 block of the output, and exchange their absmax
 EXCHANGE_BYTES = 2 * (BARRIER_BYTES + 4 * BLOCK_WARPS)  # two, which alternate
+_BYTES_AHEAD = 64 << 10
 
 # How a result gets from shared to global memory: by TMA; or by threads, which store 16 bytes of a
 # row at a time, or 16 bytes of a column, or single items.
@@ -121,6 +123,9 @@ class GemmSpec:
     terms: int = 0  # further products, which follow the first along K
     is_elastic: bool = False  # each call says how many of a tile's columns it uses
     grouping: Grouping | None = None
+    scans_offsets: bool = False  # it finds its work in the groups' offsets, without a table
+    decoding: Decoding | None = None  # of a packed A
+    group_depth: int = 0  # the K of a stage that shares one of its scales
 
     @cached_property
     def name(self) -> str:
@@ -129,6 +134,8 @@ class GemmSpec:
         layout = ("n" if self.a_k_major else "t") + ("t" if self.b_k_major else "n")
         features = {
             str(self.grouping): self.grouping,
+            "scanning": self.scans_offsets,
+            f"{self.decoding}g{self.group_depth}": self.decoding,
             "elastic": self.is_elastic,
             "pingpong": self.pingpong,
             "promoted": self.promotes,
@@ -163,7 +170,28 @@ class GemmSpec:
     @cached_property
     def a(self) -> OperandTile:
         parts = self.epilogue.parts if self.epilogue.is_transposed else 1
+        if self.decoding:
+            depth = self.tile_k * self.decoding.bits // 8
+            return OperandTile(self.tile_m, depth, "uint8", True, parts)
         return OperandTile(self.tile_m, self.tile_k, self.dtype, self.a_k_major, parts)
+
+    @cached_property
+    def factor_boxes(self) -> tuple[FactorBox, ...]:
+        """Where a stage has the scales and the zero points of a packed A."""
+        if not self.decoding:
+            return ()
+        groups = self.tile_k // self.group_depth
+        return factor_boxes(self.decoding, self.a.parts, self.out_rows, groups)
+
+    @cached_property
+    def steps_ahead(self) -> int:
+        """How many stages of a packed A go to L2 early. With 8 bits, DRAM has no time to spare."""
+        is_known = self.decoding is not None and self.decoding.bits == 4 and not self.grouping
+        return _BYTES_AHEAD // self.a.bytes if is_known else 0
+
+    @cached_property
+    def factor_bytes(self) -> int:
+        return self.factor_boxes[-1].end if self.decoding else 0
 
     @cached_property
     def b(self) -> OperandTile:
@@ -187,8 +215,8 @@ class GemmSpec:
 
     @cached_property
     def consumers_per_tile(self) -> int:
-        """Consumer warpgroups that work on one tile."""
-        return 1 if self.pingpong else {64: 1, 128: 2, 192: 3, 256: 2}[self.tile_m]
+        """Consumer warpgroups that work on one tile. A swapped gate gives each two slabs."""
+        return 1 if self.pingpong else {64: 1, 128: 2, 192: 3, 256: 2}[self.out_rows]
 
     @cached_property
     def consumers(self) -> int:
@@ -332,8 +360,10 @@ class GemmSpec:
     def subtile(self) -> Subtile:
         """The unit in which a warp stores its rows."""
         item_bytes = ITEM_BYTES[self.out_dtype]
-        # Further matrices take registers and buffers for each subtile.
-        widest = (64 if self.epilogue.is_light else 32) * min(item_bytes, 2)
+        # Further matrices take registers and buffers for each subtile. In a packed product's wide
+        # tile, narrow buffers leave room for a third stage.
+        is_wide = self.epilogue.is_light and not (self.decoding and self.tile_n > 128)
+        widest = (64 if is_wide else 32) * min(item_bytes, 2)
         cols = min(swizzle_span(self.out_cols * item_bytes), widest) // item_bytes
         most = (LINE_BYTES // ITEM_BYTES[dtype] for dtype in self._out_dtypes)
         return Subtile(self.out_dtype, min(cols, *most) * item_bytes)
@@ -367,6 +397,12 @@ class GemmSpec:
     def stages(self) -> int:
         return min(self.max_stages, (self._room - self._buffer_bytes) // self._stage_bytes)
 
+    @cached_property
+    def stages_in_half_an_sm(self) -> int:
+        """The most that leave room for a second CTA, beside buffers for a whole tile."""
+        half = (SMEM_BYTES - CTA_SMEM_BYTES) // 2
+        return max(2, (half - self.subtiles * self._buffer_bytes) // self._stage_bytes)
+
     def stages_at(self, width: int) -> int:
         """How many stages a call has. Narrow ones share out the memory of the widest."""
         if not self.is_elastic:
@@ -395,7 +431,7 @@ class GemmSpec:
     @cached_property
     def _stage_bytes(self) -> int:
         barriers = 0 if self.is_elastic else 2 * BARRIER_BYTES
-        return self.a.bytes + self.b.bytes + self.scale_bytes + barriers
+        return self.a.bytes + self.b.bytes + self.scale_bytes + self.factor_bytes + barriers
 
     @cached_property
     def _buffer_bytes(self) -> int:
@@ -427,6 +463,9 @@ class GemmArguments(NamedTuple):
     a: Sequence[Layout]  # M x K, for each part
     b: Sequence[Layout]  # N x K
     further: Sequence[Layout]  # the stack, and then each further term's A and B
+    factors: Sequence[Layout]  # of a packed A
+    group_shift: Sequence[int]  # one, beside any factors
+    groups: Sequence[Groups]  # one, for a kernel that scans the offsets
     scales: Sequence[PackedScales]  # of A and of B, or none
     inputs: Sequence[Layout]  # the epilogue's
     matrices: Sequence[Layout]  # its outputs of M x N

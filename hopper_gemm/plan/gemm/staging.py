@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from hopper_gemm.plan.dtypes import ITEM_BYTES, SPLIT_PRODUCTS
-from hopper_gemm.plan.gemm.groups import DEPTH
+from hopper_gemm.plan.gemm.groups import COLUMNS, DEPTH
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.hardware import LINE_BYTES, TMA_ALIGNMENT
 from hopper_gemm.plan.integers import ceil_div, round_up
@@ -56,7 +56,10 @@ class Operands(NamedTuple):
 
 
 def stage(problem: Problem) -> Operands:
-    """Decides which operands are read where they lie, and which are repacked or split."""
+    """Decides which operands are read where they lie, and which are repacked or split.
+
+    A packed problem must have been swapped.
+    """
     dtype, grouping = problem.dtype, problem.grouping
     if grouping and grouping.axis == DEPTH:
         a, b = (tuple(_by_columns(x, dtype) for x in parts) for parts in (problem.a, problem.b))
@@ -64,6 +67,11 @@ def stage(problem: Problem) -> Operands:
     if dtype == "float32" and problem.presplit:
         a = tuple(_packed(part, 4, "a") for part in problem.a)
         return Operands("bfloat16", a, tuple(_packed(part, 4, "b") for part in problem.b))
+    if problem.packed:
+        decoded = tuple(Operand(matrix.layout, True, None) for matrix in problem.a)
+        return Operands(dtype, decoded, (_by_rows(problem.b[0], dtype),))
+    if grouping and grouping.axis == COLUMNS:
+        return Operands(dtype, _staged_parts(problem.a, dtype), (_by_rows(problem.b[0], dtype),))
     if grouping:
         return Operands(dtype, (_by_rows(problem.a[0], dtype),), _staged_parts(problem.b, dtype))
     stack = tuple(_staged(matrix, dtype) for matrix in problem.stack)
@@ -81,7 +89,7 @@ def reads_sections(problem: Problem) -> bool:
 def can_gather(problem: Problem) -> bool:
     """Whether the producer's threads can read the gathered operand, 16 bytes at a time."""
     assert problem.grouping is not None
-    operands, item_bytes = stage(problem), ITEM_BYTES[problem.dtype]
+    operands, item_bytes = stage(problem._replace(packed=None)), ITEM_BYTES[problem.dtype]
     (layout, k_major, copy), *partners = (
         operands.a if problem.grouping.gathered == "a" else operands.b
     )

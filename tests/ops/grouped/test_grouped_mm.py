@@ -229,7 +229,7 @@ def test_autocast_and_the_flop_counter(device):
         ({"bias": torch.ones(6, 4)}, "a row for each of the 2 groups"),
         ({"bias": torch.ones(5)}, r"bias is \(5,\)"),
         ({"epilogue": ep.ColumnSum()}, "would mix groups"),
-        ({"config": Config(stream_k=True)}, "takes no swap_ab, width, stream_k"),
+        ({"config": Config(stream_k=True)}, "takes no width, stream_k"),
         ({"offs": torch.tensor([4, 2], dtype=torch.int32)}, "never fall"),
         ({"offs": torch.tensor([4, 7], dtype=torch.int32)}, "from 0 to 6"),
     ],
@@ -261,6 +261,7 @@ def test_every_tiling_in_random_clusters_on_random_groups(form):
     draw, layout = random.Random(0), "nt" if form == "rows" else "tn"
     like = request_of(*operands(form, [64] * 4, 256, 256, 0, layout), offsets([64] * 4, "cuda"))
     tilings = [*planner.tilings(planning.problem_of(like), H100), Config(tile_m=256, tile_n=192)]
+    tilings += [Config(tile_n=64, swap_ab=True)] if form == "rows" else []
     for tiling, cluster in itertools.product(tilings, [(1, 1), (2, 1), (1, 4), (2, 4), (4, 4)]):
         sizes = [draw.choice([0, 1, draw.randrange(700)]) for _ in range(draw.randint(1, 40))]
         a, b = operands(form, sizes, 8 * draw.randint(1, 90), 8 * draw.randint(1, 90), 7, layout)

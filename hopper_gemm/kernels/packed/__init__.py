@@ -1,0 +1,1 @@
+"""Decoding packed weights: the instructions for that, and a kernel that does nothing else."""
