@@ -20,6 +20,7 @@ from perf import (
     float8_bars,
     host,
     model_bars,
+    packed_bars,
     peer_bars,
     row_bars,
     shape_bars,
@@ -40,16 +41,18 @@ _QUICK = [
     classifier_bars.classifier,
     bars.suites,
 ]
-# These run only when they are named. The models' and the last four import the peers.
+# These run only when they are named. The models' and the last five import the peers.
 _SLOW = [bars.serving, shape_bars.fresh_serving, shape_bars.small_products]
 _SLOW += [shape_bars.large_weights, shape_bars.llama_layer]
 _SLOW += [energy.energy, float8_bars.recipes, classifier_bars.gpt2]
 _SLOW += [expert_bars.grouped, expert_bars.grouped_float8, expert_bars.expert_layers]
 _SLOW += [expert_bars.expert_decoding, expert_bars.expert_scaling, expert_bars.expert_model]
+_SLOW += [packed_bars.packed, packed_bars.packed_planner]
 _SLOW += [model_bars.models, model_bars.other_models, model_bars.fine_tuning]
 _SLOW += [model_bars.compiled_model, model_bars.generation, model_bars.accelerated]
 _SLOW += [model_bars.cold_start, model_bars.model_loss]
-_SLOW += [expert_bars.grouped_peers, peer_bars.peers, bars.suites_and_peers, classifier_bars.rivals]
+_SLOW += [packed_bars.packed_peers, expert_bars.grouped_peers, peer_bars.peers]
+_SLOW += [bars.suites_and_peers, classifier_bars.rivals]
 GROUPS = {group.__name__: group for group in _QUICK + _SLOW}
 _DEFAULT = [group.__name__ for group in _QUICK]
 

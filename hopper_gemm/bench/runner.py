@@ -16,16 +16,19 @@ import hopper_gemm as hg
 from hopper_gemm.bench import machine
 from hopper_gemm.bench.grouped import GroupedGemm
 from hopper_gemm.bench.meter import Contender, Meter, Method
+from hopper_gemm.bench.packed import PackedGemm
 from hopper_gemm.bench.results import Case, Results
 from hopper_gemm.bench.telemetry import Telemetry
 from hopper_gemm.bench.text import printable
 from hopper_gemm.bench.workloads import Gemm, Workload
-from hopper_gemm.gemm import planning
+from hopper_gemm.gemm import planning, unpacking
 from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.ops.grouped.product import request_of
+from hopper_gemm.ops.packed.product import multiply
 from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.gemm.problem import Problem
+from hopper_gemm.plan.packed import planner as packed_planner
 from hopper_gemm.torch_private import torch_scaled_mm
 
 BASELINE = "cuBLAS"
@@ -52,6 +55,9 @@ def contenders_of(gemm: Gemm, configs: Mapping[str, Config | None]) -> dict[str,
     """The baseline, and then ours under each name in `configs`."""
     if isinstance(gemm, GroupedGemm):
         return _grouped_baseline(gemm) | {name: _ours_grouped(c) for name, c in configs.items()}
+    if isinstance(gemm, PackedGemm):
+        baseline = {BASELINE: lambda *tensors: cublas(*tensors[:3])}
+        return baseline | {name: _ours_packed(gemm, c) for name, c in configs.items()}
     return {BASELINE: cublas, **{name: ours(c) for name, c in configs.items()}}
 
 
@@ -73,7 +79,14 @@ def _ours_grouped(config: Config | None) -> Contender:
     )
 
 
+def _ours_packed(gemm: PackedGemm, config: Config | None) -> Contender:
+    text = "" if config is None else str(config)
+    return lambda *tensors: multiply(tensors[0], [gemm.weight(tensors)], config=text)[0]
+
+
 def problem_of(gemm: Gemm, out_dtype: torch.dtype | None = None) -> Problem:
+    if isinstance(gemm, PackedGemm):
+        return _packed_problem(gemm, out_dtype)
     a, b, *offs, out = gemm.stand_ins()
     out_dtype = out_dtype or out.dtype
     if offs:
@@ -82,6 +95,21 @@ def problem_of(gemm: Gemm, out_dtype: torch.dtype | None = None) -> Problem:
         request = Request(Operand(a), Operand(b), Options(out_dtype=out_dtype))
     with gemm.precision():
         return planning.problem_of(request)
+
+
+def _packed_problem(gemm: PackedGemm, out_dtype: torch.dtype | None) -> Problem:
+    """That of the dequantised weight, where the kernel does not decode it."""
+    tensors = gemm.stand_ins()
+    weight = gemm.weight(tensors)
+    options = Options(out_dtype=out_dtype, packing=weight.packing)
+    problem = planning.problem_of(
+        Request(Operand(tensors[0]), unpacking.operand_of([weight]), options)
+    )
+    return (
+        problem
+        if packed_planner.decodes(problem, None)
+        else problem_of(Gemm(gemm.shape, gemm.dtype), out_dtype)
+    )
 
 
 def plan_of(gemm: Gemm, config: Config | None, out_dtype: torch.dtype | None = None) -> Plan:
@@ -144,6 +172,8 @@ class Runner:
 
 
 def _op_of(gemm: Gemm) -> str:
+    if isinstance(gemm, PackedGemm):
+        return f"linear, {gemm.title}"
     return "grouped_mm" if gemm.shape.groups else "matmul"
 
 

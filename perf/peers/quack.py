@@ -6,6 +6,8 @@ import torch
 
 from hopper_gemm.bench.grouped import GroupedGemm
 from hopper_gemm.bench.meter import Contender
+from hopper_gemm.bench.workloads import Tensors
+from hopper_gemm.gemm.packed import Packed
 from perf.peers.optional import module, refusing, require
 from perf.peers.variant import Variant
 
@@ -50,3 +52,16 @@ def grouped_candidates(gemm: GroupedGemm) -> dict[str, Contender]:
     """QuACK's offsets begin with a zero. They are made here, so that they cost it no time."""
     offsets = torch.tensor([0, *gemm.ends], dtype=torch.int32, device=gemm.device)
     return candidates(**{"cu_seqlens_k" if gemm.cuts_k else "cu_seqlens_m": offsets})
+
+
+def int4_tensors(weight: Packed) -> Tensors:
+    """Its own packing of a symmetric int4 weight's codes and scales."""
+    codes, scales = weight.plain_codes(), weight.scales[:, : weight.shape[0]].T.contiguous()
+    pairs = codes[:, ::2] | codes[:, 1::2] << 4
+    return tuple(require("quack.gemm_w4").prepare_w4_weight(pairs, scales, "int4"))
+
+
+def int4(a: torch.Tensor, out: torch.Tensor, *packed: torch.Tensor) -> torch.Tensor:
+    """It picks its tile from a table of its own measurements."""
+    require("quack.gemm_w4").gemm_w4a16(a, *packed, out=out, wformat="int4")
+    return out

@@ -7,6 +7,7 @@ import torch
 import hopper_gemm as hg
 from hopper_gemm import Config
 from hopper_gemm import epilogues as ep
+from hopper_gemm.bench.packed import PackedGemm
 from hopper_gemm.bench.runner import plan_of, problem_of
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
@@ -24,8 +25,9 @@ from hopper_gemm.plan.layout import Layout, Matrix
 from hopper_gemm.plan.program import ADD, DISCARD, PAD
 from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.runtime.rehearsal import rehearsing
-from tests.helpers import BF16, E4M3, FP32, meta, problem_for
+from tests.helpers import BF16, E4M3, FP16, FP32, meta, problem_for
 from tests.ops.block.blocks import WIDTH, Kind, new_block, ours
+from tests.ops.packed.random_weights import INT4, KINDS, MXFP4, random_weight
 
 
 def fused_plans():
@@ -98,6 +100,31 @@ def expert_kernels():
     return kernels
 
 
+def packed_kernels():
+    """Each tiling in int4, and one of each other format; gated, and with experts."""
+
+    def layer(kind, rows, dtype=BF16, **options):
+        x = torch.empty(rows, 4096, dtype=dtype, device="meta")
+        hg.linear(x, random_weight(kind, 8192, 4096, device="meta"), **options)
+
+    gemms = [PackedGemm(Shape(rows, 4096, 4096)) for rows in (16, 256)]
+    kernels = [plan_of(x, c).spec for x in gemms for c in planner.tilings(problem_of(x), H100)]
+    with rehearsing(H100) as rehearsed:
+        for kind in KINDS[2:]:
+            layer(kind, 16, FP16 if kind.format == "fp8" else BF16)
+        for rows in (1, 4096):
+            layer(INT4, rows, activation="swiglu")
+        experts = [random_weight(MXFP4, 32, n, 2880, device="meta") for n in (5760, 2880)]
+        for tokens in (1, 4096):
+            x, ids = (
+                torch.empty(tokens, n, dtype=x, device="meta")
+                for n, x in ((2880, BF16), (4, torch.long))
+            )
+            hg.moe(x, *experts, ids, x[:, :4])
+        experts[0].dequantize()
+    return [*kernels, *rehearsed]
+
+
 def classifier_kernels():
     (a, b), row = meta(4096, 4096, 768), torch.empty(4096, 1, device="meta")
     measures = ep.RowMax() >> Exponential(row, row) >> OnlyIf(row[0, 0])
@@ -148,5 +175,13 @@ def shipped_kernels():
     odd = Matrix(Layout(4097, 4097, 4097, 1), True)
     kernels += plan_quantize(odd, "float32", "float8_e5m2", (128, 128), False)[0]
     return list(
-        dict.fromkeys([*kernels, *block_kernels(), *expert_kernels(), *classifier_kernels()])
+        dict.fromkeys(
+            [
+                *kernels,
+                *block_kernels(),
+                *expert_kernels(),
+                *packed_kernels(),
+                *classifier_kernels(),
+            ]
+        )
     )

@@ -1,0 +1,91 @@
+"""The bars of packed weights: in a graph, with the weights in rotation so that none stays in L2."""
+
+import random
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from hopper_gemm.bench import machine
+from hopper_gemm.bench.meter import Method
+from hopper_gemm.bench.packed import PackedGemm
+from hopper_gemm.bench.runner import Runner, plan_of, problem_of
+from hopper_gemm.bench.shapes import Shape
+from hopper_gemm.bench.workloads import Tensors
+from hopper_gemm.gemm.packed import Packed
+from hopper_gemm.plan.gemm import planner
+from hopper_gemm.runtime.precompile import fill_cache
+from perf.bar import OURS, PLANNED, Bar, burst, ratio, speed, worst
+from perf.peers import optional, quack
+
+_WEIGHTS = [(4096, 4096), (28672, 4096), (4096, 14336), (8192, 28672)]
+_FLOORS = {
+    "int4": {1: 2.7, 16: 2.7, 64: 2.25, 256: 1.2, 4096: 0.95},
+    "int8": {1: 1.8, 16: 1.8},
+    "fp8": {1: 1.8, 16: 1.8},
+    "mxfp4": {1: 2.5, 16: 2.5},
+}
+_QUACK = "QuACK"
+_SEED = 200  # of shapes that the planner was not fitted to
+_UNSEEN_SHAPES, _CANDIDATES = 24, 10
+
+
+def packed(runner: Runner) -> Iterator[Bar]:
+    rows = [(name, m, least) for name, floors in _FLOORS.items() for m, least in floors.items()]
+    gemms = [[PackedGemm(Shape(m, *x), weights=name) for x in _WEIGHTS] for name, m, _ in rows]
+    _compile([gemm for four in gemms for gemm in four])
+    for (name, m, least), four in zip(rows, gemms, strict=True):
+        mean = statistics.geometric_mean(ratio(runner.gemm(x, PLANNED, burst(x))) for x in four)
+        yield speed(f"{name}, {m} rows, mean over cuBLAS in bf16", mean, least)
+
+
+def packed_peers(runner: Runner) -> Iterator[Bar]:
+    """Both have the same weights, without zero points."""
+    gemms = {
+        m: [_WithQuack(Shape(m, *x), zero_points=False) for x in _WEIGHTS] for m in (1, 16, 64)
+    }
+    _compile([gemm for four in gemms.values() for gemm in four])  # before QuACK patches the DSL
+    if not optional.module("quack.gemm_w4"):
+        return
+    peer = {_QUACK: optional.refusing(lambda a, b, out, *x: quack.int4(a, out, *x[-2:]))}
+    for m, four in gemms.items():
+        cases = [runner.gemm(gemm, PLANNED, burst(gemm), peer) for gemm in four]
+        mean = statistics.geometric_mean(ratio(case) / ratio(case, _QUACK) for case in cases)
+        yield speed(f"int4, {m} rows, mean over {_QUACK}", mean, 1.08)
+
+
+def packed_planner(runner: Runner) -> Iterator[Bar]:
+    """The planner's choice over the best of its first candidates, on random shapes."""
+    draw, card, gemms = random.Random(_SEED), machine.planning_card(), []
+    for _ in range(_UNSEEN_SHAPES):
+        sizes = (
+            round(2 ** draw.uniform(0, 9)),
+            128 * draw.randint(8, 160),
+            128 * draw.randint(8, 100),
+        )
+        gemms.append(PackedGemm(Shape(*sizes)))
+    candidates = {gemm: planner.ranked(problem_of(gemm), card, _CANDIDATES) for gemm in gemms}
+    fill_cache(plan_of(gemm, x).spec for gemm, configs in candidates.items() for x in configs)
+    shares = []
+    for gemm, (first, *others) in candidates.items():
+        configs = {OURS: first} | {str(config): config for config in others}
+        case = runner.gemm(gemm, configs, Method("burst", 0.02, 2))
+        shares.append(ratio(case) / max(ratio(case, name) for name in configs))
+    yield speed("int4, the planner over the best candidate, mean", statistics.fmean(shares), 0.97)
+    yield speed("int4, the planner over the best candidate, worst", worst(shares), 0.85)
+
+
+@dataclass(frozen=True)
+class _WithQuack(PackedGemm):
+    def new_tensors(self) -> Tensors:
+        """QuACK's two tensors come last."""
+        tensors = super().new_tensors()
+        if self.device == "meta":
+            return tensors
+        return *tensors, *quack.int4_tensors(self.weight(tensors))
+
+    def weight(self, tensors: Tensors) -> Packed:
+        return super().weight(tensors[:5])
+
+
+def _compile(gemms: Sequence[PackedGemm]) -> None:
+    fill_cache(kernel for gemm in gemms for kernel in plan_of(gemm, None).kernels())
