@@ -90,6 +90,9 @@ try:
     _checked(nn.Module(), "_forward_hooks")
     _checked(nn.Module(), "_backward_pre_hooks")
     _checked(nn.Module(), "_backward_hooks")
+    _checked(nn.Module, "_apply")
+    _checked(nn.Module, "_save_to_state_dict")
+    _checked(nn.Module, "_load_from_state_dict")
 
     # Functions.
     autocast_widens_rms_norm = tuple(  # on these types of device, to fp32
@@ -160,3 +163,39 @@ def weight_and_bias(layer: Any) -> tuple[Any, Any]:
     if "weight" in parameters and "bias" in parameters:
         return parameters["weight"], parameters["bias"]
     return layer.weight, layer.bias
+
+
+class Moving(nn.Module):
+    """A module that takes part in `to`, `cuda`, `half` and the like, for which there is no hook."""
+
+    def _before_move(self, move: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Given what is to be done to each tensor, returns what to do instead."""
+        return move
+
+    def _after_move(self) -> None:
+        """Its parts have moved too, by now."""
+
+    def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
+        super()._apply(self._before_move(fn), recurse)
+        self._after_move()
+        return self
+
+
+class Serializing(nn.Module):
+    """A module whose state dict has more than its parameters and buffers. `path` starts a key."""
+
+    def _save_extras(self, state: dict[str, Any], path: str) -> None:
+        raise NotImplementedError
+
+    def _load_extras(self, state: dict[str, Any], path: str, assigns: bool) -> list[str]:
+        """Takes its keys out of `state`, and returns those that are missing."""
+        raise NotImplementedError
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._save_extras(destination, prefix)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:  # type: ignore[override]
+        _, missing, *_ = others
+        missing += self._load_extras(state, prefix, metadata.get("assign_to_params_buffers", False))
+        super()._load_from_state_dict(state, prefix, metadata, *others)

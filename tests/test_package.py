@@ -55,6 +55,7 @@ def test_the_public_names():
         "LinearCrossEntropyLoss",
         "conversion_report",
         "convert",
+        "load_quantized",
         "revert",
     ]
 

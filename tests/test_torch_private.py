@@ -295,6 +295,33 @@ def _():
     assert getattr(nn.ModuleDict({"act": layer}), private.SUBMODULES) == {"act": layer}
 
 
+@checks("Moving")
+def _():
+    class Doubling(private.Moving, nn.Linear):
+        def _before_move(self, move):
+            return lambda x: move(x).double()
+
+        def _after_move(self):
+            self.seen = self.weight.dtype
+
+    assert nn.Sequential(Doubling(1, 1)).half()[0].seen is torch.float64
+
+
+@checks("Serializing")
+def _():
+    class Counting(private.Serializing):
+        def _save_extras(self, state, path):
+            state[path + "count"] = 1
+
+        def _load_extras(self, state, path, assigns):
+            self.assigns = assigns
+            return [] if state.pop(path + "count", 0) else [path + "count"]
+
+    model = nn.Sequential(Counting())
+    model.load_state_dict(model.state_dict(), assign=True)
+    assert model[0].assigns and model.load_state_dict({}, strict=False).missing_keys == ["0.count"]
+
+
 @checks("has_hooks")
 def _():
     layer = nn.ReLU()
@@ -402,7 +429,9 @@ def test_a_missing_name_is_named_with_the_versions(monkeypatch, owner, name):
 
 # Named tuples', `os`'s, Accelerate's and that of `transformers`.
 NOT_PYTORCHS = {"_asdict", "_fields", "_make", "_replace", "_exit", "_hf_hook", "_old_forward"}
-NOT_PYTORCHS |= {"_original_forward", "_gradient_checkpointing_func"}
+NOT_PYTORCHS |= {"_original_forward", "_gradient_checkpointing_func", "_from_config"}
+NOT_PYTORCHS |= {"_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"}
+NOT_PYTORCHS |= {"_keys_to_ignore_on_load_unexpected"}
 
 
 def is_private(name):

@@ -17,6 +17,7 @@ VERSION = 1
 _MAX_FILE_BYTES = 1 << 28  # far above any run's, so that a checkpoint named by mistake is not read
 # Keys that the first releases lack, each with the value at which it says nothing.
 _LATER_KEYS = dict.fromkeys(("model", "peak_bytes", "loss_error", "gradient_error")) | {"groups": 0}
+_LATER_KEYS |= dict.fromkeys(("group_size", "weight_bytes", "logits_error")) | {"weights": ""}
 _MEASURE_AGAIN = "Copy it again, or measure again."
 
 
@@ -44,11 +45,14 @@ class Measurement:
     peak_bytes: int | None = None  # as if it ran alone, with its weights
     loss_error: float | None = None  # relative to the fp32 model's
     gradient_error: float | None = None  # the same, in the norm of all gradients
+    # Of decoding.
+    weight_bytes: int | None = None
+    logits_error: float | None = None  # relative to the same weights' in fp32
 
 
 @dataclass(frozen=True)
 class ModelStep:
-    """Forward and backward of a causal language model, or of a slice of one."""
+    """Forward and backward of a causal model, or of a slice of one. With `weights`, it decodes."""
 
     name: str
     layers: int
@@ -59,10 +63,12 @@ class ModelStep:
     checkpointing: bool = False
     lora_rank: int = 0
     float8: str = ""  # the recipe of our contenders
+    weights: str = ""  # the format of the packed contender
+    group_size: int | None = None
 
     @property
     def tokens(self) -> int:
-        return self.batch * self.length
+        return self.batch if self.weights else self.batch * self.length
 
     def tokens_per_second(self, result: Measurement) -> float | None:
         return self.tokens / result.seconds if result.seconds else None
@@ -80,6 +86,8 @@ class ModelStep:
             "checkpointed" if self.checkpointing else "",
             f"LoRA of rank {self.lora_rank}" if self.lora_rank else "",
             f"ours in FP8 ({self.float8})" if self.float8 else "",
+            f"decoding the last, packed in {self.weights}" if self.weights else "",
+            f"groups of {self.group_size}" if self.group_size else "",
         ]
         return ", ".join(filter(None, parts))
 

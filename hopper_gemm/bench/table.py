@@ -13,13 +13,14 @@ from hopper_gemm.bench.results import Case, Measurement, ModelStep, Results
 from hopper_gemm.bench.text import print_line, printable
 
 _FIGURES = ("us", "TFLOP/s", "ratio", "W", "TFLOP/J", "MHz", "capped")
-MODEL_FIGURES = (
+_TRAINING_FIGURES = (
     *("ms", "ratio", "tokens/s", "tokens/J", "peak GiB", "W"),
     *("loss error", "gradient error"),
 )
+_DECODING_FIGURES = ("ms", "ratio", "tokens/s", "tokens/J", "weights GiB", "W", "logits error")
 MODEL_LEGEND = (
-    "ms: forward and backward. ratio: speed over the first contender's, ± its deviation. "
-    "Errors are against fp32."
+    "ms: forward and backward, or a decoded token. ratio: speed over the first contender's, "
+    "± its deviation. Errors are against fp32."
 )
 
 
@@ -87,26 +88,31 @@ def _print_model(case: Case, step: ModelStep) -> None:
         return
     print()
     rows = ([result.contender, *model_figures(step, result)] for result in case.measurements)
-    print_table(("contender",), MODEL_FIGURES, rows)
+    print_table(("contender",), model_titles(step), rows)
     print(f"\n{MODEL_LEGEND}")
     for result in case.measurements:
         if result.error:
             print_line(f"{result.contender} failed: {result.error}")
 
 
+def model_titles(step: ModelStep) -> Sequence[str]:
+    return _DECODING_FIGURES if step.weights else _TRAINING_FIGURES
+
+
 def model_figures(step: ModelStep, result: Measurement) -> list[str]:
-    """The cells under MODEL_FIGURES."""
+    """The cells under `model_titles`."""
     if result.seconds is None:
         return ["failed"]
+    size = result.weight_bytes if step.weights else result.peak_bytes
+    errors = [result.logits_error] if step.weights else [result.loss_error, result.gradient_error]
     return [
-        f"{result.seconds * 1e3:.1f}",
+        format(result.seconds * 1e3, ".2f" if step.weights else ".1f"),
         _ratio(result),
         number(step.tokens_per_second(result), ",.0f"),
         number(step.tokens_per_joule(result), ".1f"),
-        number(result.peak_bytes and result.peak_bytes / 2**30, ".2f"),
+        number(size and size / 2**30, ".2f"),
         number(result.watts, ".0f"),
-        number(result.loss_error, ".1e"),
-        number(result.gradient_error, ".1e"),
+        *(number(error, ".1e") for error in errors),
     ]
 
 

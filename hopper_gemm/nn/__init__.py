@@ -1,5 +1,6 @@
 """Modules that run on our kernels, and `convert`, which puts them into a model."""
 
+from hopper_gemm.nn.checkpoints.loading import load_quantized
 from hopper_gemm.nn.conversion import convert, revert
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
 from hopper_gemm.nn.modules import Float8Linear, GatedMLP, Linear
@@ -12,5 +13,6 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "conversion_report",
     "convert",
+    "load_quantized",
     "revert",
 ]

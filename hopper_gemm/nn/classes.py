@@ -1,10 +1,12 @@
 """Which of our classes replaces which."""
 
+from types import MethodType
 from typing import Any
 
 from torch import nn
 
-from hopper_gemm.nn.modules import Linear
+from hopper_gemm.nn.modules import Float8Linear, Linear
+from hopper_gemm.nn.packed.layers import PackedLinear
 from hopper_gemm.nn.probing import numerics
 from hopper_gemm.nn.roles.attention import Attention
 from hopper_gemm.nn.roles.block import Block
@@ -33,6 +35,25 @@ def replacements(model: nn.Module) -> Classes:
 
         classes |= CLASSES
     return classes
+
+
+def packed_classes(model: nn.Module) -> Classes:
+    """The packed class for each class of dense layer, stock or ours."""
+    classes: Classes = dict.fromkeys((nn.Linear, Linear, Float8Linear), PackedLinear)
+    if uses_transformers(model):
+        from hopper_gemm.nn.hugging_face import PACKED_CLASSES
+
+        classes |= PACKED_CLASSES
+    return classes
+
+
+def set_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    """Changes the class, also behind Accelerate's hooks, which hold its bound `forward`."""
+    bound = MethodType(type(module).forward, module)
+    module.__class__ = kind
+    for name in ("forward", "_old_forward"):
+        if vars(module).get(name) == bound:
+            vars(module)[name] = MethodType(kind.forward, module)
 
 
 def recognise(module: nn.Module, roles: Roles) -> tuple[type[Converted], Any] | None:

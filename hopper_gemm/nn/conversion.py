@@ -1,16 +1,25 @@
 """`convert` moves a model's layers and blocks onto our kernels, and `revert` undoes it."""
 
 import logging
-from collections.abc import Iterator
-from types import MethodType
+from collections.abc import Container, Iterator
 from typing import Any, TypeVar
 
 from torch import nn
 
 from hopper_gemm.gemm.float8 import DEFAULT_RECIPE, check_recipe
-from hopper_gemm.nn.classes import ROLES, Classes, Roles, check_model, recognise, replacements
+from hopper_gemm.nn.classes import (
+    ROLES,
+    Classes,
+    Roles,
+    check_model,
+    recognise,
+    replacements,
+    set_class,
+)
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
 from hopper_gemm.nn.modules import Float8Linear, Linear
+from hopper_gemm.nn.packed import packing
+from hopper_gemm.nn.packed.holder import Holder
 from hopper_gemm.nn.report import Report as Report  # pickled reports name it here
 from hopper_gemm.nn.report import conversion_report
 from hopper_gemm.nn.roles.causal_lm import CausalLM
@@ -26,14 +35,20 @@ _GATES = ("gate", "shared_expert_gate")  # routers, where they stand beside expe
 
 
 def convert(
-    model: Model, *, float8: bool | str = False, fuse_loss: bool = False, skip: Skip = None
+    model: Model,
+    *,
+    float8: bool | str = False,
+    fuse_loss: bool = False,
+    weights: str | None = None,
+    skip: Skip = None,
+    group_size: int | None = None,
 ) -> Model:
     """Moves the linear layers, RMSNorms, MLPs, experts and blocks onto our kernels, in place.
 
-    Each module changes only its class, so parameters, ties, hooks and state-dict keys all stay, and
-    an optimizer made earlier goes on working. What will not run on our kernels is logged, with the
-    reason, and `conversion_report` returns it. Where there is a card, the model's kernels start to
-    compile in the background. Returns `model`.
+    Without `weights`, each module changes only its class. So parameters, ties, hooks and state-dict
+    keys all stay, and an optimizer made earlier goes on working. What will not run on our kernels
+    is logged, with the reason, and `conversion_report` returns it. Where there is a card, the
+    model's kernels start to compile in the background. Returns `model`.
 
     Args:
         float8: True, or one of `Float8Linear`'s recipes, to run the layers in FP8. Heads, routers
@@ -41,30 +56,33 @@ def convert(
             recipe as `moe`'s `float8=True`.
         fuse_loss: given labels, a causal model of `transformers` computes its loss without logits,
             and returns none. It still does in eval mode with gradients off.
+        weights: "int4", "int8", "fp8" or "mxfp4", to pack the weights of the layers and experts,
+            one module at a time. Heads, routers, adapters and what is tied to them stay dense.
         skip: the modules to leave as they are, with all inside them. Patterns, such as "lm_head"
             or "layers.[01].mlp", that match a name's last parts; or `skip(name, module) -> bool`.
+        group_size: that of the packed weights, as for `quantize_weight`.
     """
     check_model(model)
     if not isinstance(float8, bool):
         check_recipe("float8", float8)
     if not isinstance(fuse_loss, bool):
         raise TypeError(f"fuse_loss is {fuse_loss!r}. Pass True or False.")
+    packing.check_format(weights, group_size, float8)
     skipped = skipped_modules(model, skip)
     chosen = [module for module in _parts_first(model) if module not in skipped]
-    classes = replacements(model)
-    if any(isinstance(module, (*classes.values(), Converted)) for module in skipped):
+    narrowed = _insensitive(model, chosen) if float8 or weights else []
+    to_pack = packing.packable(model, narrowed) if weights else []
+    ours = *replacements(model).values(), Converted, Holder
+    if any(isinstance(module, ours) for module in skipped):
         _logger.warning("hopper-gemm: skip names modules that are ours already. Call revert first.")
-    for module in chosen:
-        if type(module) in classes:
-            _set_class(module, classes[type(module)])
-        else:
-            _give_role(module, ROLES)
+    change_classes(model, skipped)
     if fuse_loss:
         _fuse_losses(chosen, skipped)
+    if weights:
+        packing.pack_all(model, to_pack, weights, group_size)
     if float8:
-        sensitive = {module for part in _sensitive_parts(model) for module in part.modules()}
-        for module in chosen:
-            if hasattr(type(module), "_float8") and module not in sensitive:
+        for module in narrowed:
+            if hasattr(type(module), "_float8") and not isinstance(module, Holder):
                 _set_recipe(module, DEFAULT_RECIPE if float8 is True else float8)
     warm_up(model)
     report = conversion_report(model)
@@ -73,8 +91,23 @@ def convert(
     return model
 
 
+def change_classes(model: nn.Module, skipped: Container[nn.Module] = ()) -> None:
+    """Gives our class to each module that we know or recognise."""
+    classes = replacements(model)
+    for module in _parts_first(model):
+        if module in skipped:
+            continue
+        if type(module) in classes:
+            set_class(module, classes[type(module)])
+        else:
+            _give_role(module, ROLES)
+
+
 def revert(model: Model) -> Model:
-    """Undoes `convert`, in place, and returns `model`. A layer built as ours stays ours."""
+    """Undoes `convert`, in place, and returns `model`. A layer built as ours stays ours.
+
+    Packed weights are dequantised, into new parameters.
+    """
     check_model(model)
     originals = {ours: theirs for theirs, ours in replacements(model).items()}
     originals[Float8Linear] = nn.Linear
@@ -85,6 +118,7 @@ def revert(model: Model) -> Model:
                 f"{name or 'model'} has a weight_grad, which torch.nn.Linear would not add to. Set "
                 "it to None first."
             )
+    packing.unpack_all(model)
     for module in model.modules():
         kind = type(module)
         if "_own_float8" in vars(module):
@@ -96,9 +130,9 @@ def revert(model: Model) -> Model:
                 bases = tuple(_stock_class(base, originals) for base in kind.__bases__)
                 # `transformers` gives each subclass of a layer a `forward` that calls its base's.
                 members = {name: each for name, each in vars(kind).items() if name != "forward"}
-                _set_class(module, type(kind.__name__, bases, members))
+                set_class(module, type(kind.__name__, bases, members))
             else:
-                _set_class(module, _stock_class(kind, originals))
+                set_class(module, _stock_class(kind, originals))
     return model
 
 
@@ -132,7 +166,7 @@ def _give_role(module: nn.Module, roles: Roles) -> str:
         return str(reason)
     if found:
         role, wiring = found
-        _set_class(module, class_for(role, type(module)))
+        set_class(module, class_for(role, type(module)))
         vars(module)["_wiring"] = wiring
     return ""
 
@@ -147,19 +181,10 @@ def _fuse_losses(modules: list[nn.Module], skipped: set[nn.Module]) -> None:
         _logger.warning("hopper-gemm: the model's loss is not fused: %s", why)
 
 
-def _set_class(module: nn.Module, kind: type[nn.Module]) -> None:
-    """Changes the class, also behind Accelerate's hooks, which hold its bound `forward`."""
-    bound = MethodType(type(module).forward, module)
-    module.__class__ = kind
-    for name in ("forward", "_old_forward"):
-        if vars(module).get(name) == bound:
-            vars(module)[name] = MethodType(kind.forward, module)
-
-
 def _set_recipe(layer: nn.Module, recipe: str) -> None:
     vars(layer)["_float8"] = recipe
     if type(layer) in (Linear, Float8Linear):
-        _set_class(layer, Float8Linear if recipe else Linear)
+        set_class(layer, Float8Linear if recipe else Linear)
 
 
 def _head_of(module: Any) -> nn.Module | None:
@@ -167,8 +192,13 @@ def _head_of(module: Any) -> nn.Module | None:
     return head if isinstance(head, nn.Module) else None
 
 
+def _insensitive(model: nn.Module, modules: list[nn.Module]) -> list[nn.Module]:
+    sensitive = {module for part in _sensitive_parts(model) for module in part.modules()}
+    return [module for module in modules if module not in sensitive]
+
+
 def _sensitive_parts(model: nn.Module) -> Iterator[nn.Module]:
-    """The heads, routers and adapters, which stay out of FP8."""
+    """The heads, routers and adapters, which stay out of FP8, and are not packed."""
     module: Any
     for module in model.modules():
         if isinstance(module, LinearCrossEntropyLoss):

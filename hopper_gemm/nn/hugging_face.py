@@ -12,6 +12,7 @@ from transformers.models.llama import modeling_llama
 from hopper_gemm.nn.layers import transposed
 from hopper_gemm.nn.modules import GatedMLP
 from hopper_gemm.nn.obstacles import PATCHED, enter_layer, is_patched, tensor_obstacle
+from hopper_gemm.nn.packed.layers import PackedLayer
 from hopper_gemm.nn.roles import mlp
 from hopper_gemm.nn.roles.converted import Unscriptable
 from hopper_gemm.ops.linear.linear import linear_in
@@ -34,6 +35,7 @@ _GPT2MLP = _original(modeling_gpt2, "GPT2MLP")
 
 class Conv1D(Unscriptable, _Conv1D):  # type: ignore[misc, valid-type]
     _float8 = ""  # the recipe
+    _is_packed = False
     _replaces = _Conv1D
 
     def forward(self, x: torch.Tensor) -> Any:
@@ -43,6 +45,16 @@ class Conv1D(Unscriptable, _Conv1D):  # type: ignore[misc, valid-type]
         if tensor_obstacle(x, weight, bias):
             return _Conv1D.forward(SimpleNamespace(nf=self.nf, weight=weight, bias=bias), x)
         return linear_in(self._float8, x, transposed(weight), bias)
+
+
+class PackedConv1D(PackedLayer, _Conv1D):  # type: ignore[misc, valid-type]
+    _replaces = _Conv1D
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self._multiply(x)
+
+    def __repr__(self) -> str:
+        return f"PackedConv1D(nf={self.nf}, nx={self.nx}, {self._packing_repr()})"
 
 
 class LlamaMLP(Unscriptable, GatedMLP, _LlamaMLP):  # type: ignore[misc, valid-type]
@@ -72,6 +84,8 @@ class GPT2MLP(Unscriptable, mlp.MLP, _GPT2MLP):  # type: ignore[misc, valid-type
 
 
 enter_layer(Conv1D, is_transposed=True)
+enter_layer(PackedConv1D, is_transposed=True)
+PACKED_CLASSES = {_Conv1D: PackedConv1D, Conv1D: PackedConv1D}
 CLASSES = {_Conv1D: Conv1D, _LlamaMLP: LlamaMLP, _GPT2MLP: GPT2MLP}
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from hopper_gemm.gemm.packed import Packed
 from hopper_gemm.ops.block.parts import Adapter, Layer
 from hopper_gemm.ops.pytorch.autocast import autocast
 from hopper_gemm.torch_private import SUBMODULES, is_any_autocast_enabled, weight_and_bias
@@ -28,8 +29,20 @@ def layer_of(module: Any) -> Layer:
         down, up, dropout = lora_parts(module, name)
         matrices = weight_and_bias(down)[0], weight_and_bias(up)[0]
         adapter = Adapter(*matrices, float(module.scaling[name]), dropout_rate(dropout))
+    if base._is_packed:
+        return Layer(base._held(), base.bias, adapter)
     weight, bias = weight_and_bias(base)
     return Layer(transposed(weight) if LAYERS[type(base)].is_transposed else weight, bias, adapter)
+
+
+def can_share_a_launch(first: Packed, second: Packed) -> bool:
+    """Whether two packed weights on one input differ at most in their numbers of rows."""
+    return (
+        first.packing == second.packing
+        and first.scales.dtype is second.scales.dtype
+        and (first.zeros is None) == (second.zeros is None)
+        and first.order is second.order
+    )
 
 
 def transposed(weight: torch.Tensor) -> torch.Tensor:

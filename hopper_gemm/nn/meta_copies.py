@@ -2,12 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
+from itertools import chain
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
 
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
+from hopper_gemm.nn.packed.holder import Holder
+from hopper_gemm.nn.packed.layers import PackedLayer
+from hopper_gemm.nn.packed.siblings import arrange_all
 from hopper_gemm.torch_private import WRAPPERS
 
 _HOOKS = [name for name in vars(nn.Module()) if "hook" in name]
@@ -53,6 +57,10 @@ def meta_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
         return copies.get(id(value), value)
 
     result: nn.Module = copy(module)
+    for part in result.modules():
+        if isinstance(part, Holder) and dtype is not None:
+            part._dtype = dtype
+    arrange_all(result)
     return result
 
 
@@ -60,7 +68,8 @@ def run(module: Any, tokens: int) -> Any:
     """A meta copy's forward pass on so many tokens. It is not called, or global hooks would run."""
     if issubclass(type(module), _RehearsesItself):
         return module._rehearse(tokens)
-    weight = next(module.parameters())
+    packed = (part.weight for part in module.modules() if isinstance(part, PackedLayer))
+    weight = next(chain(packed, module.parameters()))
     widths = (getattr(x, name, None) for x in module.modules() for name in ("in_features", "nx"))
     x = weight.new_empty(1, tokens, next(filter(None, widths), weight.shape[-1])).requires_grad_()
     if isinstance(module, LinearCrossEntropyLoss):
@@ -98,6 +107,9 @@ def _signature(module: nn.Module) -> Hashable:
     signature: list[object] = []
     for part in module.modules():
         signature.append(type(part))
+        if isinstance(part, Holder):
+            signature += part._dtype, *part._packings.values()
+            signature += ((name, x.shape, x.dtype) for name, x in part.named_buffers(recurse=False))
         for name, value in [*vars(part).items(), *part.named_parameters(recurse=False)]:
             if isinstance(value, torch.Tensor):
                 signature.append((name, value.shape, value.dtype, value.requires_grad))

@@ -22,6 +22,7 @@ class Linear(nn.Linear):
     __jit_ignored_attributes__ = ("weight_grad",)
     weight_grad: torch.Tensor | None = None
     _float8 = ""  # the recipe
+    _is_packed = False
     _replaces = nn.Linear
 
     def __init__(

@@ -14,12 +14,14 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from hopper_gemm.gemm.checks import DTYPE_NAMES
+from hopper_gemm.gemm.packed import Packed
 from hopper_gemm.nn.layers import (
     DROPOUTS,
     LAYERS,
     LayerClass,
     active_adapters,
     base_layer,
+    can_share_a_launch,
     is_lora,
     lora_parts,
 )
@@ -81,9 +83,35 @@ def _weight_obstacle(weight: Any, bias: Any) -> str:
         return f"its bias is {kind}"
     if weight.dtype not in DTYPE_NAMES:
         return f"its weight is {weight.dtype}"
-    if not (_is_hopper(weight.device.index) if weight.is_cuda else weight.is_cpu or weight.is_meta):
-        return f"its weight is on {weight.device}, which is not a Hopper GPU"
-    return ""
+    return _device_obstacle(weight)
+
+
+def packed_obstacle(x: Any, weight: Packed, bias: Any) -> str:
+    """`tensor_obstacle`, for a packed weight."""
+    if x is not None and type(x) not in _PLAIN:
+        return f"its input is a {type(x).__name__}"
+    return _input_obstacle(x) or _packed_weight_obstacle(weight, bias)
+
+
+def _packed_weight_obstacle(weight: Packed, bias: Any) -> str:
+    if weight.dtype not in DTYPE_NAMES:
+        return f"its weight is {weight.dtype}"
+    if bias is not None and type(bias) not in _PLAIN and (kind := _unusual_kind(bias)):
+        return f"its bias is {kind}"
+    return _device_obstacle(weight.codes)
+
+
+def _device_obstacle(weight: Any) -> str:
+    return (
+        "" if is_served(weight) else f"its weight is on {weight.device}, which is not a Hopper GPU"
+    )
+
+
+def is_served(tensor: Any) -> bool:
+    """Whether our ops run on its device."""
+    return bool(
+        _is_hopper(tensor.get_device()) if tensor.is_cuda else tensor.is_cpu or tensor.is_meta
+    )
 
 
 def _input_obstacle(x: Any) -> str:
@@ -147,13 +175,18 @@ def head_obstacle(owner: nn.Module, name: str, x: Any) -> str:
         return f"its {name} {_foreign(layer)}"
     if getattr(layer, "_float8", ""):
         return f"its {name} runs in FP8"
+    if getattr(layer, "_is_packed", False):
+        return f"its {name} is packed"
     return _reading_obstacle(name, layer, x) or _input_obstacle(x)
 
 
-def layers_obstacle(owner: nn.Module, names: tuple[str, ...], x: Any) -> str:
-    """Why `owner` must call the layers with these names, instead of giving them to one op."""
+def layers_obstacle(owner: nn.Module, names: tuple[str, ...], x: Any, siblings: int = 3) -> str:
+    """Why `owner` must call the layers with these names, instead of giving them to one op.
+
+    The first `siblings` of them read one input.
+    """
     parts: dict[str, Any] = getattr(owner, SUBMODULES)
-    recipe = None
+    recipe, has_packed = None, False
     for name in names:
         layer: Any = parts.get(name)
         if type(layer) not in LAYERS and is_lora(type(layer)):
@@ -162,11 +195,37 @@ def layers_obstacle(owner: nn.Module, names: tuple[str, ...], x: Any) -> str:
             layer = base_layer(layer)
         if type(layer) not in LAYERS:
             return f"its {name} {_foreign(layer)}"
-        if why := _reading_obstacle(name, layer, x):
+        if layer._is_packed:
+            has_packed, why = True, _packed_reading_obstacle(name, layer, x)
+        else:
+            why = _reading_obstacle(name, layer, x)
+        if why:
             return why
         if recipe is not None and recipe != layer._float8:
             return "its layers differ in their FP8 recipes"
         recipe = layer._float8
+    return _packing_obstacle(parts, names[:siblings]) if has_packed else ""
+
+
+def _packing_obstacle(parts: dict[str, Any], names: tuple[str, ...]) -> str:
+    first = base_layer(parts[names[0]])
+    for name in names[1:]:
+        layer = base_layer(parts[name])
+        if layer._is_packed != first._is_packed:
+            return f"only one of its {names[0]} and {name} is packed"
+        if layer._is_packed and not can_share_a_launch(first._held(), layer._held()):
+            return f"its {names[0]} and {name} are packed in different ways"
+    return ""
+
+
+def _packed_reading_obstacle(name: str, layer: Any, x: Any) -> str:
+    if why := call_obstacle(layer, x):
+        return f"its {name} {why}"
+    weight = layer._held()
+    if why := _packed_weight_obstacle(weight, layer.bias):
+        return f"in its {name}, {why}"
+    if x is not None and weight.dtype is not x.dtype and not is_any_autocast_enabled():
+        return f"its {name} and its input differ in dtype"
     return ""
 
 

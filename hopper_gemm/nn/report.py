@@ -25,8 +25,11 @@ from hopper_gemm.nn.obstacles import (
     has_own_forward,
     is_behind_accelerate,
     is_patched,
+    packed_obstacle,
     tensor_obstacle,
 )
+from hopper_gemm.nn.packed.holder import Holder
+from hopper_gemm.nn.packed.layers import PackedLayer
 from hopper_gemm.nn.roles.attention import Attention
 from hopper_gemm.nn.roles.block import Block
 from hopper_gemm.nn.roles.causal_lm import CausalLM
@@ -57,6 +60,7 @@ class Report:
     blocks: list[str] = field(default_factory=list)  # whose norms and residual adds are
     losses: list[str] = field(default_factory=list)  # the models whose head and loss are
     experts: list[str] = field(default_factory=list)  # each is all of a layer's
+    packed: list[str] = field(default_factory=list)  # layers and experts whose weights are
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An older pickle lacks the newer fields."""
@@ -74,6 +78,7 @@ class Report:
             "blocks fused": self.blocks,
             "losses fused": self.losses,
             "layers in FP8": self.float8,
+            "layers packed": self.packed,
             "other modules not fused": self.unfused,
             "other modules with matrices left to PyTorch": self.unconverted,
         }
@@ -95,6 +100,8 @@ def conversion_report(model: nn.Module) -> Report:
     halves, gathered = _fused_halves(model), _gathered_for_calls(model)
     for name, module in model.named_modules():
         fused = next((names for kind, names in kinds.items() if isinstance(module, kind)), None)
+        if isinstance(module, Holder):
+            report.packed.append(name)
         if module in taken:
             report.skipped[name] = taken[module]
         elif isinstance(module, Experts):
@@ -145,6 +152,9 @@ def _obstacle(module: Any, classes: Classes) -> str:
         return (
             "its stock code has been patched" if kind._is_stale() else str(kind._obstacle(module))
         )
+    if isinstance(module, PackedLayer):
+        is_stock = not is_patched(module._replaces)
+        return packed_obstacle(None, module._held(), module.bias) if is_stock else PATCHED
     owner = next(base for base in kind.__mro__ if "forward" in vars(base))
     if owner not in (*classes.values(), GatedMLP):
         return f"it is a {kind.__name__}, a subclass that may compute something else"

@@ -13,6 +13,7 @@ from torch import nn
 
 from hopper_gemm.gemm.settings import Settings
 from hopper_gemm.nn import meta_copies
+from hopper_gemm.nn.packed.holder import Holder
 from hopper_gemm.plan.card import Card
 from hopper_gemm.runtime import background, cache, compiler, gpu, streams
 from hopper_gemm.runtime.background import Batch
@@ -20,6 +21,7 @@ from hopper_gemm.runtime.compiler import Kernel
 from hopper_gemm.runtime.rehearsal import rehearsing
 
 _USUAL_TOKENS = (4096, 8192, 2048)  # in a training step
+_GENERATING_TOKENS = (1, 16, 32, 64, 128, 512)  # in a step of decoding, and in a prompt
 _TRAINING_TOKENS = range(256, 16385)  # in a step on batches of any length
 _OCTAVES = 16  # lengths go from 1 to 2 to this power
 _POLL_SECONDS = 0.05
@@ -77,7 +79,8 @@ def warm_up(model: nn.Module) -> threading.Thread | None:
             return None
         if not torch.cuda.device_count():  # which, unlike `is_available`, does not start CUDA
             return None
-        device = next((x.get_device() for x in model.parameters() if x.is_cuda), None)
+        tensors = *model.parameters(), *model.buffers()
+        device = next((x.get_device() for x in tensors if x.is_cuda), None)
         card = None if device is None else streams.current_card(device)
         copies = meta_copies.of_launchers(model)
         modules = {key: module for key, module in copies.items() if key not in _warmed}
@@ -149,20 +152,29 @@ def _scenes(modules: Iterable[nn.Module], density: _Density) -> Iterator[_Scene]
     likely: list[_Guess] = []
     others: list[_Guess] = []
     for module in modules:
-        if all(x.dtype is torch.float32 for x in module.parameters()):
+        dtypes = {x.dtype for x in module.parameters()} | {x._dtype for x in _holders(module)}
+        if dtypes <= {torch.float32}:
             # Few train in fp32 itself. It will run under autocast, or be cast when it is moved.
             likely.append(_Guess(module, autocasts=True))
             others += _Guess(meta_copies.meta_copy(module, torch.bfloat16)), _Guess(module)
         else:
             likely.append(_Guess(module))
+    # A packed model is likelier to generate than to train, and so is its dense head.
+    generates = any(_holders(guess.module) for guess in likely)
+    for tokens in _GENERATING_TOKENS if generates else ():
+        yield from (_Scene(guess, tokens, False, is_urgent=True) for guess in likely)
     for tokens in _USUAL_TOKENS:
-        yield from (_Scene(guess, tokens, True, is_urgent=True) for guess in likely)
+        yield from (_Scene(guess, tokens, True, is_urgent=not generates) for guess in likely)
     yield from (_Scene(guess, _USUAL_TOKENS[0], True) for guess in others)
     for tokens in _lengths(_THOROUGH.likely):
         yield from (_Scene(guess, tokens, True) for guess in likely if tokens in _TRAINING_TOKENS)
     for guesses, per_octave in ((likely, density.likely), (others, density.others)):
         for tokens in _lengths(per_octave):
             yield from (_Scene(x, tokens, trains) for trains in (True, False) for x in guesses)
+
+
+def _holders(module: nn.Module) -> list[Holder]:
+    return [part for part in module.modules() if isinstance(part, Holder)]
 
 
 def _lengths(per_octave: int) -> list[int]:

@@ -1,1 +1,1 @@
-"""A training step of a whole Hugging Face model: built from its config, checked, and timed."""
+"""A step of a whole Hugging Face model: built from its config, checked, and timed."""

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import hopper_gemm as hg
 from hopper_gemm.bench import commands, machine, table
 from hopper_gemm.bench.meter import Method
-from hopper_gemm.bench.model import contenders, liger
-from hopper_gemm.bench.model.building import Setup, build
+from hopper_gemm.bench.model import contenders, decoding, liger
+from hopper_gemm.bench.model.building import Setup, build, weight_bytes
 from hopper_gemm.bench.model.measuring import measure
 from hopper_gemm.bench.runner import open_runner
 from hopper_gemm.bench.text import print_line
@@ -26,17 +27,20 @@ def bench(setup: Setup, names: Sequence[str] | None, method: Method, output: Pat
         return 0
     files.check_writable(output)
     with open_runner() as runner, runner.results.saving(output) as save:
-        case = measure(runner, setup, names or contenders.default_names(), method)
+        if setup.weights:
+            case = decoding.measure(runner, setup, method)
+        else:
+            case = measure(runner, setup, names or contenders.default_names(), method)
         save()
     table.print_results(runner.results)
-    if not names and not liger.is_installed():
+    if not names and not setup.weights and not liger.is_installed():
         print("Liger was left out. To include it, run: pip install liger-kernel")
     print_line(f"Results are in {output}.")
     return bool(case.skipped) or any(result.error for result in case.measurements)
 
 
 def compile_ahead(setup: Setup) -> int:
-    model = contenders.convert(build(setup, "meta")[0], setup.float8)
+    model = _converted(build(setup, "meta")[0], setup)
     return commands.fill_cache(warm_up.kernels_of(model, machine.planning_card()))
 
 
@@ -47,6 +51,14 @@ def _describe(setup: Setup) -> None:
     trained = [x for x in parameters if x.requires_grad]
     count, size = sum(x.numel() for x in parameters), sum(x.nbytes for x in parameters + trained)
     print_line(f"{step}, {setup.dtype}")
-    print(f"{count:,} parameters, which take {size / 2**30:.2f} GiB with their gradients\n")
-    for line in str(hg.nn.conversion_report(contenders.convert(model, setup.float8))).splitlines():
+    _converted(model, setup)
+    if setup.weights:
+        size = weight_bytes(model)
+    state = "once packed" if setup.weights else "with their gradients"
+    print(f"{count:,} parameters, which take {size / 2**30:.2f} GiB {state}\n")
+    for line in str(hg.nn.conversion_report(model)).splitlines():
         print_line(line)
+
+
+def _converted(model: Any, setup: Setup) -> Any:
+    return contenders.convert(model, setup.float8, setup.weights, setup.group_size)

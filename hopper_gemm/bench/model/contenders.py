@@ -62,8 +62,10 @@ def step_of(name: str, model: Any, float8: str = "") -> Step:
     return Step(model, model)
 
 
-def convert(model: Any, float8: str = "") -> Any:
+def convert(model: Any, float8: str = "", weights: str = "", group_size: int | None = None) -> Any:
     """The one line that a user adds."""
+    if weights:
+        return hg.nn.convert(model, weights=weights, group_size=group_size)
     return hg.nn.convert(model, float8=float8 or False, fuse_loss=True)
 
 

@@ -21,7 +21,7 @@ from hopper_gemm.bench.workloads import Tensors
 Tensor = torch.Tensor
 
 OP = "model"
-_NO_ROOM = "the card ran out of memory. Use fewer --layers or tokens"
+NO_ROOM = "the card ran out of memory. Use fewer --layers or tokens"
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def measure(
         tokens = torch.randint(step.vocabulary, (step.batch, step.length), device=device)
         reference = Reference(model, tokens)
     except torch.OutOfMemoryError:
-        return runner.keep(dataclasses.replace(case, skipped=_NO_ROOM))
+        return runner.keep(dataclasses.replace(case, skipped=NO_ROOM))
 
     entrants, failures = {}, {}
     for name in reversed(names):  # ours first, since `convert` goes on compiling in the background

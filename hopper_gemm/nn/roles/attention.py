@@ -22,6 +22,7 @@ from hopper_gemm.nn.obstacles import (
     is_ordinary,
     layers_obstacle,
 )
+from hopper_gemm.nn.packed import siblings
 from hopper_gemm.nn.probing import attention_probe, code, numerics
 from hopper_gemm.nn.probing.attention_probe import (
     REGISTRY,
@@ -35,6 +36,7 @@ from hopper_gemm.nn.roles import rotary
 from hopper_gemm.nn.roles.converted import Converted
 from hopper_gemm.nn.roles.norm import Normalizer
 from hopper_gemm.ops.block.attention import attention_input
+from hopper_gemm.ops.block.packed import as_one
 from hopper_gemm.ops.block.parts import Heads, Norm
 from hopper_gemm.torch_private import SUBMODULES, has_hooks, only_forward_hooks
 
@@ -43,7 +45,7 @@ _CROSS_INPUTS = ("encoder_hidden_states", "key_value_states", "cross_attention_s
 REHEARSAL = "is_rehearsal"  # a keyword that travels to the attention function, and replaces it
 
 
-class Attention(Converted):
+class Attention(Converted, siblings.Parent):
     """The role of an attention module, with its projections."""
 
     _wiring: Wiring
@@ -102,6 +104,10 @@ class Attention(Converted):
         names = (*wiring.inputs, wiring.output, *wiring.others)
         parts = {name: Part(self, name, call.part) for name in names if name}
         return type(self)._substituted(StandIn(self, parts), *args, **kwargs)
+
+    def _arrange(self) -> None:
+        if self._wiring is not None:
+            siblings.arrange(self, self._wiring.inputs, adjoins=True)
 
     def _clips(self) -> bool:
         return self._wiring.may_clip and attention_probe.clips(self)
@@ -200,9 +206,11 @@ class _Call:
             self.tables = tables
         elif len(layers) == 1:
             return  # it is one launch already, and the forward wants it in one piece
-        float8 = base_layer(self.parts[wiring.inputs[0]])._float8
+        first = base_layer(self.parts[wiring.inputs[0]])
+        if first._is_packed and len(layers) > 1 and not torch.compiler.is_compiling():
+            layers = as_one(layers)
         heads = heads or Heads(wiring.size, wiring.counts)
-        *self.results, passed = attention_input(x, norm, layers, heads, float8)
+        *self.results, passed = attention_input(x, norm, layers, heads, first._float8)
         self.stream.passed = x, passed
 
     def _rotated_heads(self, x: Tensor, tables: Any) -> Heads | None:

@@ -77,8 +77,10 @@ def _forward_like(stock: type[nn.Module]) -> Callable[..., Any]:
     @functools.wraps(stock.forward, updated=())
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Accelerate's autocast may still hold this function after `revert`.
-        if not isinstance(self, Converted) or self._wiring is None or type(self)._is_stale():
+        if not isinstance(self, Converted):
             return stock.forward(self, *args, **kwargs)
+        if self._wiring is None or type(self)._is_stale():
+            return self._own_forward(args, kwargs)
         return self._converted_forward(args, kwargs)
 
     return forward

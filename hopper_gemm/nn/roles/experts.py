@@ -54,10 +54,8 @@ class Experts(Converted):
         return stock.forward is not cls._stock_forward or stock._apply_gate is not cls._stock_gate
 
     def _converted_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        named = [kwargs[name] for name in _ARGUMENTS[len(args) :] if name in kwargs]
-        inputs = *args, *named
-        is_usual = len(inputs) == len(_ARGUMENTS) and len(named) == len(kwargs)
-        if not is_usual or fusion_obstacle(inputs[0]) or self._code_obstacle(inputs[0]):
+        inputs = usual_inputs(args, kwargs)
+        if inputs is None or fusion_obstacle(inputs[0]) or self._code_obstacle(inputs[0]):
             return self._own_forward(args, kwargs)
         # Once: a parametrization, such as an adapter of PEFT's, runs at each read.
         tensors = {name: getattr(self, name) for name in self._tensor_names()}
@@ -98,22 +96,37 @@ class Experts(Converted):
         """With routing weights of each dtype that a router may give."""
         counts = (getattr(self.config, name, None) for name in _TOP_K_NAMES)
         shape = tokens, next((count for count in counts if isinstance(count, int)), 2)
-        down: Tensor = stored(self, WEIGHTS[1])
-        x = down.new_empty(tokens, down.shape[2 if self.is_transposed else 1]).requires_grad_()
+        x = self._blank_input(tokens).requires_grad_()
         ids, result = x.new_empty(shape, dtype=torch.long), x
         for dtype in dict.fromkeys([torch.float32, autocast(x).dtype]):
             weights = x.new_empty(shape, dtype=dtype).requires_grad_()
             result = self._converted_forward((result, ids, weights), {})
         return result
 
+    def _blank_input(self, tokens: int) -> Tensor:
+        down: Tensor = stored(self, WEIGHTS[1])
+        return down.new_empty(tokens, down.shape[2 if self.is_transposed else 1])
 
-def _moe_takes(tensors: list[Any], count: Any, x: Tensor, ids: Any, weights: Any) -> bool:
-    """Whether `moe` takes a call as the stock code does. The id `count` must be one to drop."""
+
+def usual_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+    """The tokens, their experts' ids and those experts' weights, if a call has just these."""
+    named = [kwargs[name] for name in _ARGUMENTS[len(args) :] if name in kwargs]
+    inputs = *args, *named
+    return inputs if len(inputs) == len(_ARGUMENTS) and len(named) == len(kwargs) else None
+
+
+def fits_moe(x: Tensor, ids: Any, weights: Any) -> bool:
+    """Whether `moe` takes these inputs as the stock code does."""
     if not is_ordinary(weights) or type(ids) not in (Tensor, type(weights)):
         return False
     if ids.dtype not in (torch.int64, torch.int32) or not x.device == ids.device == weights.device:
         return False
-    if x.dim() != 2 or ids.dim() != 2 or ids.shape != weights.shape:
+    return bool(x.dim() == 2 and ids.dim() == 2 and ids.shape == weights.shape)
+
+
+def _moe_takes(tensors: list[Any], count: Any, x: Tensor, ids: Any, weights: Any) -> bool:
+    """Whether it takes the experts' tensors too. The id `count` must be one to drop."""
+    if not fits_moe(x, ids, weights):
         return False
     casts = is_any_autocast_enabled() and (x.is_meta or torch.is_autocast_enabled(x.device.type))
     for tensor in tensors:

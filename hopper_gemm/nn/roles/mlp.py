@@ -22,6 +22,7 @@ from hopper_gemm.nn.obstacles import (
     is_ordinary,
     layers_obstacle,
 )
+from hopper_gemm.nn.packed import siblings
 from hopper_gemm.nn.probing import code
 from hopper_gemm.nn.probing.symbols import Symbol, Term, Trace
 from hopper_gemm.nn.roles.converted import Converted
@@ -43,7 +44,7 @@ class Wiring(NamedTuple):
     dropout: str = ""  # of the result
 
 
-class MLP(nn.Module):
+class MLP(siblings.Parent):
     """What our MLPs share, whether they are built or converted."""
 
     _wiring: Any
@@ -60,7 +61,11 @@ class MLP(nn.Module):
             return f"its activation, {type(function).__name__}, has no fused form"
         if why := call_obstacle(function, x):
             return f"its {activation} {why}"
-        return layers_obstacle(self, (*first, last) if last else first, x)
+        return layers_obstacle(self, (*first, last) if last else first, x, len(first))
+
+    def _arrange(self) -> None:
+        if self._wiring is not None:
+            siblings.arrange(self, self._wiring.first, adjoins=False)  # the kernel takes a pair
 
     def _first_half(self) -> tuple[list[Any], str, str]:
         """The first layers, the activation and the FP8 recipe."""

@@ -12,6 +12,7 @@ from hopper_gemm.ops.block.closing import Begun, Closing
 from hopper_gemm.ops.block.decoding import joined_when_decoding
 from hopper_gemm.ops.block.heads import HeadSteps
 from hopper_gemm.ops.block.opening import Opening
+from hopper_gemm.ops.block.packed import PackedProjection
 from hopper_gemm.ops.block.parts import Ending, Heads, Layer, Norm
 from hopper_gemm.ops.block.sublayer import Backward, Grads, Kept
 from hopper_gemm.ops.pytorch.autocast import autocast
@@ -59,15 +60,15 @@ class _AttentionInput(NamedTuple):
     def begin(self, kept: Kept | None) -> list[Tensor]:
         opening, steps = self.opening, self.steps
         keeps, kept = kept is not None and steps.norms is not None, {} if kept is None else kept
-        if steps.fit_a_tile:
+        if isinstance(opening.projection, PackedProjection):  # its kernel cannot read along a row
+            pre = [packed] = opening.forward([], kept)
+            parts = steps.in_fewest_passes(packed)
+        elif steps.fit_a_tile:
             packed, *pre = opening.forward([*[Keep()] * keeps, *steps.in_the_gemm()], kept)
             parts = steps.split(packed)
         else:
             pre = [packed] = opening.forward([], kept)
-            parts = [
-                map_rows(part, pieces, part.dtype)[0] if (pieces := steps.forward(which)) else part
-                for which, part in enumerate(steps.split(packed))
-            ]
+            parts = steps.in_passes(packed)
         if keeps:
             [kept["pre"]] = pre
         return [part.flatten(1) for part in parts]

@@ -10,6 +10,7 @@ from hopper_gemm.epilogues.base import Epilogue
 from hopper_gemm.epilogues.norm import RmsNorm
 from hopper_gemm.epilogues.scale import Scale
 from hopper_gemm.ops.block.opening import norm_gradient
+from hopper_gemm.ops.block.packed import projection_of
 from hopper_gemm.ops.block.parts import Ending, Norm
 from hopper_gemm.ops.block.projection import Projection
 from hopper_gemm.ops.block.sublayer import Backward, Kept
@@ -28,7 +29,7 @@ class Closing(NamedTuple):
 
     @staticmethod
     def of(ending: Ending, rows: int, float8: str) -> "Closing":
-        return Closing(Projection.of([ending.layer], rows, float8), ending.norm, ending.scale)
+        return Closing(projection_of([ending.layer], rows, float8), ending.norm, ending.scale)
 
     def begin(self, x: Tensor, kept: Kept) -> Begun:
         if (low := self.projection.low(x)) is not None:

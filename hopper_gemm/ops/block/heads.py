@@ -10,6 +10,7 @@ from hopper_gemm.epilogues.norm import HeadNorms, RmsNorm
 from hopper_gemm.epilogues.rope import Rope, RopeGrad
 from hopper_gemm.ops.block.opening import norm_gradient
 from hopper_gemm.ops.block.parts import Heads, Norm
+from hopper_gemm.ops.rows.map_rows import map_rows
 from hopper_gemm.ops.rows.rms_norm import plain_norm
 from hopper_gemm.ops.rows.rope import plain_rope, whole_heads
 from hopper_gemm.plan.gemm.planner import runs_in_a_tile
@@ -64,6 +65,24 @@ class HeadSteps(NamedTuple):
         if self.tables is not None:
             pieces.append(Rope(*self.tables, keys_end, self.distance))
         return pieces
+
+    def in_passes(self, packed: Tensor) -> Sequence[Tensor]:
+        """`split`, with each part taken through its steps by the row kernel."""
+        return [
+            map_rows(part, pieces, part.dtype)[0] if (pieces := self.forward(which)) else part
+            for which, part in enumerate(self.split(packed))
+        ]
+
+    def in_fewest_passes(self, packed: Tensor) -> Sequence[Tensor]:
+        """The same. Without norms, queries and keys take the same step, and so share a pass."""
+        if self.norms is not None or self.tables is None:
+            return self.in_passes(packed)
+        by_head = packed.view(packed.shape[0], sum(self.counts), self.size)
+        turning, values = by_head.split_with_sizes(
+            (sum(self.counts[:VALUE]), self.counts[VALUE]), 1
+        )
+        [turned] = map_rows(turning, self.forward(QUERY), packed.dtype)
+        return *turned.split_with_sizes(self.counts[:VALUE], 1), values
 
     def norm(self, which: int) -> Norm | None:
         return None if self.norms is None or which == VALUE else self.norms[which]

@@ -8,6 +8,7 @@ from torch import Tensor
 from hopper_gemm.epilogues.add import Residual
 from hopper_gemm.epilogues.base import Epilogue
 from hopper_gemm.epilogues.norm import RmsNorm, RmsNormGrad, RmsNormGrads
+from hopper_gemm.ops.block.packed import projection_of
 from hopper_gemm.ops.block.parts import Layer, Norm
 from hopper_gemm.ops.block.projection import Projection
 from hopper_gemm.ops.block.sublayer import Backward, Kept
@@ -35,7 +36,7 @@ class Opening(NamedTuple):
         if norm is None and is_any_autocast_enabled():
             x = autocast(x)
         x = x.reshape(-1, x.shape[-1])
-        return Opening(x, norm, Projection.of(layers, x.shape[0], float8))
+        return Opening(x, norm, projection_of(layers, x.shape[0], float8))
 
     def forward(self, pieces: Sequence[Epilogue], kept: Kept) -> list[Tensor]:
         """The projection through `pieces`, and their further outputs."""

@@ -1,6 +1,6 @@
 """The parts of a block, as plain records of tensors and numbers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,7 +17,7 @@ class Adapter(NamedTuple):
 class Layer(NamedTuple):
     """A linear layer."""
 
-    weight: Tensor  # (out, in), with any strides
+    weight: Any  # (out, in): a tensor with any strides, or a `Packed`
     bias: Tensor | None = None
     adapter: Adapter | None = None
 

@@ -4,7 +4,7 @@ LoRA is more K: `[x, x @ down.T] @ [weight, up].T`. So an adapted layer keeps it
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,7 +61,7 @@ class LowRank(NamedTuple):
 class Projection(NamedTuple):
     """Layers whose results lie side by side."""
 
-    weights: tuple[Tensor, ...]
+    weights: tuple[Any, ...]  # tensors; in a `PackedProjection`, each is a `Packed`
     bias: Tensor | None
     low_rank: LowRank | None
     float8: str  # the recipe of the weights' GEMMs
@@ -79,7 +79,8 @@ class Projection(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.weights[0].dtype
+        dtype: torch.dtype = self.weights[0].dtype
+        return dtype
 
     def low(self, x: Tensor) -> Tensor | None:
         """The adapters' few columns for `x`."""

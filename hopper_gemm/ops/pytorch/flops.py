@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
+from hopper_gemm.ops.block import packed as packed_projection  # noqa: F401
 from hopper_gemm.ops.block import product  # noqa: F401
 from hopper_gemm.ops.classifier import ahead, statistics  # noqa: F401
 from hopper_gemm.ops.experts import layer as experts  # noqa: F401
@@ -36,6 +37,7 @@ MATMUL_OPS = frozenset(
         "moe",
         "packed_moe",
         "packed_product",
+        "packed_projection",
         "projection",
     )
 )
@@ -70,6 +72,11 @@ def _activated_linear(x: Shape, weight: Shape, up: Shape | None, *_: Any, **__: 
 def _packed_product(x: Shape, tensors: Sequence[Shape], *others: Any, **__: Any) -> int:
     _inputs, _format, _group_size, _depth, parts, *_ = others
     return 2 * math.prod(x) * tensors[0][0] * int(parts)
+
+
+@register_flop_formula(_operators.packed_projection)
+def _packed_projection(x: Shape, *_: Any, out_shape: Shape, **__: Any) -> int:
+    return 2 * math.prod(x) * out_shape[1]
 
 
 @register_flop_formula(_operators.packed_moe)

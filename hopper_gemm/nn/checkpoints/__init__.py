@@ -1,0 +1,1 @@
+"""`load_quantized`: from a quantised Hugging Face checkpoint to a converted model."""

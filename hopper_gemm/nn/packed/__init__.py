@@ -1,0 +1,1 @@
+"""Modules whose weights are packed, and how `convert` and `revert` make and unmake them."""
