@@ -36,10 +36,8 @@ def main() -> None:
     except (OSError, UnicodeError) as error:
         parser.error(f"cannot read {arguments.text} as UTF-8: {error}")
 
-    device, count = (
-        "cuda" if torch.cuda.is_available() else "cpu",
-        arguments.windows * arguments.length,
-    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    count = arguments.windows * arguments.length
     tokens = AutoTokenizer.from_pretrained(arguments.model)(text, verbose=False).input_ids
     if len(tokens) < count:
         parser.error(

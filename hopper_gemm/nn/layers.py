@@ -35,6 +35,13 @@ def layer_of(module: Any) -> Layer:
     return Layer(transposed(weight) if LAYERS[type(base)].is_transposed else weight, bias, adapter)
 
 
+def width_of(layer: Layer) -> int:
+    """Its number of outputs."""
+    weight = layer.weight
+    count: int = (weight.codes if isinstance(weight, Packed) else weight).shape[0]
+    return count
+
+
 def can_share_a_launch(first: Packed, second: Packed) -> bool:
     """Whether two packed weights on one input differ at most in their numbers of rows."""
     return (

@@ -1,7 +1,7 @@
 """`Setup`, which says what is to be timed, and the model with random weights that it describes."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ class Setup:
     @staticmethod
     def for_decoding(name: str, weights: str, **changes: Any) -> "Setup":
         """By default, the whole model and one sequence."""
-        return Setup(name, weights=weights, **{"layers": None, "batch": 1} | changes)
+        return replace(Setup(name, layers=None, batch=1, weights=weights), **changes)
 
 
 def build(setup: Setup, device: str) -> tuple[Any, ModelStep]:

@@ -149,7 +149,7 @@ def _read_scaled(tensors: Tensors, settings: Settings, path: str, shape: Shape) 
             check_shape(f"its scale for each block of {rows} x {size}", scale.shape, blocks)
             scale = scale.repeat_interleave(rows, 0)[: shape[0]]
         given = weight, scale, zero_point, g_idx, list(shape) if sizes is None else sizes
-        options = {"num_bits": settings.bits, "group_size": size}
+        options: Any = {"num_bits": settings.bits, "group_size": size}
         return PackedWeight.from_compressed_tensors(*given, **options)._packed
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hopper_gemm.nn.layers import DROPOUTS, base_layer, dropout_rate, layer_of
+from hopper_gemm.nn.layers import DROPOUTS, base_layer, dropout_rate, layer_of, width_of
 from hopper_gemm.nn.lazy.value import Lazy, computed
 from hopper_gemm.nn.obstacles import call_obstacle, is_ordinary, layers_obstacle
 from hopper_gemm.ops.block.attention import attention_output
@@ -84,7 +84,7 @@ class Branch(Lazy):
     def normed(self, module: Any) -> "Branch | None":
         if self.known is not None or self.post_norm is not None or self.scale != 1:
             return None
-        norm = module._for_gemm(self.x, self.layer.weight.shape[0])
+        norm = module._for_gemm(self.x, width_of(self.layer))
         source = self.stream, self.x, self.layer, self.float8, self.expansion
         return None if norm is None else Branch(*source, (module, norm))
 
@@ -114,7 +114,7 @@ class Branch(Lazy):
         """Whether the sum has the shape and the dtype of `residual`, as an epilogue's would."""
         if not is_ordinary(residual):
             return False
-        if residual.shape != (*self.x.shape[:-1], self.layer.weight.shape[0]):
+        if residual.shape != (*self.x.shape[:-1], width_of(self.layer)):
             return False
         dtype = self.x.dtype
         if is_any_autocast_enabled():

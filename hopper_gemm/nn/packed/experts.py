@@ -12,6 +12,7 @@ from hopper_gemm.nn.packed.holder import Holder
 from hopper_gemm.nn.packed.layers import plain_dense_of
 from hopper_gemm.nn.probing.experts_probe import BIASES, WEIGHTS
 from hopper_gemm.nn.roles.experts import Experts, fits_moe, usual_inputs
+from hopper_gemm.ops.experts.gates import Gate
 from hopper_gemm.ops.experts.moe import moe
 from hopper_gemm.ops.packed.weight import PackedWeight
 
@@ -34,17 +35,8 @@ class PackedExperts(Experts, Holder):
         gate_up, down = self._held(PREFIXES[0]), self._held(PREFIXES[1])
         if not fits_moe(x, ids, weights) or x.device != down.codes.device:
             return self._own_forward(args, kwargs)
-        result = moe(
-            x,
-            PackedWeight(gate_up),
-            PackedWeight(down),
-            ids,
-            weights,
-            activation=self._wiring.gate.piece(),
-            gate_up_bias=self.gate_up_bias if self.has_bias else None,
-            down_bias=self.down_bias if self.has_bias else None,
-        )
-        return result.to(x.dtype)  # as the stock one, under autocast too
+        biases = [self.gate_up_bias, self.down_bias] if self.has_bias else [None, None]
+        return _moe(x, gate_up, down, ids, weights, self._wiring.gate, biases)
 
     def _own_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The stock code, on dequantised copies."""
@@ -63,6 +55,29 @@ class PackedExperts(Experts, Holder):
     def _blank_input(self, tokens: int) -> Tensor:
         down = self._held(PREFIXES[1])
         return down.codes.new_empty(tokens, down.shape[1], dtype=down.dtype)
+
+
+@torch.compiler.allow_in_graph  # so that Dynamo need not look inside a `Packed`
+def _moe(
+    x: Tensor,
+    gate_up: Packed,
+    down: Packed,
+    ids: Tensor,
+    weights: Tensor,
+    gate: Gate,
+    biases: list[Any],
+) -> Tensor:
+    packed = PackedWeight(gate_up), PackedWeight(down)
+    result = moe(
+        x,
+        *packed,
+        ids,
+        weights,
+        activation=gate.piece(),
+        gate_up_bias=biases[0],
+        down_bias=biases[1],
+    )
+    return result.to(x.dtype)  # as the stock one, under autocast too
 
 
 def as_stock(experts: Any, tensors: list[Tensor]) -> list[Tensor]:

@@ -20,6 +20,11 @@ from hopper_gemm.ops.packed.weight import PackedWeight
 _CURE = "Call hopper_gemm.nn.revert(model) first, which dequantises the weights."
 
 
+@torch.compiler.allow_in_graph  # so that Dynamo need not look inside a `Packed`
+def _linear(x: Tensor, weights: list[Packed], bias: Tensor | None) -> Any:
+    return packed_linear(x, weights, bias)
+
+
 def dense_of(weight: Packed) -> Tensor:
     """The weight's values in its dtype, which may be any, and on any device."""
     if is_served(weight.codes) and weight.dtype in DTYPE_NAMES:
@@ -52,14 +57,14 @@ class PackedLayer(Unscriptable, Holder):
             return self._replaces.forward(self, x)
         if packed_obstacle(x, weight, bias):
             return functional.linear(x, plain_dense_of(weight), bias)
-        return packed_linear(x, [weight], bias)
+        return _linear(x, [weight], bias)
 
     def _packing_repr(self) -> str:
         format, group_size, _ = self._packings[""]
         return f"weights={format}, group_size={group_size}"
 
 
-class PackedLinear(PackedLayer, nn.Linear):
+class PackedLinear(PackedLayer, nn.Linear):  # type: ignore[override]
     """A `torch.nn.Linear` that `convert` has packed. PEFT goes by that base class."""
 
     _replaces = nn.Linear

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hopper_gemm.nn.layers import base_layer, features, is_layer, layer_of
+from hopper_gemm.nn.layers import base_layer, features, is_layer, layer_of, width_of
 from hopper_gemm.nn.lazy.branches import Branch, ResidualStream, branch_of, dropped, input_and_norm
 from hopper_gemm.nn.lazy.projected import Projected
 from hopper_gemm.nn.lazy.stand_in import Part, StandIn, part_of
@@ -197,7 +197,7 @@ class _Call:
             return
         layers = [layer_of(self.parts[name]) for name in wiring.inputs]
         widths = [count * wiring.size for count in wiring.counts]
-        if [layer.weight.shape[0] for layer in layers] not in (widths, [sum(widths)]):
+        if [width_of(layer) for layer in layers] not in (widths, [sum(widths)]):
             return
         self.tokens = tuple(x.shape[:-1])
         self.edges = [0, widths[0], widths[0] + widths[1], sum(widths)]
