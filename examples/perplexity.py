@@ -52,7 +52,7 @@ def main() -> None:
             f"{title:24} perplexity {perplexity(model, windows):6.2f} {size:6.0f} MiB", flush=True
         )
 
-    show("bf16", stock)
+    show("bf16", hg.nn.convert(copy.deepcopy(stock)))
     for weights, group_size in FORMATS:
         model = hg.nn.convert(copy.deepcopy(stock), weights=weights, group_size=group_size)
         show(f"{weights}, " + (f"groups of {group_size}" if group_size else "by row"), model)

@@ -15,6 +15,7 @@ _COMPRESSIONS = (
     *("mxfp4-pack-quantized", "mixed-precision", "dense"),
 )
 _SIDE_FILES = ("quantize_config.json", "quant_config.json")  # AutoGPTQ's, and early AutoAWQ's
+_KINDS = {int: "a whole number", str: "text", bool: "true or false", dict: "a map", list: "a list"}
 _REQUANTISE = "Use another checkpoint, or pack the dense model with hopper_gemm.nn.convert."
 
 
@@ -55,12 +56,8 @@ class _Section(NamedTuple):
             )
         return value
 
-    def refuse(self, what: str) -> ValueError:
+    def refusal(self, what: str) -> ValueError:
         return ValueError(f"{self.path} has {what}, which hopper-gemm cannot run. {_REQUANTISE}")
-
-
-_KINDS = {int: "a whole number", str: "text", bool: "true or false", dict: "an object"}
-_KINDS[list] = "a list"
 
 
 def read_settings(folder: Path) -> Settings:
@@ -79,7 +76,7 @@ def read_settings(folder: Path) -> Settings:
         return Settings()
     method = section.choice(_METHODS, "quant_method", "method")
     if method is None and section is not side:
-        raise section.refuse("a quantization_config with no quant_method")
+        raise section.refusal("a quantization_config with no quant_method")
     if method == AWQ or (method is None and "w_bit" in section.values):
         return _awq(section)
     if method in (GPTQ, None):
@@ -97,7 +94,7 @@ def _gptq(section: _Section, side: _Section) -> Settings:
             f"{section.path} and {side.path} differ in checkpoint_format. Correct the wrong one."
         )
     if section.get(bool, "is_marlin_format"):
-        raise section.refuse("Marlin's layout")
+        raise section.refusal("Marlin's layout")
     bits, group_size = section.choice((4, 8), "bits"), section.get(int, "group_size")
     if section.get(dict, "dynamic"):  # GPTQModel's settings for single layers
         bits = group_size = None
@@ -116,7 +113,7 @@ def _compressed(section: _Section) -> Settings:
     section.choice(("compressed", "frozen"), "quantization_status")
     section.inner("sparsity_config").choice(("dense",), "format")
     if section.get(dict, "transform_config"):
-        raise section.refuse("a transform_config")
+        raise section.refusal("a transform_config")
     groups, kinds = section.inner("config_groups"), set()
     for group in map(groups.inner, groups.values):
         group.choice(_COMPRESSIONS, "format")

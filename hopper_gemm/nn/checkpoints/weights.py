@@ -19,6 +19,7 @@ from hopper_gemm.plan.integers import ceil_div
 # A tensor that only a quantised layer has, for each kind.
 _MARKS = ("header", "codes", "qweight", "weight_packed", "weight_scale", "weight_scale_inv")
 _EXPERT_LAYERS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+_MXFP4_BLOCKS = ("gate_up_proj_blocks", "down_proj_blocks")
 _MISMATCH = "Use the config.json that was saved with these tensors."
 
 Shape = Sequence[int]
@@ -44,17 +45,17 @@ def read_experts(tensors: Tensors, settings: Settings, path: str, experts: Any) 
     """Both weights, with the gates first; or none, if they are dense."""
     stock = [getattr(experts, name) for name in WEIGHTS]
     shapes = [(x.mT if experts.is_transposed else x).shape for x in stock]
-    if has_our_experts(tensors, path):
+    is_ours, names = has_our_experts(tensors, path), [path + name for name in _MXFP4_BLOCKS]
+    if is_ours:
         names = [f"{path}{prefix}codes" for prefix in PREFIXES]
         weights = [_read_ours(tensors, path + prefix) for prefix in PREFIXES]
-    elif any(f"{path}{name}_blocks" in tensors for name in WEIGHTS):
-        names = [f"{path}{name}_blocks" for name in WEIGHTS]
-        weights = [_read_mxfp4(tensors, path + name) for name in WEIGHTS]
+    elif any(name in tensors for name in names):
+        weights = [_read_mxfp4(tensors, name) for name in names]
     else:
         return _read_each_expert(tensors, settings, path, shapes[1])
     for name, weight, shape in zip(names, weights, shapes, strict=True):
         check_shape(name, weight.shape, shape)
-    if names[0].endswith("_blocks") and experts._wiring.interleaved:
+    if not is_ours and experts._wiring.interleaved:
         weights[0] = with_gates_first(weights[0])
     return weights
 
@@ -107,7 +108,7 @@ def _read_ours(tensors: Tensors, prefix: str) -> Packed:
 
 
 def _read_mxfp4(tensors: Tensors, name: str) -> Packed:
-    blocks, scales = tensors.take(f"{name}_blocks"), tensors.take(f"{name}_scales")
+    blocks, scales = tensors.take(name), tensors.take(name.removesuffix("blocks") + "scales")
     with _naming(name):
         return PackedWeight.from_mxfp4(blocks, scales)._packed
 

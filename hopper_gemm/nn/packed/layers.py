@@ -94,6 +94,15 @@ class LayerWeight(PackedWeight):
     def __reduce__(self) -> Any:
         return PackedWeight(self._packed).__reduce_ex__(1)
 
+    @property
+    def shape(self) -> torch.Size:
+        """That of the dense weight. A `Conv1D`'s is (in, out)."""
+        return self._packed.shape[::-1] if self._is_transposed else self._packed.shape
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        dense = dense_of(self._packed) if dtype is None else super().dequantize(dtype)
+        return dense.T if self._is_transposed else dense
+
     def new_empty(self, *size: Any, dtype: torch.dtype | None = None) -> Tensor:
         return self._packed.codes.new_empty(*size, dtype=dtype or self.dtype)
 
@@ -107,7 +116,7 @@ class LayerWeight(PackedWeight):
         raise AttributeError(f"this weight is packed, and so has no {name}. {_CURE}")
 
     def __matmul__(self, other: Tensor) -> Tensor:
-        return self._dense() @ other
+        return self.dequantize() @ other
 
     @classmethod
     def __torch_function__(
@@ -121,12 +130,8 @@ class LayerWeight(PackedWeight):
             raise RuntimeError(f"a packed weight cannot be changed by {name}. {_CURE}")
         return function(*_densified(args), **{key: _densified(x) for key, x in kwargs.items()})
 
-    def _dense(self) -> Tensor:
-        dense = dense_of(self._packed)
-        return dense.T if self._is_transposed else dense
-
 
 def _densified(value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map(_densified, value))
-    return value._dense() if isinstance(value, LayerWeight) else value
+    return value.dequantize() if isinstance(value, LayerWeight) else value

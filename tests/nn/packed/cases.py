@@ -28,8 +28,7 @@ def pair(family, weights="int4", dtype=torch.float32, device="cpu", skip=None, *
             if "bias" not in key:
                 upright = weight.requires_grad_(False).mT if is_transposed else weight
                 packed = hg.quantize_weight(upright, weights, group_size=options.get("group_size"))
-                upright.detach().copy_(packed.dequantize())
-                weight.requires_grad_(False)
+                upright.copy_(packed.dequantize())
     return stock, ours
 
 

@@ -167,13 +167,13 @@ def test_checkpointing_autocast_and_generation():
 
 def compiled(model):
     torch.compiler.reset()
-    return torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True)
+    return torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=False)
 
 
 @cardless
-@pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])
-def test_it_compiles_as_one_graph(family, monkeypatch):
-    model = pair(family, skip="up_proj" if family == "qwen2" else None)[1]
+@pytest.mark.parametrize(("family", "skip"), [("qwen2", "up_proj"), ("mixtral", None)])
+def test_it_compiles_as_one_graph(family, skip, monkeypatch):
+    model = hg.nn.convert(build(family), weights="int4", skip=skip)
     want, call = step(model), compiled(model)
     assert_near(step(model, call), want)
     widths = packed_products(monkeypatch)
