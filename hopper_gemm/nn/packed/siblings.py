@@ -39,8 +39,9 @@ def arrange_all(model: nn.Module) -> None:
 @torch.inference_mode(False)
 def arrange(owner: nn.Module, names: tuple[str, ...], *, adjoins: bool) -> None:
     """Has alike layers share their activation order; and with `adjoins`, one run of memory."""
-    parts = getattr(owner, SUBMODULES)
-    layers = [base_layer(parts[name]) for name in names if parts.get(name) is not None]
+    parts = [getattr(owner, SUBMODULES).get(name) for name in names]
+    # While a cycle is unpickled, a part may still be empty.
+    layers = [base_layer(part) for part in parts if part is not None and vars(part)]
     if len(layers) < 2 or not all(isinstance(layer, Holder) for layer in layers):
         return
     weights = [layer._held() for layer in layers]

@@ -26,7 +26,8 @@ def pair(family, weights="int4", dtype=torch.float32, device="cpu", skip=None, *
         is_transposed = getattr(module, "is_transposed", hasattr(module, "nf"))
         for key, weight in module.named_parameters():
             if "bias" not in key:
-                upright = weight.requires_grad_(False).mT if is_transposed else weight
+                weight.requires_grad_(False)
+                upright = weight.mT if is_transposed else weight
                 packed = hg.quantize_weight(upright, weights, group_size=options.get("group_size"))
                 upright.copy_(packed.dequantize())
     return stock, ours
