@@ -1,6 +1,7 @@
 """Decoding a token in a CUDA graph: by the stock model, by ours, and by ours once it is packed."""
 
 import dataclasses
+import gc
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -110,6 +111,7 @@ def measure(runner: Runner, setup: Setup, method: Method, device: str = "cuda") 
         tokens = torch.randint(step.vocabulary, (step.batch, step.length), device=device)
         packed = convert(twin(stock), weights=setup.weights, group_size=setup.group_size)
         exact = _last_logits(twin(stock, torch.float32), tokens)
+        gc.collect()  # two copies in fp32 may not fit
         dequantised = _last_logits(hg.nn.revert(twin(packed, torch.float32).float()), tokens)
         allowed = _STOCK_ERRORS * _error(_last_logits(stock, tokens), exact) + _SHARE
         torch.cuda.empty_cache()  # the meter has a stream of its own, and so its own blocks

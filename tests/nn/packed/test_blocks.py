@@ -204,8 +204,11 @@ def test_a_bare_layer_is_rehearsed_too():
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_a_training_step_on_the_card(family):
     stock, ours = pair(family, dtype=BF16, device="cuda")
-    assert_near([logits(ours), step(ours)[0]], [logits(stock), step(stock)[0]], 0.1)
-    assert_near([ours.model.embed_tokens.weight.grad], [stock.model.embed_tokens.weight.grad], 0.15)
+    for module in (*stock.modules(), *ours.modules()):
+        if hasattr(module, "top_k"):
+            module.top_k = 4  # all, so that rounding cannot change a token's choice
+    assert_near([logits(ours), step(ours)[0]], [logits(stock), step(stock)[0]], 0.03)
+    assert_near([ours.model.embed_tokens.weight.grad], [stock.model.embed_tokens.weight.grad], 0.06)
 
 
 @pytest.mark.gpu
