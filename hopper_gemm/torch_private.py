@@ -195,7 +195,7 @@ class Serializing(nn.Module):
         self._save_extras(destination, prefix)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
         _, missing, *_ = others
         missing += self._load_extras(state, prefix, metadata.get("assign_to_params_buffers", False))
         super()._load_from_state_dict(state, prefix, metadata, *others)
