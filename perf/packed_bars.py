@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from hopper_gemm.bench import machine
 from hopper_gemm.bench.meter import Method
+from hopper_gemm.bench.model import decoding
+from hopper_gemm.bench.model.building import Setup
 from hopper_gemm.bench.packed import PackedGemm
 from hopper_gemm.bench.runner import Runner, plan_of, problem_of
 from hopper_gemm.bench.shapes import Shape
@@ -51,6 +53,16 @@ def packed_peers(runner: Runner) -> Iterator[Bar]:
         cases = [runner.gemm(gemm, PLANNED, burst(gemm), peer) for gemm in four]
         mean = statistics.geometric_mean(ratio(case) / ratio(case, _QUACK) for case in cases)
         yield speed(f"int4, {m} rows, mean over {_QUACK}", mean, 1.08)
+
+
+def packed_model(runner: Runner) -> Iterator[Bar]:
+    """All of Llama 3 8B, decoding one sequence."""
+    case = decoding.measure(
+        runner, Setup.for_decoding("llama3-8b", "int4"), Method("burst", 0.6, 3)
+    )
+    title = "Llama 3 8B in int4, tokens a second, over"
+    yield speed(f"{title} the stock model in bf16", ratio(case, decoding.PACKED), 2.0)
+    yield speed(f"{title} ours in bf16", ratio(case, decoding.PACKED) / ratio(case), 2.0)
 
 
 def packed_planner(runner: Runner) -> Iterator[Bar]:

@@ -17,8 +17,10 @@ from hopper_gemm.bench import columns, commands, report, run, shapes
 from hopper_gemm.bench.grouped import gemm_of
 from hopper_gemm.bench.meter import Method
 from hopper_gemm.bench.model import arguments as model_arguments
+from hopper_gemm.bench.packed import packed
 from hopper_gemm.bench.text import print_message, printable
 from hopper_gemm.bench.workloads import DTYPES, Gemm
+from hopper_gemm.formats import FORMATS
 from hopper_gemm.plan.config import Config
 from hopper_gemm.runtime import files
 
@@ -94,6 +96,8 @@ def _run(arguments: argparse.Namespace) -> int:
         run.become_python(_python_arguments(arguments), arguments.record)
     if "json" in arguments:
         files.check_distinct([arguments.json], arguments.csv)
+    if arguments.group_size is not None and not arguments.weights:
+        raise ValueError("--group-size is for packed weights. Add --weights.")
     if model_arguments.is_for_a_model(arguments):
         return model_arguments.run(arguments)
 
@@ -107,12 +111,15 @@ def _run(arguments: argparse.Namespace) -> int:
     gemms = gemms_of(arguments.shapes) + listed
     if groups and not gemms:
         raise ValueError("--groups needs a product to cut. Name a shape, such as 32768x4096x7168.")
+    if arguments.weights and not gemms:
+        raise ValueError("--weights needs a shape, such as 16x4096x4096, or a --model.")
+    if arguments.weights:
+        gemms = [packed(gemm, arguments.weights, arguments.group_size) for gemm in gemms]
     configs: commands.Configs = {text: Config.parse(text) for text in arguments.config}
     out_dtype = DTYPES.get(arguments.out_dtype)
     if arguments.command == "bench":
-        method = Method.of(
-            arguments.mode or ("burst" if listed else "sustained"), arguments.seconds
-        )
+        usual = "burst" if listed or arguments.weights else "sustained"
+        method = Method.of(arguments.mode or usual, arguments.seconds)
         configs = configs or ({"ours": None} if gemms else _HEADLINE_CONFIGS)
         return commands.bench(gemms or gemms_of(_HEADLINE_SHAPES), configs, method, arguments.json)
     if arguments.command == "soak":
@@ -146,7 +153,7 @@ def _parser() -> argparse.ArgumentParser:
     }
     for name, summary in summaries.items():
         command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(config=[], out_dtype=None, groups=None)
+        command.set_defaults(config=[], out_dtype=None, groups=None, weights=None, group_size=None)
         add = command.add_argument
         add("shapes", nargs="*", metavar="SHAPE", help="SIZE (a cube), MxNxK or BATCHxMxNxK")
         add("--suite", action="append", default=[], help=", ".join(shapes.suite_names()))
@@ -155,6 +162,9 @@ def _parser() -> argparse.ArgumentParser:
         add("--layout", choices=columns.LAYOUTS, default="nt", help="default: nt, which is x @ w.T")
         if name != "soak":
             add("--groups", metavar="G", help="cut the rows, or K in the layout tn, into G groups")
+        if name not in ("soak", "tune"):
+            add("--weights", choices=FORMATS, help="pack them so; a --model then decodes")
+            add("--group-size", type=int, metavar="SIZE", help="of packed weights; -1 is a row")
         if name != "tune":
             add("--config", action="append", help="such as tile_n=192,cluster=2x1; may be repeated")
         if name in ("explain", "compile"):

@@ -7,28 +7,17 @@ from hopper_gemm.bench.meter import Method
 from hopper_gemm.bench.model import commands
 from hopper_gemm.bench.model.building import (
     DEFAULT_BATCH,
-    DEFAULT_CONTEXT,
     DEFAULT_LAYERS,
     DEFAULT_LENGTH,
     Setup,
 )
 from hopper_gemm.bench.model.configs import PRESETS
 from hopper_gemm.bench.model.contenders import NAMES
-from hopper_gemm.formats import FORMATS
 from hopper_gemm.gemm.float8 import DEFAULT_RECIPE, RECIPES
 from hopper_gemm.runtime import files
 
 # Each is absent from the parsed arguments unless it was given.
-_SETUP_OPTIONS = (
-    "layers",
-    "batch",
-    "length",
-    "checkpointing",
-    "lora_rank",
-    "float8",
-    "weights",
-    "group_size",
-)
+_SETUP_OPTIONS = ("layers", "batch", "length", "checkpointing", "lora_rank", "float8")
 _TRAINING_OPTIONS = ("checkpointing", "lora_rank", "float8", "contenders")
 _OPTIONS = (*_SETUP_OPTIONS, "contenders")
 _PRODUCT_OPTIONS = {
@@ -60,13 +49,6 @@ def add_to(bench: argparse.ArgumentParser, compile_: argparse.ArgumentParser) ->
             choices=RECIPES,
             help=f"run our layers in FP8, by this recipe or by {DEFAULT_RECIPE}",
         )
-        add(
-            "--weights",
-            choices=FORMATS,
-            help="pack them so, and decode: by default with all layers, for one sequence of "
-            f"{DEFAULT_CONTEXT} tokens",
-        )
-        add("--group-size", type=int, metavar="SIZE", help="of packed weights; -1 is a row")
         if command is bench:
             add("--batch", type=_count, help=f"sequences in a step; default: {DEFAULT_BATCH}")
             add("--length", type=_count, help=f"tokens in a sequence; default: {DEFAULT_LENGTH}")
@@ -91,14 +73,14 @@ def is_for_a_model(arguments: argparse.Namespace) -> bool:
 
 def run(arguments: argparse.Namespace) -> int:
     given = {name: getattr(arguments, name) for name in _SETUP_OPTIONS if name in arguments}
-    if "weights" in given and (stray := [x for x in _TRAINING_OPTIONS if x in arguments]):
+    if arguments.weights and (stray := [x for x in _TRAINING_OPTIONS if x in arguments]):
         flag = stray[0].replace("_", "-")
         raise ValueError(f"--{flag} is for a training step, and --weights for decoding. Drop one.")
-    if "group_size" in given and "weights" not in given:
-        raise ValueError("--group-size is for packed weights. Add --weights.")
+    if arguments.weights:
+        given |= {"weights": arguments.weights, "group_size": arguments.group_size}
     if arguments.command == "compile":
         given.setdefault("layers", None)
-    new = Setup.for_decoding if "weights" in given else Setup
+    new = Setup.for_decoding if arguments.weights else Setup
     setup = new(arguments.model, dtype=arguments.dtype, **given)
     if arguments.command == "compile":
         return commands.compile_ahead(setup)

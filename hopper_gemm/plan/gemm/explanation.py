@@ -39,6 +39,7 @@ def describe(plan: Plan) -> str:
         "problem": [
             f"{batch}({given.m} x {given.k}) @ ({given.k} x {given.n}){grouping}, "
             f"{dtypes} -> {SHORT_NAMES[problem.out_dtype]}"
+            + (f", decoding {spec.decoding.format}" if spec.decoding else "")
             + (", computed transposed" if plan.config.swap_ab else "")
         ],
         "card": [f"{plan.card.name}, {plan.card.sms} SMs"],
