@@ -24,6 +24,7 @@ from hopper_gemm.bench.model.contenders import COMPILED, EAGER, LIGER, OURS, OUR
 from hopper_gemm.bench.runner import BASELINE, Runner
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
+from hopper_gemm.runtime import background
 from perf import convergence, steps
 from perf.bar import LONG, Bar, host_time, measure, ratio, speed
 
@@ -60,6 +61,7 @@ def generation(runner: Runner) -> Iterator[Bar]:
     """Eager and greedy. The host sets the pace, so this goes by the clock on the wall."""
     stock, step = build(Setup(LLAMA), "cuda")
     ours = contenders.convert(twin(stock.eval()))
+    background.wait()
     for batch in (1, 16):
         prompt = torch.randint(step.vocabulary, (batch, _PROMPT_TOKENS), device="cuda")
         theirs, own = (_generate(x, prompt, output_logits=True).logits[0] for x in (stock, ours))

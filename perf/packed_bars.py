@@ -62,7 +62,7 @@ def packed_model(runner: Runner) -> Iterator[Bar]:
     )
     title = "Llama 3 8B in int4, tokens a second, over"
     yield speed(f"{title} the stock model in bf16", ratio(case, decoding.PACKED), 2.0)
-    yield speed(f"{title} ours in bf16", ratio(case, decoding.PACKED) / ratio(case), 2.0)
+    yield Bar(f"{title} ours in bf16", ratio(case, decoding.PACKED) / ratio(case))
 
 
 def packed_planner(runner: Runner) -> Iterator[Bar]:

@@ -29,6 +29,7 @@ from hopper_gemm.plan.config import Config
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.packed import planner as packed_planner
+from hopper_gemm.runtime import background
 from hopper_gemm.torch_private import torch_scaled_mm
 
 BASELINE = "cuBLAS"
@@ -146,6 +147,7 @@ class Runner:
         self, case: Case, workload: Workload, contenders: Mapping[str, Contender], method: Method
     ) -> Case:
         """Fills `case` in with measurements of any workload."""
+        background.wait()
         task = self._progress.add_task(escape(_title(case)), total=1)
         try:
             case.measurements.extend(

@@ -35,6 +35,12 @@ def start(batches: Iterable[Batch]) -> threading.Thread:
     return thread
 
 
+def wait() -> None:
+    """Returns once nothing is being compiled or rehearsed, which would slow the host down."""
+    for thread in list(_threads):
+        thread.join()
+
+
 def _run(batches: Iterable[Batch]) -> None:
     try:
         with Pool() as pool, contextlib.closing(_Progress(pool)) as progress:
@@ -96,8 +102,7 @@ def _stop() -> None:
     """Python would otherwise end the thread inside PyTorch's C++, which aborts the process."""
     global _is_exiting
     _is_exiting = True
-    for thread in _threads:
-        thread.join()
+    wait()
 
 
 os.register_at_fork(after_in_child=_threads.clear)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from hopper_gemm.gemm.checks import DTYPE_NAMES
-from hopper_gemm.plan.experts.routing import MOST_SORTED_PAIRS, SortSpec, SumSpec
+from hopper_gemm.plan.experts.routing import MOST_SORT_READS, SortSpec, SumSpec
 from hopper_gemm.plan.hardware import TMA_ALIGNMENT
+from hopper_gemm.plan.integers import Divisor
 from hopper_gemm.runtime import rehearsal
 from hopper_gemm.runtime.call import addresses, launch_on
 
@@ -32,8 +33,8 @@ class Routing(NamedTuple):
     def of(ids: Tensor, experts: int) -> "Routing":
         """Sorts a matrix of ids. -1, and the number of experts, drop a pair."""
         routing, pairs = Routing.empty(ids, experts), ids.numel()
-        if _runs_kernels(ids) and pairs <= MOST_SORTED_PAIRS:
-            ids, sizes = ids.contiguous(), (pairs, ids.shape[1], experts)
+        if _runs_kernels(ids) and pairs * max(experts, 128) <= MOST_SORT_READS:
+            ids, sizes = ids.contiguous(), (pairs, Divisor.of(ids.shape[1]), experts)
             kernel = SortSpec(ids.element_size())
             launch_on(ids.get_device(), kernel, *sizes, *addresses(ids, *routing))
             return routing

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from hopper_gemm.plan.dtypes import SHORT_NAMES
 
-SORT_WARPS = 8  # of a CTA
-MOST_SORTED_PAIRS = 2048  # each warp reads all of them, so more are left to a radix sort
+SORT_TURN = 256  # pairs that a warp loads at once
+MOST_SORT_READS = 1 << 26  # each expert's CTA reads every id, so more are left to a radix sort
 SUM_THREADS = 128  # of a CTA. Each takes 16 bytes of a token.
 
 
 @dataclass(frozen=True)
 class SortSpec:
-    """All that the kernel which sorts a few tokens by expert is compiled for."""
+    """All that the kernel which sorts tokens by expert is compiled for."""
 
     id_bytes: int
 

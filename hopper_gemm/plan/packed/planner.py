@@ -26,7 +26,8 @@ from hopper_gemm.plan.integers import ceil_div
 
 # Rows of the weight, tokens, and K. Tiles with one consumer share an SM in twos.
 _TILES = [(64, 16, 256), (64, 32, 256), (64, 64, 128), (128, 16, 256), (128, 32, 256)]
-_TILES += [(128, 64, 256), (256, 64, 256), (128, 128, 128), (128, 192, 128), (128, 256, 128)]
+_TILES += [(128, 64, 256), (256, 64, 256), (128, 96, 128), (128, 128, 128)]
+_TILES += [(128, 192, 128), (128, 256, 128)]
 _GATED_TILES = [(128, 16, 256), (128, 32, 128), (256, 32, 256), (256, 64, 256), (256, 128, 128)]
 _CLUSTERS = [(2, 1), (4, 1), (4, 2)]  # for many tokens, to save energy
 _SPLITS = (2, 3, 4, 6, 8)
@@ -53,6 +54,8 @@ class Rates(NamedTuple):
     cluster_sum: float = 3.44e-5
     workspace_fixup: float = 1.02
     workspace_sum: float = 0.000136
+    uneven: float = 1.5  # more, where a worker's share may lie in two tiles
+    uneven_sum: float = 0.0001
     split: float = 0.0875
     split_sum: float = 2.91e-5
     multicast: float = 0.99  # times the whole, for each doubling of a cluster
@@ -114,7 +117,9 @@ def time(
             return step * sharing * (1 + rates.sharing * spec.tile_n)
         return step * (rates.alone if spec.consumers == 1 else 1)
 
-    busy = waves * steps * on_an_sm(workers) + math.ceil(steps / splits) * on_an_sm(last_workers)
+    busy = waves * steps * on_an_sm(workers)
+    if remainder:
+        busy += math.ceil(steps / splits) * on_an_sm(last_workers)
     weights = experts * problem.m * spec.a.parts * problem.k * bits / 8
     reading = weights / (card.dram_bytes_per_second / 1e6 * rates.dram_efficiency)
     sums = spec.tile_m * spec.tile_n
@@ -127,7 +132,8 @@ def time(
         if not waves and splits.is_integer() and splits <= in_cluster:
             total += rates.cluster_fixup + sums * rates.cluster_sum
         else:
-            total += (1 + bool(splits % 1)) * (rates.workspace_fixup + sums * rates.workspace_sum)
+            total += rates.workspace_fixup + sums * rates.workspace_sum
+            total += (rates.uneven + sums * rates.uneven_sum) * bool(splits % 1)
         total += splits * (rates.split + sums * rates.split_sum)
     return float(total * rates.multicast ** math.log2(rows * cols))
 

@@ -8,7 +8,7 @@ import hopper_gemm as hg
 from hopper_gemm import epilogues as ep
 from hopper_gemm.ops.experts.routing import Routing
 from hopper_gemm.plan.card import H100
-from hopper_gemm.plan.experts.routing import MOST_SORTED_PAIRS
+from hopper_gemm.plan.experts.routing import MOST_SORT_READS
 from hopper_gemm.runtime.rehearsal import rehearsing
 from tests.helpers import BF16, FORMULAS, FP16, FP32, assert_same, clamped_swiglu
 
@@ -217,14 +217,14 @@ def test_every_product_that_reads_tokens_gathers_them_itself(float8):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 77, MOST_SORTED_PAIRS // 4, MOST_SORTED_PAIRS])
+@pytest.mark.parametrize("tokens", [1, 64, 65, 2049, 30001, MOST_SORT_READS // 128])
 def test_the_card_routes_as_the_cpu_does(tokens):
     ids = torch.randint(-1, 41, (tokens, 4))
     assert_same([x.cpu() for x in Routing.of(ids.cuda(), 40)], list(Routing.of(ids, 40)))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [20, MOST_SORTED_PAIRS])
+@pytest.mark.parametrize("tokens", [20, MOST_SORT_READS // 128])
 @pytest.mark.parametrize("bad", [-2, 7, 2**16, 2**40])
 def test_a_bad_id_makes_its_own_token_nan(tokens, bad):
     tensors, ids = new_layer("cuda", tokens)
