@@ -15,7 +15,7 @@ from hopper_gemm.device import ptx
 from hopper_gemm.device.arguments import typed
 from hopper_gemm.device.elementwise import either, sum_of_warp
 from hopper_gemm.device.memory import read
-from hopper_gemm.plan.experts.routing import SORT_TURN, SortSpec
+from hopper_gemm.plan.experts.routing import SortSpec
 from hopper_gemm.plan.hardware import WARP
 from hopper_gemm.plan.integers import Divisor, ceil_div
 
@@ -34,16 +34,16 @@ class Arguments(NamedTuple):
 
 @cute.kernel
 def sort(spec: Constexpr[SortSpec], arguments: Arguments, turns: Uint32) -> None:
-    """A warp takes `turns` times `SORT_TURN` consecutive pairs."""
+    """A warp takes `turns` times `spec.turn` consecutive pairs."""
     counts = cutlass.memory.SmemAllocator().allocate_tensor(Uint32, cute.make_layout((WARP, 2)))
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
     key, lane = Uint32(cute.arch.block_idx()[0]), Uint32(cute.arch.lane_idx())
     warp, warps = Uint32(cute.arch.warp_idx()), Uint32(cute.arch.block_dim()[0]) // WARP
-    first = warp * turns * SORT_TURN + lane
+    first = warp * turns * spec.turn + lane
     smaller, equal = Uint32(0), Uint32(0)
     for turn in cutlass.range(turns, unroll=1):
-        keys = _keys(spec, arguments, first + Uint32(turn) * SORT_TURN)
+        keys = _keys(spec, arguments, first + Uint32(turn) * spec.turn)
         smaller += sum(Uint32(other < key) for other in keys)
         equal += sum(Uint32(other == key) for other in keys)
     smaller, equal = sum_of_warp(smaller), sum_of_warp(equal)
@@ -55,7 +55,7 @@ def sort(spec: Constexpr[SortSpec], arguments: Arguments, turns: Uint32) -> None
     place = begin + sum_of_warp(Uint32(counts[lane, 1]) * (lane < warp))
     _write_if((warp + lane == 0) & (key <= arguments.experts), arguments.ends, key, end)
     for turn in cutlass.range(turns * (equal > 0), unroll=1):
-        place = _place(spec, arguments, key, first + Uint32(turn) * SORT_TURN, place)
+        place = _place(spec, arguments, key, first + Uint32(turn) * spec.turn, place)
 
 
 def _place(
@@ -73,7 +73,7 @@ def _place(
 
 def _keys(spec: SortSpec, arguments: Arguments, first: Uint32) -> list[Uint32]:
     """A lane's keys in one turn. Past the last pair they are larger than any CTA's."""
-    pairs, last = [first + step for step in range(0, SORT_TURN, WARP)], arguments.pairs - 1
+    pairs, last = [first + step for step in range(0, spec.turn, WARP)], arguments.pairs - 1
     keys = [_key(spec, arguments, cutlass.min(pair, last)) for pair in pairs]
     return [
         key + Uint32(pair > last) * (arguments.experts + 2)
@@ -97,8 +97,8 @@ def _write_if(condition: Boolean, address: Int64, index: Uint32, value: Uint32) 
 def launch(spec: Constexpr[SortSpec], arguments: Arguments, stream: CUstream) -> None:
     """Launches a CTA for each expert, for the dropped pairs, and for the bad ones."""
     sort.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
-    warps = cutlass.min(ceil_div(arguments.pairs, SORT_TURN), WARP)
-    sort(spec, arguments, ceil_div(arguments.pairs, warps * SORT_TURN)).launch(
+    warps = cutlass.min(ceil_div(arguments.pairs, spec.turn), WARP)
+    sort(spec, arguments, ceil_div(arguments.pairs, warps * spec.turn)).launch(
         grid=(arguments.experts + 2, 1, 1),
         block=(warps * WARP, 1, 1),
         max_number_threads=(WARP * WARP, 1, 1),

@@ -35,7 +35,7 @@ class Routing(NamedTuple):
         routing, pairs = Routing.empty(ids, experts), ids.numel()
         if _runs_kernels(ids) and pairs * max(experts, 128) <= MOST_SORT_READS:
             ids, sizes = ids.contiguous(), (pairs, Divisor.of(ids.shape[1]), experts)
-            kernel = SortSpec(ids.element_size())
+            kernel = SortSpec.of(ids.element_size(), pairs)
             launch_on(ids.get_device(), kernel, *sizes, *addresses(ids, *routing))
             return routing
         is_bad = (ids < -1) | (ids > experts)

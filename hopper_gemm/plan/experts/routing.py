@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from hopper_gemm.plan.dtypes import SHORT_NAMES
+from hopper_gemm.plan.hardware import WARP
 
-SORT_TURN = 256  # pairs that a warp loads at once
-MOST_SORT_READS = 1 << 26  # each expert's CTA reads every id, so more are left to a radix sort
+MOST_SORT_READS = 1 << 25  # each expert's CTA reads every id, so more are left to a radix sort
 SUM_THREADS = 128  # of a CTA. Each takes 16 bytes of a token.
 
 
@@ -14,10 +14,16 @@ class SortSpec:
     """All that the kernel which sorts tokens by expert is compiled for."""
 
     id_bytes: int
+    turn: int  # pairs that a warp loads at once
+
+    @staticmethod
+    def of(id_bytes: int, pairs: int) -> "SortSpec":
+        """With a thread for each pair, short code ends soonest."""
+        return SortSpec(id_bytes, WARP if pairs <= WARP * WARP else 8 * WARP)
 
     @property
     def name(self) -> str:
-        return f"sort_by_expert_i{8 * self.id_bytes}"
+        return f"sort_by_expert_i{8 * self.id_bytes}_{self.turn}"
 
 
 @dataclass(frozen=True)

@@ -217,7 +217,7 @@ def test_every_product_that_reads_tokens_gathers_them_itself(float8):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 64, 65, 2049, 30001, MOST_SORT_READS // 128])
+@pytest.mark.parametrize("tokens", [1, 77, 256, 257, 2049, 30001, MOST_SORT_READS // 128])
 def test_the_card_routes_as_the_cpu_does(tokens):
     ids = torch.randint(-1, 41, (tokens, 4))
     assert_same([x.cpu() for x in Routing.of(ids.cuda(), 40)], list(Routing.of(ids, 40)))
