@@ -24,7 +24,7 @@ _TILES += [(128, 192, 128), (128, 256, 128)]
 _GATED_TILES = [(128, 16, 256), (128, 32, 128), (256, 32, 256), (256, 64, 256), (256, 128, 128)]
 _CLUSTER_ROWS = (2, 4, 8)
 _WIDE_TILE = 64  # from so many tokens on, a call reaches the power limit
-_CLUSTERED = 3  # of the best candidates, that are also tried in clusters
+_STREAM_K_WAVES = 3  # past that, idle SMs in the last wave save as much energy as they cost time
 _SPLITS = (2, 3, 4, 6, 8)
 _MANY_TOKENS = 1024
 _FEWEST_STAGES = 3  # of a CTA. A tile that leaves room for fewer gets a shorter K.
@@ -55,10 +55,9 @@ def ranked(
         spec = spec_for(tiling)
         for config in _grids(problem, spec, tiling, card, max_sms, whole_k):
             timed.append((cost.time(problem, spec, config, card), config))
-    for _, lone in sorted(timed, key=operator.itemgetter(0))[:_CLUSTERED]:
-        spec = spec_for(lone)
-        for config in _clusters(problem, spec, lone, card):
-            timed.append((cost.time(problem, spec, config, card), config))
+    _, lone = min(timed, key=operator.itemgetter(0))
+    for config in _clusters(problem, spec_for(lone), lone, card):
+        timed.append((cost.time(problem, spec_for(lone), config, card), config))
     return [config for _, config in sorted(timed, key=operator.itemgetter(0))]
 
 
@@ -84,7 +83,7 @@ def _grids(
     sms = min(max_sms or card.sms, card.sms)
     tiling = dataclasses.replace(tiling, sms=max_sms)
     tiles = ceil_div(problem.m, spec.out_rows) * ceil_div(problem.n, spec.tile_n)
-    may_split = not (whole_k or problem.grouping)
+    may_split = not (whole_k or problem.grouping) and tiles < _STREAM_K_WAVES * sms
     yield tiling
     doubled = dataclasses.replace(tiling, workers=2 * sms)
     may_double = spec.ctas_per_sm == 2 and sms == card.sms
