@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     group_size: int | None = None
     layout: str = GPTQ  # GPTQ's `checkpoint_format`
     block: tuple[int, int] | None = None  # of weights that share a scale
+    needs: frozenset[str] = frozenset()  # tensors without which a layer would read as another
 
 
 class _Section(NamedTuple):
@@ -96,9 +97,11 @@ def _gptq(section: _Section, side: _Section) -> Settings:
     if section.get(bool, "is_marlin_format"):
         raise section.refusal("Marlin's layout")
     bits, group_size = section.choice((4, 8), "bits"), section.get(int, "group_size")
+    is_shuffled = section.get(bool, "desc_act") and not section.get(bool, "static_groups")
     if section.get(dict, "dynamic"):  # GPTQModel's settings for single layers
         bits = group_size = None
-    return Settings(GPTQ, bits, group_size, layouts.pop() if layouts else GPTQ)
+    needs = frozenset(["g_idx"] if is_shuffled and group_size not in (None, -1) else [])
+    return Settings(GPTQ, bits, group_size, layouts.pop() if layouts else GPTQ, needs=needs)
 
 
 def _awq(section: _Section) -> Settings:
@@ -114,13 +117,24 @@ def _compressed(section: _Section) -> Settings:
     section.inner("sparsity_config").choice(("dense",), "format")
     if section.get(dict, "transform_config"):
         raise section.refusal("a transform_config")
-    groups, kinds = section.inner("config_groups"), set()
+    groups, kinds, needs = section.inner("config_groups"), set(), []
     for group in map(groups.inner, groups.values):
         group.choice(_COMPRESSIONS, "format")
         if (weights := group.inner("weights")).values:
             bits, block = weights.choice((4, 8), "num_bits"), _block(weights, "block_structure")
             kinds.add(Settings(COMPRESSED, bits, weights.get(int, "group_size"), block=block))
-    return kinds.pop() if len(kinds) == 1 else Settings(COMPRESSED)
+            needs.append(_compressed_needs(weights))
+    settings = kinds.pop() if len(kinds) == 1 else Settings(COMPRESSED)
+    return settings._replace(needs=frozenset.intersection(*needs)) if needs else settings
+
+
+def _compressed_needs(weights: _Section) -> frozenset[str]:
+    """An `actorder` of "weight" or "static" leaves the groups in their places."""
+    is_needed = {
+        "weight_zero_point": weights.get(bool, "symmetric") is False,
+        "weight_g_idx": weights.values.get("actorder") in (True, "group", "dynamic"),
+    }
+    return frozenset(name for name in is_needed if is_needed[name])
 
 
 def _block(section: _Section, key: str) -> tuple[int, int] | None:

@@ -19,10 +19,7 @@ def build(folder: Path, device: torch.device, dtype: torch.dtype | None, changes
     config = _config(folder, changes)
     if dtype is None:
         dtype = config.dtype if config.dtype in DTYPE_NAMES else torch.bfloat16
-    kind = getattr(transformers, (config.architectures or [""])[0], None)
-    make = transformers.AutoModelForCausalLM.from_config if kind is None else kind._from_config
-    with torch.device("meta"):
-        model = make(config, dtype=dtype)
+    model = _on_meta(folder, config, dtype)
     stored = model.state_dict().keys()
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if name not in stored:
@@ -36,6 +33,19 @@ def build(folder: Path, device: torch.device, dtype: torch.dtype | None, changes
         except (TypeError, ValueError) as error:
             raise ValueError(f"cannot use {path}: {error} Mend it, or remove it.") from None
     return model.eval()
+
+
+def _on_meta(folder: Path, config: Any, dtype: torch.dtype) -> Any:
+    try:
+        kind = getattr(transformers, (config.architectures or [""])[0], None)
+        make = transformers.AutoModelForCausalLM.from_config if kind is None else kind._from_config
+        with torch.device("meta"):
+            return make(config, dtype=dtype)
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"transformers cannot build the model of {folder / 'config.json'}: {error!r}. Mend "
+            "it, or upgrade transformers."
+        ) from error
 
 
 def _config(folder: Path, changes: dict[str, Any]) -> Any:

@@ -121,7 +121,7 @@ def _read_words(tensors: Tensors, settings: Settings, path: str, shape: Shape) -
             "Add its quantize_config.json, or the quantization_config of its config.json."
         )
     qweight, qzeros, scales = (tensors.take(path + x) for x in ("qweight", "qzeros", "scales"))
-    g_idx, size = tensors.take_any(f"{path}g_idx"), settings.group_size
+    g_idx, size = _optional(tensors, settings, path, "g_idx"), settings.group_size
     with _naming(path[:-1]):
         if settings.method == AWQ:
             return PackedWeight.from_awq(qweight, qzeros, scales, group_size=size)._packed
@@ -140,7 +140,8 @@ def _read_scaled(tensors: Tensors, settings: Settings, path: str, shape: Shape) 
     weight = tensors.take(path + ("weight_packed" if is_packed else "weight"))
     scale, size = either("weight_scale_inv", "weight_scale"), settings.group_size
     zero_point, g_idx, sizes = (
-        tensors.take_any(f"{path}weight_{name}") for name in ("zero_point", "g_idx", "shape")
+        _optional(tensors, settings, path, f"weight_{name}")
+        for name in ("zero_point", "g_idx", "shape")
     )
     if scale.dtype is torch.float8_e8m0fnu and weight.dtype is not torch.uint8:
         scale = scale.float()
@@ -152,6 +153,11 @@ def _read_scaled(tensors: Tensors, settings: Settings, path: str, shape: Shape) 
         given = weight, scale, zero_point, g_idx, list(shape) if sizes is None else sizes
         options: Any = {"num_bits": settings.bits, "group_size": size}
         return PackedWeight.from_compressed_tensors(*given, **options)._packed
+
+
+def _optional(tensors: Tensors, settings: Settings, path: str, name: str) -> Tensor | None:
+    """A tensor that a layer may lack, unless the settings say that it has one."""
+    return tensors.take(path + name) if name in settings.needs else tensors.take_any(path + name)
 
 
 @contextlib.contextmanager

@@ -201,6 +201,8 @@ def folder(files, tmp_path):
         (text("config.json", "{"), "cannot read .*config.json"),
         (text("generation_config.json", ""), "cannot read .*generation_config.json"),
         (lambda x: edit_json(x / "config.json", model_type="lama"), "cannot use .*config.json"),
+        (lambda x: edit_json(x / "config.json", hidden_act="x"), "cannot build .*config.json"),
+        (lambda x: edit_json(x / "config.json", architectures=["GPT2Model"]), "cannot build"),
         (lambda x: edit_json(x / "config.json", intermediate_size=64), "gate_proj.qweight holds"),
         (lambda x: edit_json(x / "config.json", vocab_size=8), "embed_tokens.weight holds"),
         (lambda x: (x / "config.json").unlink(), "no folder with a config.json"),
@@ -252,3 +254,27 @@ def test_experts_that_moe_cannot_take_are_named(kind, ignore, message, tmp_path)
     write(tmp_path, build("mixtral"), *KINDS[kind], ignore)
     with pytest.raises(ValueError, match=message):
         hg.nn.load_quantized(tmp_path)
+
+
+@cardless
+@pytest.mark.parametrize(
+    ("quantise", "values", "lost", "is_needed"),
+    [
+        (*KINDS["gptq ordered"], "g_idx", True),
+        (checkpoints.gptq, GPTQ | {"desc_act": False}, "g_idx", False),
+        (checkpoints.gptq, GPTQ | {"desc_act": True, "static_groups": True}, "g_idx", False),
+        (checkpoints.compressed, compressed(symmetric=False), "weight_zero_point", True),
+        (checkpoints.compressed, compressed(actorder="group"), "weight_g_idx", True),
+        (checkpoints.compressed, compressed(actorder="weight"), "weight_g_idx", False),
+    ],
+)
+def test_a_tensor_that_the_config_promises_may_not_be_lost(
+    quantise, values, lost, is_needed, tmp_path
+):
+    stock = write(tmp_path, build("llama"), quantise, values)
+    edit_tensors(tmp_path, {f"{Q}.{lost}": None})
+    if is_needed:
+        with pytest.raises(ValueError, match=f"lacks the tensor {Q}.{lost}"):
+            hg.nn.load_quantized(tmp_path)
+    else:
+        families.assert_near([logits(hg.nn.load_quantized(tmp_path))], [logits(stock)])
