@@ -104,11 +104,17 @@ def with_gates_first(weight: Packed) -> Packed:
     return weight._replace(codes=gates_first(weight.codes, 1))
 
 
+def set_data(parameter: Tensor, values: Tensor) -> None:
+    """One that was made in inference mode breaks if its data is not made there too."""
+    with torch.inference_mode(parameter.is_inference()), torch.no_grad():
+        parameter.data = values.clone()
+
+
 def rename_biases(experts: Any) -> None:
     """From the stock names and layout to ours. They stay the same parameters."""
     for stock, ours in zip(BIASES, PACKED_BIASES, strict=True):
         bias: nn.Parameter = getattr(experts, stock)
         if stock == BIASES[0] and experts._wiring.interleaved:
-            bias.data = gates_first(bias.data, 1)
+            set_data(bias, gates_first(bias.data, 1))
         delattr(experts, stock)
         setattr(experts, ours, bias)

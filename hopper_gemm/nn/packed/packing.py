@@ -129,7 +129,7 @@ def _unpack_experts(module: Any, trains: bool) -> None:
     for index, name in enumerate(WEIGHTS):
         setattr(module, name, nn.Parameter(tensors[index].contiguous(), trains))
         if biases:
-            biases[index].data = tensors[len(WEIGHTS) + index]
+            experts.set_data(biases[index], tensors[len(WEIGHTS) + index])
             delattr(module, PACKED_BIASES[index])
             setattr(module, BIASES[index], biases[index])
 

@@ -159,3 +159,12 @@ def test_experts_that_cannot_run_as_moe_run_their_own_code():
         in hg.nn.conversion_report(ours).unconverted["model.layers.0.mlp.experts"]
     )
     families.assert_near([logits(ours)], [logits(stock)])
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_a_model_that_was_made_in_inference_mode(family):
+    stock = pair(family)[0]
+    with torch.inference_mode():
+        ours = hg.nn.convert(build(family), weights="int4")
+        families.assert_near([logits(ours)], [logits(stock)])
+        families.assert_near([logits(hg.nn.revert(ours))], [logits(stock)])
