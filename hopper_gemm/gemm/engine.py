@@ -24,9 +24,7 @@ observer: Callable[[Callable[[Request], list[Tensor]], Request], list[Tensor]] |
 
 def run(request: Request) -> list[Tensor]:
     """The result, then the epilogue's further outputs. Bad input raises before any launch."""
-    if observer is None or request.offs is not None or request.options.packing is not None:
-        return _run(request)
-    return observer(_run, request)
+    return _run(request) if observer is None else observer(_run, request)
 
 
 def _run(request: Request) -> list[Tensor]:

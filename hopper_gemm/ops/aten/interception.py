@@ -196,7 +196,7 @@ def _device_obstacle(device: torch.device) -> str:
 
 
 def _observe(run: Callable[[Request], list[Tensor]], request: Request) -> list[Tensor]:
-    """Runs one of our own ops' requests, and notes its product."""
+    """Runs one of our own ops' requests, and notes its product unless that has groups."""
     if _thread.is_in_product or request.a.data.is_meta:
         return run(request)
     _thread.is_in_product = True
@@ -204,7 +204,8 @@ def _observe(run: Callable[[Request], list[Tensor]], request: Request) -> list[T
         results = run(request)
     finally:
         _thread.is_in_product = False
-    _note(Product.of_request(request))
+    if request.offs is None:
+        _note(Product.of_request(request))
     return results
 
 

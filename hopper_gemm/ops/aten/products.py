@@ -41,13 +41,17 @@ class Product(NamedTuple):
     @staticmethod
     def of_request(request: Request) -> "Product":
         """The bare product in a request: weights that share a launch add to N, and terms to K."""
-        request = request.upright()
+        packing, request = request.options.packing, request.upright()
         stack, terms = request.sections or Sections()
         product = Product.of(request.a.data, request.b.data)
         product = product._replace(
             n=product.n * len(request.b.parts()) + sum(weight.shape[1] for weight in stack),
             k=product.k + sum(left.shape[1] for left, _ in terms),
         )
+        if packing is not None:
+            return product._replace(
+                layout=product.layout[0] + "t", dtype=f"packed {packing.format}"
+            )
         # A recipe's quantised operands are K-major, whatever they were made from.
         return product._replace(layout="nt", dtype="fp8") if request.options.float8 else product
 

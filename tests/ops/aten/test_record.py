@@ -31,6 +31,25 @@ def test_a_layer_has_three_products_and_the_same_results(device, linear):
     }
 
 
+def test_a_packed_product_is_listed_once_by_its_format_and_is_not_saved(device, tmp_path):
+    x, w = integers(4, 64, device=device), integers(48, 64, device=device)
+    weight = hg.quantize_weight(w, "int4")
+    with hg.record() as recording:
+        hg.linear(x, weight)
+        hg.linear(x.float(), weight)
+        hg.linear(x, (weight, weight), activation="swiglu")
+    assert listed(recording) == {"4x48x64 nt packed int4": 2, "4x96x64 nt packed int4": 1}
+    recording.save(path := tmp_path / "products.csv")
+    assert len(path.read_text().splitlines()) == 1
+
+
+def test_our_grouped_products_are_left_out(device):
+    a, b = integers(8, 64, device=device), integers(2, 64, 16, device=device)
+    with hg.record() as recording:
+        hg.grouped_mm(a, b, offs=torch.tensor([3, 8], dtype=torch.int32, device=device))
+    assert not recording.products
+
+
 @cardless
 def test_each_kind_of_product(allow_tf32):
     x, w = integers(32, 64, device="cpu"), integers(48, 64, device="cpu")
