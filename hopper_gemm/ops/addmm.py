@@ -12,7 +12,7 @@ from hopper_gemm.gemm import engine
 from hopper_gemm.gemm.checks import check_addend, check_product, check_type, check_types
 from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.ops.matmul.matmul import matmul
-from hopper_gemm.ops.matmul.plain import operand_gradients, save_operands
+from hopper_gemm.ops.matmul.plain import operand_gradients, save_operands, summable
 from hopper_gemm.ops.pytorch.autocast import autocast
 from hopper_gemm.ops.pytorch.dispatch import is_plain, operator, wanted
 from hopper_gemm.plan.program import ADD
@@ -110,7 +110,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return x if x is None or factor == 1 else x * factor
 
     input_wanted, *operands_wanted = wanted(ctx)
-    grad_input = grad.sum_to_size(ctx.input_shape) if input_wanted else None
+    grad_input = summable(grad).sum_to_size(ctx.input_shape) if input_wanted else None
     grad_a, grad_b = (times(x, ctx.alpha) for x in operand_gradients(ctx, grad, operands_wanted))
     return times(grad_input, ctx.beta), grad_a, grad_b, None, None, None, None
 

@@ -17,7 +17,7 @@ from hopper_gemm.gemm import engine
 from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.gemm.results import check
 from hopper_gemm.ops.matmul.fused import check_differentiable, epilogue_gradients
-from hopper_gemm.ops.matmul.plain import parse_config, refuse_float8_gradients
+from hopper_gemm.ops.matmul.plain import parse_config, refuse_float8_gradients, summable
 from hopper_gemm.ops.pytorch.dispatch import custom_op, operator, wanted
 
 
@@ -108,6 +108,7 @@ def _plain_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     refuse_float8_gradients(dtype)
     needed, grad_bias = wanted(ctx), None
     if needed[3]:
+        grad = summable(grad)
         grad_bias = (grad if grad.dim() == 3 else column_sums(grad, offs)).sum_to_size(bias_shape)
     grads = _operand_gradients(grad.to(dtype), a, b, offs, b_is_column_major, needed)
     return *grads, None, grad_bias, None, None

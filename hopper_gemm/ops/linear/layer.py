@@ -19,7 +19,7 @@ from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.gemm.results import check
 from hopper_gemm.ops.addmm import accumulate, add_product
 from hopper_gemm.ops.linear.activations import ACTIVATIONS, GATED
-from hopper_gemm.ops.matmul.plain import gradient_like, mm, refuse_float8_gradients
+from hopper_gemm.ops.matmul.plain import gradient_like, mm, refuse_float8_gradients, summable
 from hopper_gemm.ops.pytorch.dispatch import operator, refuse_second_derivatives, wanted
 
 Tensor = torch.Tensor
@@ -100,7 +100,7 @@ def _layer_gradients(
     if buffer is not None:
         refuse_second_derivatives("linear with weight_grad")
     x_wanted, *weights_wanted, bias_wanted = needed
-    grad_bias = grad.sum_to_size(bias_shape) if bias_wanted else None
+    grad_bias = summable(grad).sum_to_size(bias_shape) if bias_wanted else None
     parts, buffers = [grad.to(dtype)], [buffer]
     if len(weights_wanted) == 2:
         parts = list(parts[0].tensor_split(2, -1))

@@ -53,6 +53,11 @@ def refuse_float8_gradients(dtype: torch.dtype) -> None:
         )
 
 
+def summable(grad: torch.Tensor) -> torch.Tensor:
+    """A result's gradient, to be summed for a bias. PyTorch has no sum in FP8."""
+    return grad.float() if grad.itemsize == 1 else grad
+
+
 def save_operands(ctx: Any, a: torch.Tensor, b: torch.Tensor) -> None:
     ctx.operands = [(x.shape, x.dim() > 1 and x.stride(-2) == 1 != x.stride(-1)) for x in (a, b)]
     ctx.dtype = a.dtype

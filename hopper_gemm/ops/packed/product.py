@@ -19,7 +19,7 @@ from hopper_gemm.gemm.packed import Packed
 from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.gemm.results import check
 from hopper_gemm.ops.matmul.fused import check_differentiable, epilogue_gradients
-from hopper_gemm.ops.matmul.plain import mm, parse_config
+from hopper_gemm.ops.matmul.plain import mm, parse_config, summable
 from hopper_gemm.ops.pytorch.dispatch import DIRECT, custom_op, is_plain, way_for
 from hopper_gemm.plan.packed.packing import Packing
 
@@ -133,7 +133,9 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     x, *saved = ctx.saved_tensors
     weights, inputs = _weights_of(saved[: ctx.count], ctx.parts, ctx.packing), saved[ctx.count :]
     if x is None:
-        of_sums, *of_inputs = grads[0], *(grads[0].sum_to_size(bias.shape) for bias in inputs)
+        of_sums = summable(grads[0])
+        biases = zip(inputs, ctx.needs_input_grad[2], strict=True)
+        of_inputs = [of_sums.sum_to_size(bias.shape) if needed else None for bias, needed in biases]
     else:
         check_differentiable(recipe_of(ctx.key), x.dtype)
         sums = join([multiply(x, [weight], (), torch.float32)[0] for weight in weights])

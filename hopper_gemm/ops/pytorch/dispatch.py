@@ -133,12 +133,26 @@ def _shortcut(forward: Callable[..., Any], backend: Any, usual: Any) -> Callable
     def kernel(keys: Any, *arguments: Any) -> Any:
         is_last = (keys & KEYS_AFTER_AUTOGRAD).highestPriorityTypeId() == backend
         records = is_grad_enabled() and any_requires_grad(*arguments)
-        if is_last and not records and getattr(forward_ad, DUAL_LEVEL) < 0:
+        if getattr(forward_ad, DUAL_LEVEL) >= 0:
+            _refuse_tangents(arguments)
+        elif is_last and not records:
             return forward(*arguments)
         return usual.call_boxed(keys, *arguments)
 
     untraced: Callable[..., Any] = torch.compiler.disable(kernel)
     return untraced
+
+
+def _refuse_tangents(arguments: Sequence[Any]) -> None:
+    """PyTorch's way through an operator would drop them, and so give a derivative of zero."""
+    for x in arguments:
+        if isinstance(x, list | tuple):
+            _refuse_tangents(x)
+        elif isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None:
+            raise NotImplementedError(
+                "hopper_gemm's functions have no forward-mode derivative. Use backward mode, or "
+                "PyTorch's function; the modules of hopper_gemm.nn do that themselves."
+            )
 
 
 def operator(

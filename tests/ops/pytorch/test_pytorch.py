@@ -1,9 +1,11 @@
 """Autograd, autocast, graphs and the compiler, for every operator."""
 
+import functools
 import sys
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
@@ -14,7 +16,7 @@ from hopper_gemm.gemm import engine
 from hopper_gemm.ops.block.feed_forward import feed_forward
 from hopper_gemm.ops.block.parts import Ending, Layer
 from hopper_gemm.ops.pytorch.pipelining import NODE_DROPPER
-from tests.helpers import BF16, FP32, assert_same, exact, integers, operands, with_gradients
+from tests.helpers import BF16, E4M3, FP32, assert_same, exact, integers, operands, with_gradients
 from tests.ops.operands import BATCHES
 
 CONFIG = hg.Config(cluster=2)
@@ -47,6 +49,21 @@ def test_gradients(device, a_shape, b_shape):
     assert_all_same(with_gradients(hg.matmul, pair), [x.to(BF16) for x in wanted])
 
 
+@pytest.mark.cardless
+@pytest.mark.parametrize("name", ["addmm", "linear", "packed", "grouped_mm"])
+def test_a_bias_has_a_gradient_through_a_result_in_fp8(name):
+    x, w, c = arguments("cpu")
+    offs, packed = torch.tensor([len(x)], dtype=torch.int32), hg.quantize_weight(w, "int4")
+    call = {
+        "addmm": functools.partial(hg.addmm, c.requires_grad_(), x, w.T),
+        "linear": functools.partial(hg.linear, x, w, c),
+        "packed": functools.partial(hg.linear, x, packed, c),
+        "grouped_mm": functools.partial(hg.grouped_mm, x, w.T[None], offs=offs, bias=c[None]),
+    }[name]
+    [grad] = torch.autograd.grad(call(out_dtype=E4M3).float().sum(), c)
+    assert_same(grad, torch.full_like(c, len(x)))
+
+
 def test_second_derivatives(device):
     def penalty(multiply, dtype):
         torch.manual_seed(0)
@@ -55,6 +72,20 @@ def test_second_derivatives(device):
         return torch.autograd.grad(grad.sum(), b)[0]
 
     assert_same(penalty(hg.matmul, FP32), penalty(torch.matmul, torch.float64).float())
+
+
+@pytest.mark.cardless
+@pytest.mark.parametrize("name", ["matmul", "epilogue", "addmm", "linear", "activation", "packed"])
+def test_forward_mode_is_an_error_and_never_a_derivative_of_zero(name):
+    x, w, c = arguments("cpu")
+    call = CALLS.get(name, lambda x, w, c: hg.linear(x, hg.quantize_weight(w, "int4"), c))
+    with pytest.raises(NotImplementedError, match=r"forward.mode"):
+        torch.func.jvp(lambda x: call(x, w, c), (x,), (x,))
+    with forward_ad.dual_level():
+        with pytest.raises(NotImplementedError, match=r"forward.mode"):
+            call(forward_ad.make_dual(x, x), w, c)
+        without_tangents = call(x, w, c)
+    assert_same(without_tangents, call(x, w, c))
 
 
 @every_call
