@@ -15,7 +15,13 @@ _DTYPE_LIST = "torch.bfloat16, torch.float16 or torch.float32"
 
 def check_type(name: str, tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}. Pass a torch.Tensor.")
+        raise _not_a_tensor(name, tensor, "Pass a torch.Tensor.")
+
+
+def _not_a_tensor(name: str, given: object, cure: str) -> TypeError:
+    if hasattr(given, "dequantize"):
+        cure = "Pass its dequantize(): only the weights of linear and moe may be packed."
+    return TypeError(f"{name} is a {type(given).__name__}. {cure}")
 
 
 def check_types(
@@ -29,10 +35,7 @@ def check_types(
     """The checks that every call makes, before it looks inside an argument. Returns `b`."""
     if not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
         check_type(names[0], a)
-        raise TypeError(
-            f"{names[1]} is a {type(b).__name__}. Pass a torch.Tensor; only a gated product takes "
-            "a pair."
-        )
+        raise _not_a_tensor(names[1], b, "Pass a torch.Tensor; only a gated product takes a pair.")
     if out is not None:
         check_type("out", out)
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):

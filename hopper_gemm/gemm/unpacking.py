@@ -8,9 +8,7 @@ import torch
 from hopper_gemm.gemm.dequantizing import batch_of, decoding_of, dequantize
 from hopper_gemm.gemm.packed import Packed
 from hopper_gemm.gemm.request import Operand, Request
-from hopper_gemm.plan.packed.decoding import (
-    PackedMatrices,
-)
+from hopper_gemm.plan.packed.decoding import PackedMatrices
 
 Tensor = torch.Tensor
 

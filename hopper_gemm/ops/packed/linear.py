@@ -30,7 +30,7 @@ def packed_linear(
     _check(x, weights, bias, out_dtype)
     if x.dim() == 1:
         of_row = packed_linear(x.unsqueeze(0), weights, bias, pieces, out_dtype)
-        return (of_row[0].squeeze(0), *of_row[1:]) if isinstance(of_row, tuple) else of_row[0]
+        return tuple(y.squeeze(0) for y in of_row) if isinstance(of_row, tuple) else of_row[0]
     pieces = pieces if bias is None else [Bias(bias), *pieces]
     if not product.are_alike(weights[0], weights[-1]):
         gate, up = (product.dequantized(weight, x.dtype).T for weight in weights)

@@ -132,6 +132,15 @@ def test_an_epilogue_and_its_further_outputs(device):
     assert_same(got, (want.float(), want.sum(-1).float()))
 
 
+@pytest.mark.cardless
+def test_a_vector_has_further_outputs_without_an_axis_of_rows():
+    x, weight = integers(264, device="cpu"), random_weight(INT4, 72, 264, device="cpu", exact=True)
+    want = (meant(weight) @ x.double()).float()
+    got = hg.linear(x, weight, out_dtype=FP32, epilogue=ep.Keep() >> ep.RowSum() >> ep.Relu())
+    assert [each.shape for each in got] == [(72,), (72,), ()]
+    assert_same((got[0], got[2]), (want.relu(), want.sum()))
+
+
 def test_columns_in_another_order(device):
     stored, order = (
         random_weight(INT4, 72, 264, device=device, exact=True),
@@ -263,3 +272,11 @@ def test_bad_arguments_are_named(device):
     ]:
         with pytest.raises(kind, match=words):
             hg.linear(*arguments, **options)
+
+
+@pytest.mark.cardless
+def test_other_ops_say_which_take_a_packed_weight():
+    weight, x = random_weight(INT4, 64, 64, device="cpu"), integers(3, 64, device="cpu")
+    for op in (hg.matmul, hg.explain, hg.grouped_mm, lambda x, w: hg.rms_norm(x, [64], w)):
+        with pytest.raises(TypeError, match=r"is a PackedWeight. Pass its dequantize\(\)"):
+            op(x, weight)
