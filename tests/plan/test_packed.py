@@ -68,3 +68,10 @@ def test_a_config_that_cannot_decode_is_refused(text):
     config = hg.Config.parse(f"tile_n=16,swap_ab=true,cluster=none,{text}")
     with pytest.raises(UnsupportedError, match="a packed weight needs"):
         make_plan(problem_of(INT4, 1, 64, 256), config, H100)
+
+
+def test_a_stage_never_spans_two_block_scales():
+    a, scales = torch.ones(128, 512).to(torch.float8_e4m3fn), torch.ones(128, 4)
+    config = hg.Config(tile_m=64, tile_n=128, tile_k=256)
+    with pytest.raises(UnsupportedError, match="only a packed weight takes a tile_k of 256"):
+        hg.scaled_mm(a, a.T, scales, scales[:1].T, config=config)

@@ -35,6 +35,7 @@ from hopper_gemm.plan.repack import RepackSpec
 
 MAX_WORKSPACE_BYTES = 64 << 20
 _SMALL_SIDE = 64  # such a tile is for a short call, and leaves the producer its registers
+_DEEPEST_DENSE_STAGE = 128  # a stage has one block scale along K, and is promoted as a whole
 _VECTOR_ITEMS = 8  # the most that 16 bytes of a result or of a transposed operand hold
 
 
@@ -129,6 +130,11 @@ def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
         _check_groups(problem, config)
     if problem.packed:
         _check_packed(config)
+    elif config.tile_k > _DEEPEST_DENSE_STAGE:
+        raise UnsupportedError(
+            f"config: only a packed weight takes a tile_k of {config.tile_k}. Use at most "
+            f"{_DEEPEST_DENSE_STAGE}."
+        )
     if config.width and not problem.can_be_elastic:
         raise UnsupportedError(
             "config: reductions and block scales need the whole of a tile. Drop width."
