@@ -141,6 +141,19 @@ def test_a_vector_has_further_outputs_without_an_axis_of_rows():
     assert_same((got[0], got[2]), (want.relu(), want.sum()))
 
 
+@pytest.mark.parametrize("rows", [3, 200])
+def test_an_fp8_result_and_a_column_sum_beside_a_gate(device, rows):
+    x = integers(rows, 264, device=device) / 64
+    weight = random_weight(INT4, 288, 264, device=device, exact=True)
+    want, fp8 = x.double() @ meant(weight).T, torch.float8_e4m3fn
+    assert want.abs().max() < torch.finfo(fp8).max
+    assert_same(hg.linear(x, weight, out_dtype=fp8).float(), want.float().to(fp8).float())
+    gated, sums = hg.linear(x, weight, epilogue=ep.SwiGLU() >> ep.ColumnSum())
+    want = FORMULAS["swiglu"](want)
+    assert_rounded_once(gated, want)
+    assert ((sums - want.sum(0)).abs() <= 1e-3 * want.abs().sum(0) + 1e-4).all()
+
+
 def test_columns_in_another_order(device):
     stored, order = (
         random_weight(INT4, 72, 264, device=device, exact=True),
