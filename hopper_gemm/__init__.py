@@ -13,6 +13,8 @@ from hopper_gemm import epilogues, nn
 from hopper_gemm.ops.addmm import addmm
 from hopper_gemm.ops.aten.accelerate import accelerate
 from hopper_gemm.ops.aten.record import record
+from hopper_gemm.ops.attention.dense import scaled_dot_product_attention
+from hopper_gemm.ops.attention.varlen import varlen_attention
 from hopper_gemm.ops.classifier.cross_entropy import cross_entropy, fused_classifier
 from hopper_gemm.ops.classifier.linear_cross_entropy import linear_cross_entropy
 from hopper_gemm.ops.experts.moe import moe
@@ -57,8 +59,10 @@ __all__ = [
     "record",
     "rms_norm",
     "rope",
+    "scaled_dot_product_attention",
     "scaled_grouped_mm",
     "scaled_mm",
     "supports",
     "transpose",
+    "varlen_attention",
 ]

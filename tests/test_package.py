@@ -43,10 +43,12 @@ def test_the_public_names():
         "record",
         "rms_norm",
         "rope",
+        "scaled_dot_product_attention",
         "scaled_grouped_mm",
         "scaled_mm",
         "supports",
         "transpose",
+        "varlen_attention",
     ]
     assert hg.nn.__all__ == [
         "Float8Linear",

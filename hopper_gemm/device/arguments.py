@@ -8,9 +8,11 @@ from hopper_gemm.plan.integers import Divisor
 from hopper_gemm.plan.layout import BATCH_RANK, Layout
 
 
-def typed(record: Any, batch_rank: int = BATCH_RANK) -> Any:
+def typed(record: Any, batch_rank: int = BATCH_RANK, signed: bool = False) -> Any:
     """A stand-in for one of the plan's named tuples. Strides have 64 bits: tensors pass 2^31."""
-    size, stride = Uint32(0), Int64(0)
+    size, stride = Int32(0) if signed else Uint32(0), Int64(0)
+    if record is float:
+        return Float32(0)
     if record is int:
         return size
     if record in (Float32, Int32, Int64, Uint32):
@@ -19,4 +21,4 @@ def typed(record: Any, batch_rank: int = BATCH_RANK) -> Any:
         return Layout(size, size, stride, stride, (size,) * batch_rank, (stride,) * batch_rank)
     if record is Divisor:
         return Divisor(size, Uint64(0), size)
-    return record(*(typed(field, batch_rank) for field in record.__annotations__.values()))
+    return record(*(typed(field, batch_rank, signed) for field in record.__annotations__.values()))

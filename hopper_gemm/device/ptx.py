@@ -81,27 +81,27 @@ def load_if(
     zeros = "".join(f"mov.b32 ${word}, 0; " for word in range(count))
     load = f"@p ld{space}.{kind}, [${count}];"
     code = f"{{ .reg .pred p; setp.gt.s32 p, ${count + 1}, {index}; {zeros} {load} }}"
-    return _load(code, "=&r," * count + "l,r", count, address, limit)
+    return load(code, "=&r," * count + "l,r", count, address, limit)
 
 
 def load_shared(address: Int32, count: int) -> list[Uint32]:
     """One, two or four words of shared memory."""
     kind = "b32 $0" if count == 1 else f"v{count}.b32 {vector(0, count)}"
-    return _load(f"ld.shared.{kind}, [${count}];", "=r," * count + "r", count, address)
+    return load(f"ld.shared.{kind}, [${count}];", "=r," * count + "r", count, address)
 
 
 def load_shared_item(address: Int32, size: int) -> Uint32:
     """So many bytes of shared memory, as an unsigned number."""
-    return _load(f"ld.shared.u{8 * size} $0, [$1];", "=r,r", 1, address)[0]
+    return load(f"ld.shared.u{8 * size} $0, [$1];", "=r,r", 1, address)[0]
 
 
 def load_matrices(address: Int32) -> list[Uint32]:
     """A warp: loads four blocks of 8 lines of 16 bytes. Each eight lanes give one's addresses."""
     code = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {vector(0, 4)}, [$4];"
-    return _load(code, "=r," * 4 + "r", 4, address)
+    return load(code, "=r," * 4 + "r", 4, address)
 
 
-def _load(code: str, constraints: str, count: int, *inputs: Any) -> list[Uint32]:
+def load(code: str, constraints: str, count: int, *inputs: Any) -> list[Uint32]:
     """Emits code whose first operands are the `count` words that it loads."""
     word = Uint32.mlir_type
     result = llvm.inline_asm(
@@ -114,6 +114,12 @@ def _load(code: str, constraints: str, count: int, *inputs: Any) -> list[Uint32]
     if count == 1:
         return [Uint32(result)]
     return [Uint32(llvm.extractvalue(word, result, [which])) for which in range(count)]
+
+
+def count_in_cta(condition: Boolean) -> Uint32:
+    """All threads: how many of them have the condition."""
+    code = "{ .reg .pred p; setp.ne.b32 p, $1, 0; bar.red.popc.u32 $0, 0, p; }"
+    return load(code, "=r,r", 1, Int32(condition))[0]
 
 
 def store_if(condition: Boolean, address: Int64, value: Float32) -> None:

@@ -72,13 +72,18 @@ class Ring:
         return Ring(stages, WARP if by_warp else WARPGROUP, barriers, groups, in_use)
 
     @cute.jit
-    def init(self, consumers: Constexpr[int], copiers: Constexpr[int] = 0) -> None:
+    def init(
+        self,
+        consumers: Constexpr[int],
+        copiers: Constexpr[int] = 0,
+        further_readers: Constexpr[int] = 0,
+    ) -> None:
         """Sets the barriers up, for so many warpgroups of each CTA to read each stage.
 
         `copiers` are threads that fill it beside TMA. `cluster.publish_barriers` must follow.
         """
         peers = Peers.union(self.groups)
-        readers = consumers * WARPGROUP // self.reader_threads
+        readers = consumers * WARPGROUP // self.reader_threads + further_readers
         if cute.arch.thread_idx()[0] == 0:
             for stage in cutlass.range_constexpr(self.stages):
                 cute.arch.mbarrier_init(self._full(stage), 1 + copiers)

@@ -1,4 +1,4 @@
-"""Tensor maps of four dimensions (columns, rows and two batch axes), and the copies that use them.
+"""Tensor maps of columns, rows, and two or three batch axes; and the copies that use them.
 
 The copies are raw PTX. The DSL's TMA atoms fix a box and its multicast when they are compiled, and
 ours follow the cluster's shape, which is a run-time value.
@@ -20,7 +20,13 @@ TensorMap: TypeAlias = cuda.TensorMap
 
 
 def tensor_map(
-    address: Int64, dtype: str, layout: Layout, box_rows: int, span: int, swizzles: bool = True
+    address: Int64,
+    dtype: str,
+    layout: Layout,
+    box_rows: int,
+    span: int,
+    swizzles: bool = True,
+    box_matrices: int = 1,
 ) -> TensorMap:
     """Maps row-major matrices, for boxes of `box_rows` rows of `span` bytes."""
     items_per_unit = TMA_ALIGNMENT // ITEM_BYTES[dtype]
@@ -30,7 +36,7 @@ def tensor_map(
         DTYPES[dtype],
         global_dims=[Int64(size) for size in (layout.cols, layout.rows, *layout.batches)],
         global_strides=[stride // items_per_unit for stride in strides],
-        box_dims=[span // ITEM_BYTES[dtype], box_rows, 1, 1],
+        box_dims=[span // ITEM_BYTES[dtype], box_rows, box_matrices, *[1] * (len(strides) - 2)],
         swizzle=cuda.TensorMapSwizzle[f"s{span}b" if swizzles and span > TMA_ALIGNMENT else "none"],
         l2_promotion=cuda.TensorMapL2Promotion.l2_128b,
     )
@@ -51,13 +57,14 @@ def load(
     receivers: Uint32 | None = None,
 ) -> None:
     """Loads a box, here or at the same address in each CTA of the mask `receivers`."""
-    code = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    rank = len(corner)
+    code = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = [smem, map_address, *map(Int32, corner), barrier]
-    box = f"[$0], [$1, {ptx.vector(2, 4)}], [$6]"
+    box = f"[$0], [$1, {ptx.vector(2, rank)}], [${rank + 2}]"
     if receivers is None:
         ptx.emit(f"{code} {box};", *operands)
     else:
-        ptx.emit(f"{code}.multicast::cluster {box}, $7;", *operands, Int16(receivers))
+        ptx.emit(f"{code}.multicast::cluster {box}, ${rank + 3};", *operands, Int16(receivers))
 
 
 def prefetch(map_address: Int64, corner: Sequence[int]) -> None:

@@ -177,11 +177,16 @@ def start_from_registers(
 
 
 def add_from_registers(
-    b: OperandTile, acc: cute.Tensor, words: Sequence[Uint32], tile: Int32, first_k: int
+    b: OperandTile,
+    acc: cute.Tensor,
+    words: Sequence[Uint32],
+    tile: Int32,
+    first_k: int,
+    accumulate: Boolean | bool = True,
 ) -> None:
     """Starts `acc += A @ B[:, first_k:].T` in the same way, for as much of K as A has."""
     _fence_after(words)
-    sums = _from_registers(b, _read(acc), words, tile, first_k, accumulate=True)
+    sums = _from_registers(b, _read(acc), words, tile, first_k, accumulate)
     warpgroup.commit_group()
     _write(acc, sums)
 
@@ -197,7 +202,7 @@ def _from_registers(
     words: Sequence[Uint32],
     tile: Int32,
     first_k: int,
-    accumulate: bool,
+    accumulate: Boolean | bool,
 ) -> list[Float32]:
     """A WGMMA for each four words."""
     count, kind = len(sums), _PTX_TYPES[b.dtype]
@@ -211,7 +216,7 @@ def _from_registers(
     }}"""
     for first in range(0, len(words), 4):
         low_word = _start_field(tile) + _low_word(b, 0, first_k + 4 * first)
-        adds = Int32(accumulate or first > 0)
+        adds = Int32(accumulate if first == 0 else 1)
         sums = ptx.emit(code, *words[first : first + 4], low_word, adds, updates=sums)
     return sums
 
@@ -227,9 +232,14 @@ def add_columns(acc: cute.Tensor, product: cute.Tensor, width: Uint32) -> None:
     _write(acc, ptx.emit(code, *_read(product), width, updates=_read(acc)))
 
 
-def wait_all(acc: cute.Tensor) -> None:
-    """Waits for every WGMMA. Naming `acc` keeps the compiler from reading it any earlier."""
-    _update("wgmma.wait_group.sync.aligned 0;", acc)
+def wait(acc: cute.Tensor, in_flight: int = 0) -> None:
+    """Waits for all but the latest commit groups. Naming `acc` keeps any read of it after this."""
+    _update(f"wgmma.wait_group.sync.aligned {in_flight};", acc)
+
+
+def hold(registers: cute.Tensor) -> None:
+    """No instruction, but the compiler works these out before it, and reads them only after."""
+    _update("", registers)
 
 
 def clear(acc: cute.Tensor) -> None:

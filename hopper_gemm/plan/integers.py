@@ -12,6 +12,10 @@ def smaller(first: int, second: int) -> int:
     return select(first < second, first, second)
 
 
+def larger(first: int, second: int) -> int:
+    return select(first > second, first, second)
+
+
 def ceil_div(numerator: int, denominator: int) -> int:
     return (numerator + denominator - 1) // denominator
 

@@ -56,6 +56,11 @@ class OperandTile:
         return self.lines * (self.span if self.k_major else self.line_bytes)
 
     @cached_property
+    def transposed(self) -> "OperandTile":
+        """The same memory, for a product that sums along the other axis."""
+        return OperandTile(self.depth, self.extent, self.dtype, not self.k_major)
+
+    @cached_property
     def max_multicast(self) -> int:
         """How many CTAs can each load a slice of whole swizzle patterns."""
         return math.gcd(self.lines // CORE_LINES, max(CLUSTER_SIZES))

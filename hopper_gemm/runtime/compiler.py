@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 from packaging.version import Version
 
+from hopper_gemm.plan.attention import spec as attention
 from hopper_gemm.plan.classifier.softmax import (
     PlainLossSpec,
     RescaleSpec,
@@ -43,6 +44,12 @@ _BASELINE_CPUS = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")
 
 # The module of each kernel's host side, which has a `launch` and its `signature`.
 _MODULES: dict[type, str] = {
+    attention.BackwardSpec: "attention.backward",
+    attention.CombineSpec: "attention.combine",
+    attention.ForwardSpec: "attention.forward",
+    attention.QueryGradSpec: "attention.query_grad",
+    attention.SequenceTableSpec: "attention.sequences",
+    attention.StatisticsSpec: "attention.statistics",
     DequantizeSpec: "packed.dequantize",
     GemmSpec: "gemm.launch",
     PackSpec: "gemm.pack_scales",

@@ -82,7 +82,7 @@ def multiply(ring, a, b, acc, first_row, step):
     ring.wait_full(state)
     stage = b.address(state.stage)
     wgmma.Mma(a.tile, b.tile).start(acc, a.address(0), stage, first_row, 0, accumulate=step > 0)
-    wgmma.wait_all(acc)
+    wgmma.wait(acc)
     ring.reader().release(state.stage, Boolean(True))
 
 

@@ -61,7 +61,7 @@ def _add_stage(pipeline: Pipeline, acc: cute.Tensor, first_row: Int32, state: St
         if index > in_flight:  # frees an earlier chunk's registers
             warpgroup.wait_group(in_flight)
         wgmma.add_from_registers(spec.b, acc[None, slab], _decoded(spec, words), b, k)
-    wgmma.wait_all(acc)
+    wgmma.wait(acc)
 
 
 def _decoded(spec: GemmSpec, words: list[_Word]) -> list[Uint32]:

@@ -68,7 +68,7 @@ def multiply(
             deferred.flush()  # type: ignore[union-attr]
         if cutlass.const_expr(not spec.promotes):
             order.arrive()
-        wgmma.wait_all(acc)
+        wgmma.wait(acc)
         reader.release(previous, steps > 0)
     if cutlass.const_expr(spec.promotes):
         _promote(pipeline, reader, acc, first_row, state, work.steps - steps)
@@ -131,7 +131,7 @@ def _add_stage(
         if (slab, col) == sections[-1]:
             pipeline.ring.wait_full(pipeline.ring.after(state), has_next)
             following = _Stage.at(pipeline, pipeline.ring.after(state), first_row)
-        wgmma.wait_all(product)
+        wgmma.wait(product)
         if pipeline.width is not None:
             wgmma.add_columns(acc[None, slab], product, pipeline.width)
             continue

@@ -61,7 +61,7 @@ def _start_step(
 
 
 def _promote(acc: cute.Tensor, product: cute.Tensor) -> None:
-    wgmma.wait_all(product)
+    wgmma.wait(product)
     acc.store(acc.load() + product.load())
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
+from hopper_gemm.ops.attention import operators  # noqa: F401
 from hopper_gemm.ops.block import packed as packed_projection  # noqa: F401
 from hopper_gemm.ops.block import product  # noqa: F401
 from hopper_gemm.ops.classifier import ahead, statistics  # noqa: F401
@@ -120,3 +121,15 @@ def _head_gradients(x: Shape, weight: Shape, *others: Any, **__: Any) -> int:
 @register_flop_formula(_operators.head_loss)
 def _head_loss(x: Shape, weight: Shape, *others: Any, **__: Any) -> int:
     return 2 * math.prod(x) * weight[0] * int(1 + sum(others[-1][:2]))
+
+
+@register_flop_formula(_operators.attention)
+def _attention(query: Shape, key: Shape, value: Shape, *_: Any, **__: Any) -> int:
+    """As PyTorch counts its own: as if every query saw every key."""
+    return 2 * math.prod(query[:3]) * key[2] * (query[3] + value[3])
+
+
+@register_flop_formula(_operators.attention_gradients)
+def _attention_gradients(*shapes: Any, **__: Any) -> int:
+    query, key, value = shapes[4:7]
+    return int(2 * math.prod(query[:3]) * key[2] * (3 * query[3] + 2 * value[3]))

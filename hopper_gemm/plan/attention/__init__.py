@@ -1,0 +1,1 @@
+"""Attention: which keys a query sees, who takes which tile, and the sizes of the tiles."""
