@@ -36,6 +36,11 @@ class Multicast(NamedTuple):
     index: Uint32  # of this CTA among them
 
 
+def alone() -> Multicast:
+    """A CTA that is the whole of its cluster."""
+    return Multicast(Peers(Uint32(1), Uint32(1)), Uint32(0))
+
+
 def row_and_column(
     height: Uint32, width: Uint32, depth: Divisor | None = None
 ) -> tuple[Multicast, Multicast]:

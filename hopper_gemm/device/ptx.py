@@ -79,8 +79,8 @@ def load_if(
         else f"v{count}.b32 {vector(0, count)}"
     )
     zeros = "".join(f"mov.b32 ${word}, 0; " for word in range(count))
-    load = f"@p ld{space}.{kind}, [${count}];"
-    code = f"{{ .reg .pred p; setp.gt.s32 p, ${count + 1}, {index}; {zeros} {load} }}"
+    access = f"@p ld{space}.{kind}, [${count}];"
+    code = f"{{ .reg .pred p; setp.gt.s32 p, ${count + 1}, {index}; {zeros} {access} }}"
     return load(code, "=&r," * count + "l,r", count, address, limit)
 
 
@@ -99,6 +99,11 @@ def load_matrices(address: Int32) -> list[Uint32]:
     """A warp: loads four blocks of 8 lines of 16 bytes. Each eight lanes give one's addresses."""
     code = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {vector(0, 4)}, [$4];"
     return load(code, "=r," * 4 + "r", 4, address)
+
+
+def store_matrices(address: Int32, words: Sequence[Uint32]) -> None:
+    """The reverse of `load_matrices`."""
+    emit(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {vector(1, 4)};", address, *words)
 
 
 def load(code: str, constraints: str, count: int, *inputs: Any) -> list[Uint32]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32, Uint32
 
-from hopper_gemm.plan.hardware import WARPGROUP, WARPGROUP_WARPS
+from hopper_gemm.plan.hardware import WARP, WARPGROUP, WARPGROUP_WARPS
 
 # Registers of a producer thread and of a consumer thread; None leaves them equal.
 RegisterSplit = tuple[int, int] | None
@@ -35,9 +35,10 @@ def become_consumer(registers: RegisterSplit, warp: Int32) -> Int32:
     return warp - WARPGROUP_WARPS
 
 
-def sync_consumers(consumers: int) -> None:
+def sync_consumers(consumers: int, further_warps: int = 0) -> None:
     """Waits for all consumer warpgroups. Not beside an `OrderBarrier`, whose barrier it uses."""
-    cute.arch.barrier(barrier_id=_FIRST_NAMED_BARRIER, number_of_threads=consumers * WARPGROUP)
+    threads = consumers * WARPGROUP + further_warps * WARP
+    cute.arch.barrier(barrier_id=_FIRST_NAMED_BARRIER, number_of_threads=threads)
 
 
 @dataclass(frozen=True)

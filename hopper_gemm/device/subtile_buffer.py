@@ -31,8 +31,7 @@ def write_rounded(subtile: Subtile, words: cute.Tensor, buffer: Int32) -> None:
     lane = Uint32(cute.arch.lane_idx())
     for square in range(cute.size(words) // 4):
         offset = swizzled(subtile, lane % 16, square * 16 + lane // 16 * 8)
-        code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.vector(1, 4)};"
-        ptx.emit(code, buffer + offset, *(words[4 * square + i] for i in range(4)))
+        ptx.store_matrices(buffer + offset, [words[4 * square + i] for i in range(4)])
 
 
 def write(subtile: Subtile, values: list[Float32], buffer: Int32) -> None:

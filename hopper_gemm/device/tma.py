@@ -67,6 +67,12 @@ def load(
         ptx.emit(f"{code}.multicast::cluster {box}, ${rank + 3};", *operands, Int16(receivers))
 
 
+def load_bytes(source: Int64, size: Int32 | int, smem: Int32, barrier: Int32) -> None:
+    """Loads contiguous memory, which needs no map. All is aligned to 16 bytes."""
+    code = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+    ptx.emit(code, smem, source, Int32(size), barrier)
+
+
 def prefetch(map_address: Int64, corner: Sequence[int]) -> None:
     """Asks for a box to be brought into L2."""
     code = f"cp.async.bulk.prefetch.tensor.4d.L2.global [$0, {ptx.vector(1, 4)}];"

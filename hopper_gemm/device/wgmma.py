@@ -232,9 +232,22 @@ def add_columns(acc: cute.Tensor, product: cute.Tensor, width: Uint32) -> None:
     _write(acc, ptx.emit(code, *_read(product), width, updates=_read(acc)))
 
 
-def wait(acc: cute.Tensor, in_flight: int = 0) -> None:
-    """Waits for all but the latest commit groups. Naming `acc` keeps any read of it after this."""
-    _update(f"wgmma.wait_group.sync.aligned {in_flight};", acc)
+def wait(acc: cute.Tensor, in_flight: int = 0, is_pinned: bool = False) -> None:
+    """Waits for all but the latest commit groups. Naming `acc` keeps any read of it after this.
+
+    ptxas moves a wait up, past the very work that was to overlap the products. One that `is_pinned`
+    is in a loop, which it cannot leave, and which runs once.
+    """
+    code = f"wgmma.wait_group.sync.aligned {in_flight};"
+    if is_pinned:
+        code = f"""{{
+            .reg .pred never;
+            .reg .b32 size;
+            mov.u32 size, %dynamic_smem_size;
+            setp.eq.u32 never, size, 0;
+            again: {code} @never bra.uni again;
+        }}"""
+    _update(code, acc)
 
 
 def hold(registers: cute.Tensor) -> None:
@@ -259,6 +272,11 @@ def _read(registers: cute.Tensor) -> list[Float32]:
 def _write(registers: cute.Tensor, values: list[Float32]) -> None:
     for index, value in enumerate(values):
         registers[index] = value
+
+
+def from_row(operand: OperandTile, stage: Int32, row: Int32) -> Int32:
+    """The address at which a stage seems to begin with this row, known only at run time."""
+    return stage + _offset(operand, row, 0)
 
 
 def _offset(operand: OperandTile, row: int, k: int) -> int:

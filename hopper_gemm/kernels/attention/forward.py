@@ -150,7 +150,7 @@ def _consume(shared: _Shared, scoring: Scoring, warp: Int32) -> None:
             softmax.weigh(products)
 
             wgmma.hold(products)
-            wgmma.wait(sums)
+            wgmma.wait(sums, is_pinned=True)
             of_values.release(shared.values.ring.at(steps - 1).stage, steps > 0)
             _round(spec, products, weights)
             if step == 0:

@@ -36,6 +36,14 @@ _POISON = len(Sequence._fields)  # the word of a record that is 0 or NaN
 _THREADS = 256
 
 
+class QueryTile(NamedTuple):
+    """Where one of `QueryTiles` lies."""
+
+    matrix: tuple[Int32, Int32]  # its head and batch entry
+    row: Int32
+    queries: Int32  # from that row to the sequence's end
+
+
 @dataclass(frozen=True)
 class Sequences:
     """A call's sequences. A whole warp asks them at once."""
@@ -72,6 +80,12 @@ class Sequences:
         if self.kind == PACKED:
             return first_slot(sequence.query_begin, sequence.number, slots.rows)
         return sequence.number * slots.of_entry.value
+
+    def query_tile(self, slots: Slots, index: Int32) -> QueryTile:
+        slot, head = slots.heads.divmod(index)
+        sequence, top = self.locate(slots.rows, False, *slots.of_entry.divmod(slot))
+        matrix = head, self.entry(sequence)
+        return QueryTile(matrix, sequence.query_begin + top, sequence.queries - top)
 
     def poisoned(self, value: Float32) -> Float32:
         """NaN, if the lengths were bad."""

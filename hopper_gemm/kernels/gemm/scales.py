@@ -6,13 +6,12 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import AddressSpace, Float32, Int32, Int64, Uint32
 
-from hopper_gemm.device import ptx, wgmma
+from hopper_gemm.device import tma, wgmma
 from hopper_gemm.plan.gemm.schedule import Tile
 from hopper_gemm.plan.gemm.spec import GemmSpec, PackedScales
 from hopper_gemm.plan.hardware import WARP, WARP_ROWS, WARPGROUP, WGMMA_ROWS
 
 # Raw PTX, since the DSL's bulk copy takes tensors and an atom, where this has two addresses.
-_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
 
 
 class Scales(NamedTuple):
@@ -31,7 +30,7 @@ def load(spec: GemmSpec, scales: Scales, tile: Tile, k: Uint32, stage: Int32, fu
         indices = tile.span.a_records + tile.row, tile.span.b_records + tile.col
     for packed, index, count in zip(scales.operands, indices, spec.scale_counts, strict=True):
         first = packed.first + index * count + (k >> packed.depth_shift) * packed.pitch
-        ptx.emit(_COPY, stage, scales.address + Int64(first) * 4, Int32(4 * count), full)
+        tma.load_bytes(scales.address + Int64(first) * 4, 4 * count, stage, full)
         stage += 4 * count
 
 

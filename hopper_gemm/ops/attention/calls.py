@@ -145,7 +145,7 @@ def _prepare_backward(request: Request, card: Card, settings: Settings) -> Call 
         return unreadable
     builder, problem, limits = CallBuilder(), problem_of(request), settings.limits
     kernel, sizes = planner.backward(problem, card, limits.max_sms, not limits.batch_invariant)
-    tiles, count = kernel.query_tiles, sizes.slots.total * problem.heads
+    tiles, count = kernel.query_tiles, sizes.slots.tiles
     _check_tickets(max(count, sizes.schedule.order.tickets))
     inputs = Inputs(*_given(builder, request.inputs))
     out, lse, grad, lse_grad = _given(builder, request.saved)
@@ -157,7 +157,8 @@ def _prepare_backward(request: Request, card: Card, settings: Settings) -> Call 
     marks, statistics, sums = (
         builder.scratch(count * x) for x in (4, tiles.statistics_bytes, tiles.sums_bytes)
     )
-    sequences, of_slots = _add_sequences(builder, inputs, problem), (sizes.lengths, sizes.slots)
+    sequences = _add_sequences(builder, inputs, problem)
+    of_slots = spec.QueryTileSizes(sizes.lengths, sizes.slots, sizes.scale)
 
     first = spec.StatisticsSpec(tiles, kernel.scores.are_scaled, lse_grad is not None)
     _add_launch(
@@ -176,12 +177,7 @@ def _prepare_backward(request: Request, card: Card, settings: Settings) -> Call 
         of_value,
     )
     _add_launch(builder, kernel, sizes, tensors)
-    _add_launch(
-        builder,
-        spec.QueryGradSpec(tiles),
-        (*of_slots, sizes.scale),
-        [sequences, marks, sums, of_query],
-    )
+    _add_launch(builder, spec.QueryGradSpec(tiles), of_slots, [sequences, marks, sums, of_query])
     return builder.build()
 
 

@@ -11,7 +11,7 @@ from hopper_gemm.gemm.checks import check_tensor, check_values
 from hopper_gemm.ops.attention.request import Options
 from hopper_gemm.ops.pytorch.autocast import autocast
 from hopper_gemm.plan.attention.mask import MAX_LENGTH, UNBOUNDED
-from hopper_gemm.plan.attention.planner import MAX_HEAD_SIZE
+from hopper_gemm.plan.attention.spec import MAX_HEAD_SIZE
 from hopper_gemm.torch_private import is_any_autocast_enabled
 
 WindowArgument = int | tuple[int | None, int | None] | None

@@ -22,7 +22,6 @@ from hopper_gemm.plan.gemm.grid import resident_workers
 from hopper_gemm.plan.hardware import WGMMA_ROWS
 from hopper_gemm.plan.integers import Divisor, ceil_div, round_up
 
-MAX_HEAD_SIZE = 256
 _L2_SHARE = 0.35  # that a section's keys and values may take
 _SPLIT_STEPS = 2  # the fewest that repay a split
 _STAGGER = 2.2  # steps, by which a backward work tile should follow the one that it waits for
@@ -179,7 +178,7 @@ def backward(
         Divisor.of(problem.heads),
         Divisor.of(of_entry),
         schedule.step_queries,
-        of_entry * problem.batch,
+        of_entry * problem.batch * problem.heads,
     )
     workers = min(workers, order.tickets)
     spec = dataclasses.replace(spec, has_parts=parts > 1)

@@ -13,6 +13,7 @@ from hopper_gemm.plan.tiles import OperandTile
 # Where the sequences are: in a batch; in one whose keys' bounds are on the device; or packed.
 DENSE, BOUNDED, PACKED = "", "bounded", "packed"
 RECORD_BYTES = 64  # of a work tile in shared memory, or of a packed sequence in their table
+MAX_HEAD_SIZE = 256
 MAX_SPLITS = 64
 COMBINE_WARPS = 4  # of a CTA. Each takes a row.
 _SMALL_BYTES = 1024  # barriers and records
@@ -144,8 +145,22 @@ class BackwardSpec:
         return self.key_size + self.value_size > 256
 
     @property
+    def sharers(self) -> int:
+        """The consumers that have the same keys."""
+        return self.consumers if self.is_wide else 1
+
+    @property
     def tile_keys(self) -> int:
-        return WGMMA_ROWS * (1 if self.is_wide else self.consumers)
+        return WGMMA_ROWS * self.consumers // self.sharers
+
+    @property
+    def starts_values_early(self) -> bool:
+        """Whether registers allow the values' gradient to run while the scores' is worked out."""
+        return not self.is_wide and self.step_queries == WGMMA_ROWS
+
+    @property
+    def copies_bytes(self) -> int:
+        return self.weights.bytes * self.sharers
 
     @property
     def step_queries(self) -> int:
@@ -208,6 +223,10 @@ class QueryTiles(NamedTuple):
         """Those of a consumer's 64 rows of the sums."""
         return self.rows * self.cols // (BackwardSpec.consumers * WGMMA_ROWS)
 
+    def place_of(self, row: int) -> int:
+        """Of a row among the statistics. Those that a lane needs lie together, in fours."""
+        return row // 16 * 16 + row % 8 // 2 * 4 + row % 16 // 8 * 2 + row % 2
+
     def corner(self, consumer: int) -> tuple[int, int]:
         """The first row and column of a consumer's sums."""
         by_rows = int(self.own_cols == self.cols)
@@ -223,7 +242,15 @@ class Slots(NamedTuple):
     heads: Divisor  # of the queries
     of_entry: Divisor  # the slots of a batch entry
     rows: Divisor  # of a slot
-    total: int
+    tiles: int  # of all slots and heads
+
+
+class QueryTileSizes(NamedTuple):
+    """Of the kernels before and after the backward one."""
+
+    lengths: Lengths
+    slots: Slots
+    scale: Scale
 
 
 class BackwardSizes(NamedTuple):
