@@ -85,6 +85,11 @@ def every_op(device):
 
     packed = hg.quantize_weight(w, "int4")
 
+    heads = [new(2, m, 128) / 4 for _ in range(3)]
+
+    def varlen(query, key, value, ends):
+        return hg.varlen_attention(query, key, value, ends, ends, m, m, is_causal=True)
+
     def moe(count):
         def layer(x, gate_up, down, weights, ids):
             return hg.moe(x, gate_up, down, ids, weights)
@@ -115,6 +120,8 @@ def every_op(device):
         "moe": moe(m),
         "moe, on a few tokens": moe(3),
         "linear, packed": Call(lambda x, bias: hg.linear(x, packed, bias), [x[:5], bias], 2),
+        "attention": Call(hg.scaled_dot_product_attention, heads, 3),
+        "varlen_attention": Call(varlen, [*(x.transpose(0, 1) for x in heads), offs], 3),
         "rms_norm": Call(lambda x, weight: hg.rms_norm(x, (k,), weight), [x, new(k)], 2),
         "rope": Call(hg.rope, [x, new(m, k), new(m, k)], 1),
         "transpose": Call(hg.transpose, [x], 1),

@@ -45,6 +45,11 @@ def ragged_calls():
         hg.linear(new(3, 328).requires_grad_(), weight).backward(new(3, 138))
     experts = [hg.quantize_weight(new(*x), "int4") for x in [(3, 96, 72), (3, 72, 48)]]
     hg.moe(new(3, 72), *experts, ids[:3], new(3, 5))
+    heads = [new(260, 2, 72).requires_grad_() for _ in range(3)]
+    hg.scaled_dot_product_attention(*(x.transpose(0, 1) for x in heads)).backward(new(2, 260, 72))
+    for ends in ([0, 131, 259], [200, 100, 260], [0, 131, 2**31 - 1]):
+        offs = torch.tensor(ends, dtype=torch.int32).cuda()
+        hg.varlen_attention(*heads, offs, offs, 131, 131).backward(new(260, 2, 72))
     target = torch.tensor([0, 20010, -5, 20011, -100] * 60).cuda()
     hg.fused_classifier(new(300, 20011), target, probs=new(300, 20011))
     hg.cross_entropy(new(300, 20011).requires_grad_(), target).backward()

@@ -125,6 +125,23 @@ def packed_kernels():
     return [*kernels, *rehearsed]
 
 
+def attention_kernels():
+    """Both passes for each kind of head; packed sequences; and decoding."""
+
+    def heads(queries, size):
+        shapes = (4, 32, queries, size), (4, 8, 4096, size), (4, 8, 4096, size)
+        return [torch.empty(x, dtype=BF16, device="meta", requires_grad=True) for x in shapes]
+
+    ends = torch.empty(9, dtype=torch.int32, device="meta")
+    with rehearsing(H100) as kernels:
+        for size in (64, 128, 256):
+            hg.scaled_dot_product_attention(*heads(4096, size), enable_gqa=True).sum().backward()
+        hg.scaled_dot_product_attention(*heads(1, 128), enable_gqa=True)
+        packed = (x[0].transpose(0, 1) for x in heads(4096, 128))
+        hg.varlen_attention(*packed, ends, ends, 999, 999, enable_gqa=True).sum().backward()
+    return kernels
+
+
 def classifier_kernels():
     (a, b), row = meta(4096, 4096, 768), torch.empty(4096, 1, device="meta")
     measures = ep.RowMax() >> Exponential(row, row) >> OnlyIf(row[0, 0])
@@ -181,6 +198,7 @@ def shipped_kernels():
                 *block_kernels(),
                 *expert_kernels(),
                 *packed_kernels(),
+                *attention_kernels(),
                 *classifier_kernels(),
             ]
         )

@@ -9,6 +9,7 @@ from hopper_gemm import Config
 from hopper_gemm.bench.runner import plan_of
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
+from hopper_gemm.plan.attention.spec import BackwardSpec, ForwardSpec
 from hopper_gemm.plan.gemm.spec import GemmSpec
 from hopper_gemm.plan.program import ADD
 from hopper_gemm.runtime import precompile
@@ -54,6 +55,7 @@ def test_it_compiles_quietly_to_tensor_core_code_without_spills(spec, capfd):
     if isinstance(spec, GemmSpec):
         store = "UTMAREDG" if spec.epilogue.program.delivery == ADD else "UTMASTG"
         assert spec.name in sass and "UTMALDG" in sass and (store in sass) == spec.tma_store
+    if isinstance(spec, GemmSpec | ForwardSpec | BackwardSpec):
         # Where ptxas serialises WGMMAs, every one of them is waited for.
         assert 0 < len(re.findall(r"GMMA.*gsb0", sass)) < sass.count("GMMA")
         if spec.register_split:  # asking for more than the CTA was given would hang

@@ -170,7 +170,9 @@ def _take_step(
         first_query, given = step.query + gradients.share_of(spec.step_queries), shared.tensors.mask
         matrix, size = (step.head, tile.sequence.number), scores.mask_item_bytes(spec.scores)
         addresses = [given.at(matrix, 0, key, size) for key in _own_keys(gradients, tile)]
-        gradients.scoring.apply_mask(products, rows, first_query, addresses, given.layout.row_stride)
+        gradients.scoring.apply_mask(
+            products, rows, first_query, addresses, given.layout.row_stride
+        )
         scores.hide(products, rows, first_query)
 
     of_scores = gradients.start(stage, mask)

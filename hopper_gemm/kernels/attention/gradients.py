@@ -96,7 +96,9 @@ class Gradients:
     def _consumer(self) -> Int32:
         return self.warp // WARPGROUP_WARPS
 
-    def _start_scores(self, a: OperandTile, b: OperandTile, keys: Int32, tile: Int32) -> cute.Tensor:
+    def _start_scores(
+        self, a: OperandTile, b: OperandTile, keys: Int32, tile: Int32
+    ) -> cute.Tensor:
         acc = wgmma.accumulator(1, b.extent // self.spec.sharers)
         own = wgmma.from_row(b, tile, self.share_of(b.extent))
         wgmma.Mma(a, b).start(acc, keys, own, self._consumer * WGMMA_ROWS % a.extent, 0, False)

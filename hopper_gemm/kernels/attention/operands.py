@@ -40,7 +40,9 @@ def place_of(sequences: str, sequence: Sequence, is_key: bool, head: Int32, row:
     if sequences != PACKED:
         return row, (head, sequence.number, Int32(0))
     begin, count = (
-        (sequence.key_begin, sequence.end_key) if is_key else (sequence.query_begin, sequence.queries)
+        (sequence.key_begin, sequence.end_key)
+        if is_key
+        else (sequence.query_begin, sequence.queries)
     )
     shifted, further = clipped(begin + row, begin + count)
     return shifted, (head, *further)
