@@ -84,9 +84,10 @@ def attention(
 
 @cute.jit
 def _produce(shared: _Shared, mailbox: work.Mailbox, maps: Sequence[Int64], workers: Int32) -> None:
-    """Loads each work tile's queries, and its keys and values. The first ticket is not drawn."""
+    """Loads in the order of use, so values lag a step behind. The first ticket is not drawn."""
     spec, schedule, rank = shared.spec, shared.schedule, Int32(mailbox.cluster.index)
     ticket, draws, tiles, steps = Int32(cute.arch.block_idx()[0]), Uint32(0), Uint32(0), Uint32(0)
+    lagging = Int32(0), (Int32(0), Int32(0), Int32(0))
     while ticket < schedule.order.tickets:
         tile = _tile_of(shared, ticket, rank)
         if tile.steps > 0:
@@ -99,11 +100,14 @@ def _produce(shared: _Shared, mailbox: work.Mailbox, maps: Sequence[Int64], work
             key = tile.key + step * spec.tile_keys
             place = place_of(spec.sequences, tile.sequence, True, key_head, key)
             shared.keys.wait_and_fill(steps, maps[1:2], place)
-            shared.values.wait_and_fill(steps, maps[2:], place)
-            steps += 1
+            if steps > 0:
+                shared.values.wait_and_fill(steps - 1, maps[2:], lagging)
+            steps, lagging = steps + 1, place
         drawn = work.draw(shared.tensors.counter.address, schedule.order.tickets, rank == 0)
         ticket = mailbox.share(draws, workers + drawn)
         draws += 1
+    if steps > 0:
+        shared.values.wait_and_fill(steps - 1, maps[2:], lagging)
     shared.records.end(tiles)
     mailbox.drain(draws)
     shared.keys.ring.drain(shared.keys.ring.at(steps))
