@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hopper_gemm.bench import machine
-from hopper_gemm.bench.meter import Method
+from hopper_gemm.bench.meter import Method, refusing
 from hopper_gemm.bench.model import decoding
 from hopper_gemm.bench.model.building import Setup
 from hopper_gemm.bench.packed import PackedGemm
@@ -48,7 +48,7 @@ def packed_peers(runner: Runner) -> Iterator[Bar]:
     _compile([gemm for four in gemms.values() for gemm in four])  # before QuACK patches the DSL
     if not optional.module("quack.gemm_w4"):
         return
-    peer = {_QUACK: optional.refusing(lambda a, b, out, *x: quack.int4(a, out, *x[-2:]))}
+    peer = {_QUACK: refusing(lambda a, b, out, *x: quack.int4(a, out, *x[-2:]))}
     for m, four in gemms.items():
         cases = [runner.gemm(gemm, PLANNED, burst(gemm), peer) for gemm in four]
         mean = statistics.geometric_mean(ratio(case) / ratio(case, _QUACK) for case in cases)

@@ -13,6 +13,7 @@ from hopper_gemm.plan.card import CLUSTER_SIZES, H100, Card
 from hopper_gemm.runtime import gpu, streams
 
 _LIBRARIES = ("torch", "nvidia-cublas", "nvidia-cutlass-dsl", "cuda-bindings", "apache-tvm-ffi")
+_PEERS = ("nvidia-cudnn-cu13", "flash-attn-4")  # named only where they are installed
 
 
 def has_hopper() -> bool:
@@ -37,6 +38,7 @@ def describe(telemetry: Telemetry) -> dict[str, Any]:
             "python": platform.python_version(),
             "cuda": torch.version.cuda,
             **{name: _version(name) for name in _LIBRARIES},
+            **{name: version for name in _PEERS if (version := _version(name))},
         },
     }
 

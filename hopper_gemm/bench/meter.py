@@ -56,6 +56,18 @@ class Unusual:
         return self.run(*tensors)
 
 
+def refusing(contender: Contender) -> Contender:
+    """Turns any failure of a peer into a ValueError, which the meter reports before it goes on."""
+
+    def run(*tensors: torch.Tensor) -> Any:
+        try:
+            return contender(*tensors)
+        except Exception as error:
+            raise ValueError(f"refused: {error}") from error
+
+    return run
+
+
 class Window(NamedTuple):
     seconds: float  # of one call
     reading: Reading

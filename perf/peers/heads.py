@@ -6,8 +6,8 @@ import sys
 import torch
 from torch.nn import functional
 
-from hopper_gemm.bench.meter import Contender
-from perf.peers.optional import module, refusing
+from hopper_gemm.bench.meter import Contender, refusing
+from perf.peers.optional import module
 
 
 def losses() -> dict[str, Contender]:

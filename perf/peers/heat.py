@@ -3,11 +3,11 @@
 import sys
 from collections.abc import Callable, Mapping
 
-from hopper_gemm.bench.meter import Contender, Method
+from hopper_gemm.bench.meter import Contender, Method, refusing
 from hopper_gemm.bench.results import Case
 from hopper_gemm.bench.runner import Runner
 from hopper_gemm.bench.workloads import Gemm
-from perf.peers.optional import MissingPeerError, refusing
+from perf.peers.optional import MissingPeerError
 
 Candidates = dict[str, Contender]  # by name
 Peer = Callable[[], Candidates]  # raises MissingPeerError where it is not installed

@@ -4,10 +4,6 @@ import importlib
 import sys
 from typing import Any
 
-import torch
-
-from hopper_gemm.bench.meter import Contender
-
 _PACKAGES = {"quack": "quack-kernels", "liger_kernel": "liger-kernel", "triton": "triton"}
 
 
@@ -30,15 +26,3 @@ def module(name: str) -> Any:
     except MissingPeerError as error:
         print(f"{name} is skipped: {error}", file=sys.stderr)
         return None
-
-
-def refusing(contender: Contender) -> Contender:
-    """The meter reports a ValueError, and goes on."""
-
-    def run(*tensors: torch.Tensor) -> Any:
-        try:
-            return contender(*tensors)
-        except Exception as error:
-            raise ValueError(f"refused: {error}") from error
-
-    return run

@@ -5,10 +5,10 @@ import functools
 import torch
 
 from hopper_gemm.bench.grouped import GroupedGemm
-from hopper_gemm.bench.meter import Contender
+from hopper_gemm.bench.meter import Contender, refusing
 from hopper_gemm.bench.workloads import Tensors
 from hopper_gemm.gemm.packed import Packed
-from perf.peers.optional import module, refusing, require
+from perf.peers.optional import module, require
 from perf.peers.variant import Variant
 
 # The large tiles among those that its tuner tries.

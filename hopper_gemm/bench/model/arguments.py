@@ -19,7 +19,7 @@ from hopper_gemm.runtime import files
 # Each is absent from the parsed arguments unless it was given.
 _SETUP_OPTIONS = ("layers", "batch", "length", "checkpointing", "lora_rank", "float8")
 _TRAINING_OPTIONS = ("checkpointing", "lora_rank", "float8", "contenders")
-_OPTIONS = (*_SETUP_OPTIONS, "contenders")
+OPTIONS = (*_SETUP_OPTIONS, "contenders")
 _PRODUCT_OPTIONS = {
     "shapes": "a shape",
     "suite": "--suite",
@@ -66,7 +66,7 @@ def is_for_a_model(arguments: argparse.Namespace) -> bool:
         if mixed := [text for name, text in _PRODUCT_OPTIONS.items() if getattr(arguments, name)]:
             raise ValueError(f"{mixed[0]} is for products, and --model for a model. Drop one.")
         return True
-    if stray := [name for name in _OPTIONS if name in arguments]:
+    if stray := [name for name in OPTIONS if name in arguments]:
         raise ValueError(f"--{stray[0].replace('_', '-')} is for a model. Add --model.")
     return False
 

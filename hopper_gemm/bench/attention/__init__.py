@@ -1,0 +1,1 @@
+"""`bench --attention`: attention beside cuDNN and FlashAttention 4."""
