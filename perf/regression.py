@@ -13,6 +13,7 @@ from hopper_gemm.bench import machine, table
 from hopper_gemm.bench.runner import open_runner
 from hopper_gemm.runtime import files
 from perf import (
+    attention_bars,
     bars,
     classifier_bars,
     energy,
@@ -41,7 +42,7 @@ _QUICK = [
     classifier_bars.classifier,
     bars.suites,
 ]
-# These run only when they are named. The models' and the last five import the peers.
+# These run only when they are named. The models' and all from `packed_peers` on import peers.
 _SLOW = [bars.serving, shape_bars.fresh_serving, shape_bars.small_products]
 _SLOW += [shape_bars.large_weights, shape_bars.llama_layer]
 _SLOW += [energy.energy, float8_bars.recipes, classifier_bars.gpt2]
@@ -53,6 +54,7 @@ _SLOW += [model_bars.compiled_model, model_bars.generation, model_bars.accelerat
 _SLOW += [model_bars.cold_start, model_bars.model_loss]
 _SLOW += [packed_bars.packed_peers, expert_bars.grouped_peers, peer_bars.peers]
 _SLOW += [bars.suites_and_peers, classifier_bars.rivals]
+_SLOW += attention_bars.GROUPS
 GROUPS = {group.__name__: group for group in _QUICK + _SLOW}
 _DEFAULT = [group.__name__ for group in _QUICK]
 
