@@ -7,6 +7,7 @@ when that has grown by much, and most steps leave the row's sums as they are.
 import functools
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import cutlass.cute as cute
@@ -95,6 +96,6 @@ def _of_row(values: cute.Tensor, row: int) -> list[int]:
     return [index for index in range(cute.size(values)) if index // 2 % 2 == row]
 
 
-def _reduced(combine: "functools.partial[Float32]", values: list[Float32]) -> Float32:
+def _reduced(combine: Callable[..., Float32], values: list[Float32]) -> Float32:
     chains = (functools.reduce(combine, values[first::_CHAINS]) for first in range(_CHAINS))
     return functools.reduce(combine, chains)

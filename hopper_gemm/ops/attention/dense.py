@@ -137,4 +137,4 @@ def _mask_of(mask: Tensor, query: Tensor, scores_shape: tuple[int, ...]) -> Tens
     check_broadcast("attn_mask", mask, scores_shape)
     if len(scores_shape) > 4 and math.prod(mask.shape[:-3]) != 1:
         return _in_four(mask, scores_shape[:-3], _heads(mask))
-    return mask.reshape((1, 1, 1, 1, *mask.shape)[-4:])
+    return torch.reshape(mask, (1, 1, 1, 1, *mask.shape)[-4:])

@@ -79,7 +79,8 @@ def _blocks(inputs: Inputs, options: Options) -> Iterator[_Block]:
         step = max(1, _SCORES_AT_ONCE // max(1, batch * heads * len(columns)))
         for top in range(0, count, step):
             rows = slice(queries.start + top, min(queries.start + top + step, queries.stop))
-            query, slope = inputs.query[:, :, rows].float(), options.scale
+            query = inputs.query[:, :, rows].float()
+            slope: Tensor | float = options.scale
             scores = query @ key.mT * options.scale
             if options.cap:
                 squashed = (scores / options.cap).tanh()
