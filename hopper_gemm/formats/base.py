@@ -1,12 +1,15 @@
 """What a format of packed weights says: what its codes mean, how to choose them, how to decode."""
 
+from __future__ import annotations
+
 import abc
+import contextlib
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
+with contextlib.suppress(ImportError):  # a background compiler has no torch, and only decodes
+    import torch
+    from torch import Tensor
 
-FLOAT_SCALES = (torch.bfloat16, torch.float16, torch.float32)
 
 Word = Any  # 32 bits in a register. It takes `>>`, `&`, `|` and `*`, with Python's integers too.
 Pair = Any  # a word with two numbers in the activations' dtype
@@ -67,7 +70,10 @@ class Format(abc.ABC):
     has_one_group_size: ClassVar[bool] = False
     zero_points: ClassVar[bool] = False  # whether it usually has them
     zero: ClassVar[int | None] = None  # where a weight has no zero points. None if it never has.
-    scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = FLOAT_SCALES
+
+    @property
+    def scale_dtypes(self) -> tuple[torch.dtype, ...]:
+        return torch.bfloat16, torch.float16, torch.float32
 
     def values(self, codes: Tensor) -> Tensor:
         """What each code stands for, in fp32."""

@@ -1,7 +1,8 @@
 """FP8, with four bits of exponent and three of mantissa."""
 
-import torch
-from torch import Tensor
+from __future__ import annotations
+
+import contextlib
 
 from hopper_gemm.formats.base import (
     Arithmetic,
@@ -14,6 +15,10 @@ from hopper_gemm.formats.base import (
     scales_covering,
 )
 from hopper_gemm.plan.dtypes import FLOAT8_MAX
+
+with contextlib.suppress(ImportError):  # a background compiler has no torch, and only decodes
+    import torch
+    from torch import Tensor
 
 _LARGEST = FLOAT8_MAX["float8_e4m3fn"]
 

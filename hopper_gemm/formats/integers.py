@@ -1,11 +1,15 @@
 """What the integer formats share: codes are unsigned, and count from a zero point."""
 
+from __future__ import annotations
+
+import contextlib
 from typing import ClassVar
 
-import torch
-from torch import Tensor
-
 from hopper_gemm.formats.base import Format, Rounded, scales_covering
+
+with contextlib.suppress(ImportError):  # a background compiler has no torch, and only decodes
+    import torch
+    from torch import Tensor
 
 
 class Integers(Format):

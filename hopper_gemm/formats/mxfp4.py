@@ -1,11 +1,15 @@
 """MXFP4: a sign, two bits of exponent and one of mantissa, with a power of two for 32 of them."""
 
+from __future__ import annotations
+
+import contextlib
 import math
 
-import torch
-from torch import Tensor
-
 from hopper_gemm.formats.base import Arithmetic, Format, Pair, Rounded, Scale, Word, scale_values
+
+with contextlib.suppress(ImportError):  # a background compiler has no torch, and only decodes
+    import torch
+    from torch import Tensor
 
 _LARGEST = 6.0  # after 0, 0.5, 1, 1.5, 2, 3 and 4
 _EXPONENT_BIAS = 127
@@ -16,7 +20,10 @@ _PLACES = {"bfloat16": (6, 0x7E807E80), "float16": (9, 0x74007400)}
 class Mxfp4(Format):
     name, bits, group_size = "mxfp4", 4, 32
     has_one_group_size = True
-    scale_dtypes = (torch.uint8,)
+
+    @property
+    def scale_dtypes(self) -> tuple[torch.dtype, ...]:
+        return (torch.uint8,)
 
     def values(self, codes: Tensor) -> Tensor:
         exponents, mantissas = (codes >> 1 & 3).float(), (codes & 1).float()

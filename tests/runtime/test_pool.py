@@ -250,10 +250,18 @@ def test_a_folder_without_locks_gives_everyone_the_lock(tmp_path):
     assert locks.acquire(tmp_path / "file/a.lock") and locks.acquire(tmp_path / "file/a.lock")
 
 
+@pytest.mark.dsl
 def test_no_kernel_needs_torch_which_the_workers_lack():
-    for path, text in package_sources().items():
-        if path.startswith(("kernels/", "device/")):
-            assert "import torch" not in text and "hopper_gemm.epilogues" not in text, path
+    code = """
+        import importlib, sys, types
+        package = types.ModuleType("hopper_gemm")
+        package.__path__ = [sys.argv[1]]
+        sys.modules.update(hopper_gemm=package, torch=None, jax=None)
+        print(len([importlib.import_module(f"hopper_gemm.{name}") for name in sys.argv[2:]]))
+    """
+    paths = [path for path in package_sources() if path.startswith(("kernels/", "device/"))]
+    names = [path.removesuffix(".py").replace("/", ".") for path in paths]
+    assert run_python(code, str(ROOT / "hopper_gemm"), *names) == str(len(names))
 
 
 @pytest.mark.dsl

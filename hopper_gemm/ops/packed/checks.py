@@ -9,6 +9,7 @@ from hopper_gemm.formats import FORMATS
 from hopper_gemm.gemm.checks import check_tensor
 from hopper_gemm.plan.packed.packing import GROUP_STEP, Packing
 
+FLOAT_SCALES = (torch.bfloat16, torch.float16, torch.float32)
 DAMAGED = "The checkpoint is damaged: download or save it again."
 
 

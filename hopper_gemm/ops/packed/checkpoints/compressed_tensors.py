@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hopper_gemm.formats.base import FLOAT_SCALES
 from hopper_gemm.gemm.packed import Packed
 from hopper_gemm.ops.packed import checks
 from hopper_gemm.ops.packed.checkpoints import mxfp4, parts
-from hopper_gemm.ops.packed.checks import check_shape, check_stored, is_within
+from hopper_gemm.ops.packed.checks import FLOAT_SCALES, check_shape, check_stored, is_within
 from hopper_gemm.ops.packed.chunks import Rows
 from hopper_gemm.plan.integers import ceil_div
 

@@ -3,10 +3,15 @@
 import torch
 from torch import Tensor
 
-from hopper_gemm.formats.base import FLOAT_SCALES
 from hopper_gemm.gemm.packed import Packed
 from hopper_gemm.ops.packed.checkpoints import parts
-from hopper_gemm.ops.packed.checks import check_rank, check_scale_values, check_shape, check_stored
+from hopper_gemm.ops.packed.checks import (
+    FLOAT_SCALES,
+    check_rank,
+    check_scale_values,
+    check_shape,
+    check_stored,
+)
 
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
