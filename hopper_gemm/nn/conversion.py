@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from hopper_gemm.gemm.float8 import DEFAULT_RECIPE, check_recipe
+from hopper_gemm.nn.attention import switching
 from hopper_gemm.nn.classes import (
     ROLES,
     Classes,
@@ -26,6 +27,7 @@ from hopper_gemm.nn.roles.causal_lm import CausalLM
 from hopper_gemm.nn.roles.converted import Converted, UnrecognisedError, class_for
 from hopper_gemm.nn.selection import Skip, skipped_modules
 from hopper_gemm.nn.warm_up import warm_up
+from hopper_gemm.ops.attention.checks import check_flag
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -42,8 +44,9 @@ def convert(
     weights: str | None = None,
     skip: Skip = None,
     group_size: int | None = None,
+    attention: bool = True,
 ) -> Model:
-    """Moves the linear layers, RMSNorms, MLPs, experts and blocks onto our kernels, in place.
+    """Moves linear layers, RMSNorms, MLPs, experts, attention and blocks onto our kernels, in place.
 
     Without `weights`, each module changes only its class. So parameters, ties, hooks and state-dict
     keys all stay, and an optimizer made earlier goes on working. What will not run on our kernels
@@ -61,12 +64,14 @@ def convert(
         skip: the modules to leave as they are, with all inside them. Patterns, such as "lm_head"
             or "layers.[01].mlp", that match a name's last parts; or `skip(name, module) -> bool`.
         group_size: that of the packed weights, as for `quantize_weight`.
+        attention: False leaves every model of `transformers` its own attention function and masks.
+            One whose config chooses another than its family's default keeps that anyway.
     """
     check_model(model)
     if not isinstance(float8, bool):
         check_recipe("float8", float8)
-    if not isinstance(fuse_loss, bool):
-        raise TypeError(f"fuse_loss is {fuse_loss!r}. Pass True or False.")
+    check_flag("fuse_loss", fuse_loss)
+    check_flag("attention", attention)
     packing.check_format(weights, group_size, float8)
     skipped = skipped_modules(model, skip)
     chosen = [module for module in _parts_first(model) if module not in skipped]
@@ -78,6 +83,8 @@ def convert(
     change_classes(model, skipped)
     if fuse_loss:
         _fuse_losses(chosen, skipped)
+    if attention:
+        switching.switch_on(model, skipped)
     if weights:
         packing.pack_all(model, to_pack, weights, group_size)
     if float8:
@@ -119,6 +126,7 @@ def revert(model: Model) -> Model:
                 "it to None first."
             )
     packing.unpack_all(model)
+    switching.switch_off(model)
     for module in model.modules():
         kind = type(module)
         if "_own_float8" in vars(module):

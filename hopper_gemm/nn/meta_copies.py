@@ -8,10 +8,12 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import nn
 
+from hopper_gemm.nn.attention import rehearsal
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
 from hopper_gemm.nn.packed.holder import Holder
 from hopper_gemm.nn.packed.layers import PackedLayer
 from hopper_gemm.nn.packed.siblings import arrange_all
+from hopper_gemm.nn.roles.mask_maker import MaskMaker
 from hopper_gemm.torch_private import WRAPPERS
 
 _HOOKS = [name for name in vars(nn.Module()) if "hook" in name]
@@ -28,7 +30,7 @@ class _RehearsesItself(Protocol):
 def of_launchers(model: nn.Module) -> dict[Hashable, nn.Module]:
     """A meta copy of each distinct module that launches kernels, by what makes it distinct."""
     copies: dict[Hashable, nn.Module] = {}
-    for module in _launchers(model):
+    for module in chain(_launchers(model), rehearsal.stand_ins(model)):
         if (key := _signature(module)) not in copies:
             copies[key] = meta_copy(module)
     return copies
@@ -81,7 +83,9 @@ def _launchers(module: Any) -> Iterator[nn.Module]:
     """The outermost modules of ours that run as one. Their inner layers are never called."""
     kind = type(module)
     is_ours = any(base.__module__.startswith("hopper_gemm.") for base in kind.__mro__)
-    if hasattr(kind, "_obstacle"):
+    if isinstance(module, MaskMaker):
+        runs_as_one = False
+    elif hasattr(kind, "_obstacle"):
         runs_as_one = is_ours and not module._obstacle()
     else:
         is_layer = is_ours and hasattr(kind, "_replaces") and _has_plain_parameters(module)

@@ -1,6 +1,7 @@
 """`conversion_report`: what will run on our kernels, and why the rest will not."""
 
 import re
+from collections import Counter
 from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
+from hopper_gemm.nn.attention import switching
 from hopper_gemm.nn.classes import (
     ROLES,
     Classes,
@@ -61,6 +63,8 @@ class Report:
     losses: list[str] = field(default_factory=list)  # the models whose head and loss are
     experts: list[str] = field(default_factory=list)  # each is all of a layer's
     packed: list[str] = field(default_factory=list)  # layers and experts whose weights are
+    our_attention: list[str] = field(default_factory=list)  # modules that run our attention
+    own_attention: dict[str, str] = field(default_factory=dict)  # and those that keep theirs
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An older pickle lacks the newer fields."""
@@ -74,6 +78,8 @@ class Report:
         others: dict[str, Sized] = {
             "norms converted": self.norms,
             "attention modules fused": self.attention,
+            "on our attention": self.our_attention,
+            "on their own attention": self.own_attention,
             "layers of experts fused": self.experts,
             "blocks fused": self.blocks,
             "losses fused": self.losses,
@@ -84,7 +90,13 @@ class Report:
         }
         counts += "".join(f", {len(names)} {what}" for what, names in others.items() if names)
         reasons = self.skipped | self.unfused | self.unconverted
-        return "\n".join([counts, *(f"  {name}: {why}" for name, why in reasons.items())])
+        lines = [counts, *(f"  {name}: {why}" for name, why in reasons.items())]
+        # A reason is usually that of every layer.
+        for why, count in Counter(self.own_attention.values()).items():
+            first = next(name for name, own in self.own_attention.items() if own == why)
+            more = f" and {count - 1} more" if count > 1 else ""
+            lines.append(f"  the attention of {first}{more}: {why}")
+        return "\n".join(lines)
 
 
 def conversion_report(model: nn.Module) -> Report:
@@ -98,7 +110,12 @@ def conversion_report(model: nn.Module) -> Report:
         CausalLM: report.losses,
     }
     halves, gathered = _fused_halves(model), _gathered_for_calls(model)
+    functions = switching.reasons(model, _NOT_CONVERTED)
     for name, module in model.named_modules():
+        if functions.get(module):
+            report.own_attention[name] = functions[module]
+        elif module in functions:
+            report.our_attention.append(name)
         fused = next((names for kind, names in kinds.items() if isinstance(module, kind)), None)
         if isinstance(module, Holder):
             report.packed.append(name)

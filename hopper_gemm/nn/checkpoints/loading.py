@@ -9,6 +9,7 @@ import torch
 
 from hopper_gemm.gemm.checks import DTYPE_NAMES
 from hopper_gemm.nn.conversion import change_classes, convert
+from hopper_gemm.ops.attention.checks import check_flag
 
 
 @torch.inference_mode(False)
@@ -18,6 +19,7 @@ def load_quantized(
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | None = None,
     fuse_loss: bool = False,
+    attention: bool = True,
     **config: Any,
 ) -> Any:
     """A converted model of `transformers`, in eval mode, from a quantised checkpoint.
@@ -29,14 +31,14 @@ def load_quantized(
         folder: has config.json, and safetensors files.
         device: where the model is to be; by default, on PyTorch's default device.
         dtype: of the activations and the dense weights; by default the config's, or else bf16.
-        fuse_loss: as for `convert`.
+        fuse_loss, attention: as for `convert`.
         config: changes to the config, such as `attn_implementation="eager"`.
     """
     path, target = _checked_folder(folder), _checked_device(device)
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype in DTYPE_NAMES):
         raise TypeError(f"dtype is {dtype!r}. Use torch.bfloat16, float16 or float32, or None.")
-    if not isinstance(fuse_loss, bool):
-        raise TypeError(f"fuse_loss is {fuse_loss!r}. Pass True or False.")
+    check_flag("fuse_loss", fuse_loss)
+    check_flag("attention", attention)
     if importlib.util.find_spec("transformers") is None:
         raise ImportError("load_quantized needs transformers. Run: pip install transformers")
     from hopper_gemm.nn.checkpoints import filling, skeleton
@@ -48,7 +50,7 @@ def load_quantized(
         model = skeleton.build(path, target, dtype, config)
         change_classes(model)
         filling.fill(model, tensors, settings)
-    return convert(model, fuse_loss=fuse_loss)
+    return convert(model, fuse_loss=fuse_loss, attention=attention)
 
 
 def _checked_folder(folder: object) -> Path:

@@ -72,7 +72,7 @@ class Attention(Converted, siblings.Parent):
 
     @classmethod
     def _is_stale(cls) -> bool:
-        return cls._replaces.forward is not cls._stock_forward or _has_other_globals(cls)
+        return cls._replaces.forward is not cls._stock_forward or has_other_globals(cls)
 
     def _converted_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = args[0] if args else kwargs.get(self._wiring.argument)
@@ -311,7 +311,7 @@ class _Registry:
 
 
 @torch.compiler.assume_constant_result
-def _has_other_globals(kind: Any) -> bool:
+def has_other_globals(kind: Any) -> bool:
     return not kind._globals.items() <= kind._home.items()
 
 
