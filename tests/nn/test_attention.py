@@ -3,6 +3,7 @@
 import copy
 import io
 import itertools
+import re
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ CHANGES = {
     "bert": {"num_attention_heads": 2},
 }
 LENGTH = 20
+WEIGHTS = re.compile(r"(attn|attention)\..*(weight|sinks)")
 PADDINGS = {"right": slice(-5, None), "left": slice(5), "gaps": slice(3, 9)}
 NAMES = ["model.layers.0.self_attn", "model.layers.1.self_attn"]
 
@@ -54,10 +56,10 @@ def inputs(device, kind="whole"):
 
 def results(model, given, call=None):
     """The logits of the tokens that are not padding, and the gradients of attention's weights."""
-    logits = (call or model)(**given, use_cache=False).logits
+    logits = (model if call is None else call)(**given, use_cache=False).logits
     if (mask := given.get("attention_mask")) is not None and mask.dim() == 2:
         logits = logits[mask.bool()]
-    weights = [x for name, x in model.named_parameters() if "att" in name and "bias" not in name]
+    weights = [x for name, x in model.named_parameters() if WEIGHTS.search(name)]
     return [logits, *torch.autograd.grad(logits.float().square().mean(), weights)]
 
 
@@ -87,8 +89,6 @@ def test_padded_and_packed_batches_need_no_dense_mask(device, calls, family):
     forms = {"whole": "", "left": "bounds", "gaps": "bounds keys", "packed": "packed"}
     if family == "bert":
         forms = {"whole": "", "right": "bounds"}
-    elif family == "gpt_oss":
-        del forms["packed"]
     for kind, form in forms.items():
         calls.clear()
         assert_close(results(ours, inputs(device, kind)), results(stock, inputs(device, kind)))

@@ -24,6 +24,7 @@ class Pattern(NamedTuple):
 class Mask(Lazy):
     """Any use but our attention's computes the dense mask that `transformers` would have made."""
 
+    travels = True
     ndim = 4
 
     def __init__(

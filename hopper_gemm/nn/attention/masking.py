@@ -115,8 +115,9 @@ def registered_mask(*, config: Any = None, **call: Any) -> Any:
     kept, has_gaps = _kept_keys(padding, keys, call["kv_offset"], may_skip)
     is_level = not isinstance(diagonal, Tensor) and diagonal == keys - queries
     sees_all = pattern == Pattern()
-    if positions is not None:
-        pattern = _packed(pattern, positions.to(device).expand(batch, -1))
+    ends = None if positions is None else _ends(positions.to(device).expand(batch, -1))
+    if ends is not None and len(ends) > batch + 1:
+        pattern = pattern._replace(ends=ends, longest=int(ends.diff().max()))
     elif kept is not None or not (may_skip and (is_level or sees_all)):
         every = torch.ones(batch, keys, dtype=torch.bool, device=device)
         pattern = pattern._replace(
@@ -171,8 +172,7 @@ def _bounds(kept: Tensor, diagonal: Tensor | int, queries: int, is_causal: bool)
     return torch.stack([first, end, level], 1).int()
 
 
-def _packed(pattern: Pattern, positions: Tensor) -> Pattern:
+def _ends(positions: Tensor) -> Tensor:
     """A sequence begins with each row, and wherever the positions do not go up by one."""
     begins = functional.pad(positions.diff() != 1, (1, 0), value=True).flatten()
-    ends = functional.pad(begins, (0, 1), value=True).nonzero().flatten().int()
-    return pattern._replace(ends=ends, longest=int(ends.diff().max()))
+    return functional.pad(begins, (0, 1), value=True).nonzero().flatten().int()

@@ -52,15 +52,16 @@ def recognise(module: nn.Module, owner: Any) -> Layer:
     if default == "eager":
         _check_eager(forward, eagers[0], owner)
     has_own_mask = "position_bias" in constants or any("mask" in name.lower() for name in names)
-    layer = Layer(default, eagers[0], *_heads(module, config), has_own_mask or _is_chunked(module))
+    layer = Layer(
+        default, eagers[0], *_heads(module, config), has_own_mask or _has_dense_pattern(module)
+    )
     if why := rules.size_obstacle(layer.key_size, layer.value_size) or rules.speed_obstacle(layer):
         raise UnrecognisedError(why)
     return layer
 
 
 def _forward_of(module: nn.Module) -> Any:
-    kind: Any = type(module)
-    return kind.forward
+    return getattr(type(module), "forward", None)  # the class of a script module has none
 
 
 @functools.cache
@@ -87,7 +88,10 @@ def _check_eager(forward: Any, eager: Any, owner: Any) -> None:
         raise UnrecognisedError("it does not say when its attention weights are wanted")
 
 
-def _is_chunked(module: Any) -> bool:
+def _has_dense_pattern(module: Any) -> bool:
+    """ALiBi, or chunks."""
+    if getattr(module.config, "alibi", False):
+        return True
     kinds, index = getattr(module.config, "layer_types", None), getattr(module, "layer_idx", None)
     if kinds and index is not None and index < len(kinds):
         return bool(kinds[index] == "chunked_attention")

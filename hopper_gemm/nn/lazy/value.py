@@ -15,6 +15,7 @@ class Lazy:
     """
 
     known: Tensor | None = None
+    travels = False  # from module to module, so that only an operation computes it
 
     def compute(self) -> Tensor:
         raise NotImplementedError
@@ -25,7 +26,7 @@ class Lazy:
         return self.known
 
     def plus(self, other: Any) -> Any:
-        return self.tensor() + computed(other)
+        return self.tensor() + computed(other, True)
 
     def __add__(self, other: Any) -> Any:
         return self.plus(other)
@@ -45,24 +46,24 @@ class Lazy:
         if function in (Tensor.add, Tensor.__add__) and len(args) == 2 and not kwargs:
             left, right = args
             return left.plus(right) if isinstance(left, Lazy) else right.plus(left)
-        return function(*computed(args), **computed(kwargs or {}))
+        return function(*computed(args, True), **computed(kwargs or {}, True))
 
 
-def computed(value: Any) -> Any:
+def computed(value: Any, is_operand: bool = False) -> Any:
     """`value`, with a tensor for each `Lazy` in it."""
     if isinstance(value, Lazy):
-        return value.tensor()
+        return value if value.travels and not is_operand else value.tensor()
     if type(value) is dict:
-        return {key: computed(each) for key, each in value.items()}
+        return {key: computed(each, is_operand) for key, each in value.items()}
     if type(value) is tuple or type(value) is list:
-        items = [computed(each) for each in value]
+        items = [computed(each, is_operand) for each in value]
         return items if type(value) is list else tuple(items)
     return value
 
 
 def _computing(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        return function(*computed(operands[::-1] if is_reflected else operands))
+        return function(*computed(operands[::-1] if is_reflected else operands, True))
 
     return method
 

@@ -101,15 +101,14 @@ def masks_for_generate(maker: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def _making_methods(kind: type[nn.Module]) -> dict[str, Any]:
     """Those of a model's methods that call a `create_*_mask`, such as BERT's helper."""
-    return _methods_by_forward(kind, kind.forward)
+    return _methods_by_forward(kind, kind.forward) if hasattr(kind, "_supports_sdpa") else {}
 
 
 @functools.cache
 def _methods_by_forward(kind: type[nn.Module], forward: Any) -> dict[str, Any]:
     """A patched `forward` is another key of the cache."""
-    if not hasattr(kind, "_supports_sdpa"):
-        return {}
-    bases = [x for x in reversed(kind.__mro__) if not x.__module__.startswith("transformers.gen")]
+    # `generate` only hands its masks to the model, and `masks_for_generate` serves it.
+    bases = [x for x in reversed(kind.__mro__) if x.__name__ != "GenerationMixin"]
     members = {name: each for base in bases for name, each in vars(base).items()}
     return {
         name: each
