@@ -431,7 +431,7 @@ def test_a_missing_name_is_named_with_the_versions(monkeypatch, owner, name):
 NOT_PYTORCHS = {"_asdict", "_fields", "_make", "_replace", "_exit", "_hf_hook", "_old_forward"}
 NOT_PYTORCHS |= {"_original_forward", "_gradient_checkpointing_func", "_from_config"}
 NOT_PYTORCHS |= {"_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"}
-NOT_PYTORCHS |= {"_keys_to_ignore_on_load_unexpected"}
+NOT_PYTORCHS |= {"_keys_to_ignore_on_load_unexpected", "_supports_sdpa", "_supports_flash_attn"}
 
 
 def is_private(name):

@@ -46,7 +46,7 @@ def convert(
     group_size: int | None = None,
     attention: bool = True,
 ) -> Model:
-    """Moves linear layers, RMSNorms, MLPs, experts, attention and blocks onto our kernels, in place.
+    """Moves layers, RMSNorms, MLPs, experts, attention and blocks onto our kernels, in place.
 
     Without `weights`, each module changes only its class. So parameters, ties, hooks and state-dict
     keys all stay, and an optimizer made earlier goes on working. What will not run on our kernels

@@ -13,6 +13,7 @@ from torch import nn
 
 from hopper_gemm.gemm.settings import Settings
 from hopper_gemm.nn import meta_copies
+from hopper_gemm.nn.attention.rehearsal import USUAL_TOKENS
 from hopper_gemm.nn.packed.holder import Holder
 from hopper_gemm.plan.card import Card
 from hopper_gemm.runtime import background, cache, compiler, gpu, streams
@@ -20,7 +21,6 @@ from hopper_gemm.runtime.background import Batch
 from hopper_gemm.runtime.compiler import Kernel
 from hopper_gemm.runtime.rehearsal import rehearsing
 
-_USUAL_TOKENS = (4096, 8192, 2048)  # in a training step
 _GENERATING_TOKENS = (1, 16, 32, 64, 128, 512)  # in a step of decoding, and in a prompt
 _TRAINING_TOKENS = range(256, 16385)  # in a step on batches of any length
 _OCTAVES = 16  # lengths go from 1 to 2 to this power
@@ -163,9 +163,9 @@ def _scenes(modules: Iterable[nn.Module], density: _Density) -> Iterator[_Scene]
     generates = any(_holders(guess.module) for guess in likely)
     for tokens in _GENERATING_TOKENS if generates else ():
         yield from (_Scene(guess, tokens, False, is_urgent=True) for guess in likely)
-    for tokens in _USUAL_TOKENS:
+    for tokens in USUAL_TOKENS:
         yield from (_Scene(guess, tokens, True, is_urgent=not generates) for guess in likely)
-    yield from (_Scene(guess, _USUAL_TOKENS[0], True) for guess in others)
+    yield from (_Scene(guess, USUAL_TOKENS[0], True) for guess in others)
     for tokens in _lengths(_THOROUGH.likely):
         yield from (_Scene(guess, tokens, True) for guess in likely if tokens in _TRAINING_TOKENS)
     for guesses, per_octave in ((likely, density.likely), (others, density.others)):

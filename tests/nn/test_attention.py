@@ -210,7 +210,7 @@ def test_attention_weights_and_hidden_states_are_returned(device, calls):
 
 def test_it_can_be_left_out(device, calls):
     stock, _ = models("llama", device)
-    with pytest.raises(TypeError, match="attention is 'sdpa'. Pass True or False"):
+    with pytest.raises(TypeError, match=r"attention is 'sdpa'\. Pass True or False"):
         hg.nn.convert(stock, attention="sdpa")
     assert not hg.nn.conversion_report(stock).linear
     want = results(stock, inputs(device, "right"))

@@ -62,9 +62,9 @@ def test_a_real_models_step_is_among_the_first_kernels(kind, float8):
     model = hg.nn.convert(small(kind).to(BF16), float8=float8)
     kernels = first_kernels(model, 40)
     tokens = torch.empty(32, 128, dtype=torch.long, device="meta")
-    mask = torch.empty(32, 1, 128, 128, dtype=torch.bool, device="meta")
     with rehearsing(H100) as step:
-        logits = model.to("meta")(tokens, attention_mask=mask).logits
+        # Without a cache, `transformers` would read the positions, to see if they are packed.
+        logits = model.to("meta")(tokens, use_cache=True).logits
         logits.backward(torch.empty_like(logits))
     assert step and set(step) <= set(kernels)
 

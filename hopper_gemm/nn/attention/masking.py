@@ -82,9 +82,9 @@ def _creator(stock: Function, default: str, has_own_positions: bool) -> Function
         positions = given.get("position_ids") if may_pack else None
         parts = {
             IMPLEMENTATION: OURS,
-            "_default": default,
-            "_positions": positions,
-            "_has_own_positions": has_own_positions,
+            "default_attention": default,
+            "packed_positions": positions,
+            "has_own_positions": has_own_positions,
         }
         return stock(**given | {"config": StandIn(config, parts)})
 
@@ -95,19 +95,19 @@ def registered_mask(*, config: Any = None, **call: Any) -> Any:
     """The function that the registry of masks has under our name."""
     if not isinstance(config, StandIn):
         raise refusal()
-    is_sdpa, device = config._default == "sdpa", torch.device(call["device"])
+    is_sdpa, device = config.default_attention == "sdpa", torch.device(call["device"])
     batch, queries, keys = call["batch_size"], call["q_length"], call["kv_length"]
     is_causal = "allow_is_bidirectional_skip" not in call
     may_skip = call["allow_is_causal_skip" if is_causal else "allow_is_bidirectional_skip"]
-    padding, positions = call["attention_mask"], config._positions
-    if positions is not None and config._has_own_positions and is_tracing(positions):
+    padding, positions = call["attention_mask"], config.packed_positions
+    if positions is not None and config.has_own_positions and is_tracing(positions):
         positions, may_skip = None, True  # while it is traced, `transformers` expects the worst
     if may_skip:  # which it never may for packed sequences
         positions = None
     # The number of packed sequences is a shape, so a graph cannot depend on it.
     cannot_pack = positions is not None and (not _is_readable(positions) or queries != keys)
     if cannot_pack or not keys or (padding is not None and padding.shape[0] != batch):
-        stock = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[config._default]
+        stock = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[config.default_attention]
         return stock(config=config._module, **call)
 
     pattern = _window(call.get("local_size"), is_causal)

@@ -20,6 +20,7 @@ _SIZES = ("qk_head_dim", "head_dim", "attention_head_size", "head_size", "key_va
 
 def attention_modules(model: nn.Module) -> dict[nn.Module, Any]:
     """Each, with the innermost model of `transformers` that holds it, or None."""
+    found: dict[nn.Module, Any]
     found = {module: None for module in model.modules() if _uses_registry(_forward_of(module))}
     for owner in model.modules() if found else ():
         if hasattr(owner, "_supports_sdpa"):

@@ -10,6 +10,7 @@ from hopper_gemm.ops.attention import checks
 from hopper_gemm.ops.attention.request import Inputs
 
 _PACKED_SEQUENCES = 4
+USUAL_TOKENS = (4096, 8192, 2048)  # in a training step. The warm-up begins with these.
 
 
 class Rehearsed(nn.Module):
@@ -29,7 +30,7 @@ class Rehearsed(nn.Module):
         self.like = nn.Parameter(torch.empty(0, dtype=dtype, device="meta"))
 
     def _rehearse(self, tokens: int) -> Tensor:
-        """Whole and padded sequences; and packed ones in training, or else a step of decoding."""
+        """Each form of mask. The rarer ones must not hold up the first kernels."""
         if rules.operand_obstacle(self.like):
             return self.like.detach()
         side = self.window - 1 if self.window else Pattern().left
@@ -38,9 +39,12 @@ class Rehearsed(nn.Module):
         calls = [(whole, tokens), (padded, tokens)]
         if not self.training:
             calls += [(whole, 1), (padded, 1)] if self.is_causal else []
-        elif tokens.bit_count() > 1:  # so that these do not hold up the first, usual lengths
+        elif tokens not in USUAL_TOKENS:
             ends = self.like.new_empty(_PACKED_SEQUENCES + 1, dtype=torch.int32)
-            calls.append((whole._replace(ends=ends, longest=tokens), tokens))
+            kept = self.like.new_empty(1, 1, 1, tokens, dtype=torch.bool)
+            packed = whole._replace(ends=ends, longest=tokens)
+            rarer = Pattern(kept=kept), padded._replace(kept=kept), packed
+            calls += [(pattern, tokens) for pattern in rarer]
         return torch.cat([self._attend(pattern, queries, tokens) for pattern, queries in calls], 1)
 
     def _attend(self, pattern: Pattern, queries: int, keys: int) -> Tensor:

@@ -99,7 +99,7 @@ def masks_for_generate(maker: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return create_masks_for_generate(*args, **kwargs)
 
 
-def _making_methods(kind: type[nn.Module]) -> dict[str, Any]:
+def _making_methods(kind: Any) -> dict[str, Any]:
     """Those of a model's methods that call a `create_*_mask`, such as BERT's helper."""
     return _methods_by_forward(kind, kind.forward) if hasattr(kind, "_supports_sdpa") else {}
 
