@@ -193,15 +193,14 @@ def test_an_adapter_of_the_experts_is_applied(monkeypatch):
 @pytest.mark.parametrize("float8", [False, True])
 @pytest.mark.parametrize("family", MIXTURES)
 def test_a_step_is_among_the_first_kernels(family, float8):
-    model = hg.nn.convert(build(family, use_cache=False).to("meta", BF16), float8=float8)
+    model = hg.nn.convert(build(family).to("meta", BF16), float8=float8)
     tokens = torch.empty(1, 4096, dtype=torch.long, device="meta")
-    mask = torch.empty(1, 1, 4096, 4096, dtype=torch.bool, device="meta")
-    masks = {"sliding_attention": mask, "full_attention": mask} if family == "gpt_oss" else mask
     with rehearsing(H100) as launched:
-        logits = model(tokens, attention_mask=masks).logits
+        logits = model(tokens).logits
         logits.backward(torch.empty_like(logits))
     assert any(getattr(kernel, "grouping", None) for kernel in launched)
     spare = 2  # for routing weights of the dtype that this router does not give
+    spare += 4  # for attention over padded batches
     first = itertools.islice(warm_up.kernels_of(model, H100), len(set(launched)) + spare)
     assert set(launched) <= set(first)
 

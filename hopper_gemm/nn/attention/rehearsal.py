@@ -37,7 +37,7 @@ class Rehearsed(nn.Module):
         whole = Pattern(side, 0 if self.is_causal else side)
         padded = whole._replace(bounds=self.like.new_empty(1, 3, dtype=torch.int32))
         calls = [(whole, tokens), (padded, tokens)]
-        if not self.training:
+        if not torch.is_grad_enabled():
             calls += [(whole, 1), (padded, 1)] if self.is_causal else []
         elif tokens not in USUAL_TOKENS:
             ends = self.like.new_empty(_PACKED_SEQUENCES + 1, dtype=torch.int32)
