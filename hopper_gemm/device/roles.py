@@ -35,10 +35,29 @@ def become_consumer(registers: RegisterSplit, warp: Int32) -> Int32:
     return warp - WARPGROUP_WARPS
 
 
-def sync_consumers(consumers: int, further_warps: int = 0) -> None:
+def sync_consumers(consumers: int) -> None:
     """Waits for all consumer warpgroups. Not beside an `OrderBarrier`, whose barrier it uses."""
-    threads = consumers * WARPGROUP + further_warps * WARP
-    cute.arch.barrier(barrier_id=_FIRST_NAMED_BARRIER, number_of_threads=threads)
+    cute.arch.barrier(barrier_id=_FIRST_NAMED_BARRIER, number_of_threads=consumers * WARPGROUP)
+
+
+@dataclass(frozen=True)
+class Signal:
+    """From a consumer warpgroup to a warp that serves it, or back. Not beside an `OrderBarrier`.
+
+    One must be received before the next of that number is sent.
+    """
+
+    number: Int32
+
+    def send(self) -> None:
+        cute.arch.barrier_arrive(barrier_id=self._barrier, number_of_threads=WARPGROUP + WARP)
+
+    def receive(self) -> None:
+        cute.arch.barrier(barrier_id=self._barrier, number_of_threads=WARPGROUP + WARP)
+
+    @property
+    def _barrier(self) -> Int32:
+        return _FIRST_NAMED_BARRIER + 1 + self.number
 
 
 @dataclass(frozen=True)

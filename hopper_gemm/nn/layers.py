@@ -67,7 +67,7 @@ def stored(module: Any, name: str) -> Any:
 
 def base_layer(module: Any) -> Any:
     """The layer inside an adapter's wrapper, or `module` itself."""
-    return getattr(module, SUBMODULES).get("base_layer", module)
+    return dict(getattr(module, SUBMODULES).items()).get("base_layer", module)
 
 
 def is_layer(module: object) -> bool:

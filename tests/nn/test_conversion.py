@@ -236,3 +236,10 @@ def test_the_loss_takes_every_argument_when_it_calls_its_layer(positions):
     want = results()
     loss.linear.register_forward_hook(lambda *_: None)
     torch.testing.assert_close(results(), want)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_child_is_left_alone():
+    model = torch.nn.Sequential(torch.jit.script(torch.nn.ReLU()), torch.nn.Linear(8, 8))
+    hg.nn.convert(model)
+    assert isinstance(model[1], hg.nn.Linear)

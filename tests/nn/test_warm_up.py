@@ -152,6 +152,7 @@ def pool(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu, "guess_card", lambda device: H100)
     monkeypatch.setattr(compiler, "dsl", lambda: None)
     monkeypatch.setattr(warm_up, "_warmed", set())
+    monkeypatch.setattr(warm_up, "_URGENT_SECONDS", 0.5)  # a fake pool compiles nothing
     monkeypatch.setattr(background, "Pool", lambda: fake)
     fake = FakePool()
     yield fake

@@ -18,7 +18,7 @@ _SEED = 0
 _MOST_SEQUENCES = 1 << 16  # their results are checked one by one
 _CHECKED_SCORES = 1 << 32  # past these, only some of the key heads get a reference
 # One row's gradient may cancel to nothing, so errors are pooled over a few rows.
-_BLOCK_ROWS = 16
+_BLOCK_ROWS = 64
 _BLOCK_ERROR = 0.02  # bf16 gives about 0.004; a missed tile of 128 in 16,384 keys, 0.09
 _NOISE = 1e-5  # in an element that should be zero
 

@@ -1,9 +1,8 @@
 """Attention's backward kernel: persistent and warp-specialised, with the same bits each time.
 
 A CTA keeps the gradients of a tile of keys and values in registers, and walks the queries that see
-them. Each step also gives a part of those queries' gradient, which it adds to `query_sums` when its
-turn has come. Two warps beside the producer see to that: one waits for each turn, and one passes it
-on. They meet the consumers once in each step, at the barrier that those need anyway.
+them. Each step also gives a part of those queries' gradient, which it adds to `QuerySums` when its
+turn has come.
 """
 
 import functools
@@ -15,24 +14,25 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, GridConstant, Int32, Int64, Uint32
 
-from hopper_gemm.device import cluster, roles, tma
+from hopper_gemm.device import cluster, ptx, roles, tma
 from hopper_gemm.device.loader import Loader
 from hopper_gemm.device.ring import Ring
 from hopper_gemm.device.row_store import store_row
-from hopper_gemm.kernels.attention import operands, query_sums, scores, work
+from hopper_gemm.kernels.attention import operands, scores, work
 from hopper_gemm.kernels.attention.arguments import bind, stand_ins
 from hopper_gemm.kernels.attention.gradients import Gradients, Stage
 from hopper_gemm.kernels.attention.operands import Channel, place_of
+from hopper_gemm.kernels.attention.query_sums import QuerySums
 from hopper_gemm.kernels.attention.scores import Row, Scoring
 from hopper_gemm.kernels.attention.sequences import Sequences
 from hopper_gemm.plan.attention.schedule import END, BackwardSchedule, BackwardTile
 from hopper_gemm.plan.attention.spec import BackwardSizes, BackwardSpec, Slots
 from hopper_gemm.plan.attention.tensors import BackwardTensors
 from hopper_gemm.plan.dtypes import ITEM_BYTES
-from hopper_gemm.plan.hardware import SWIZZLE_PERIOD, TMA_ALIGNMENT, WARP
+from hopper_gemm.plan.hardware import SWIZZLE_PERIOD, TMA_ALIGNMENT, WARPGROUP_WARPS
 from hopper_gemm.plan.layout import Layout
 
-_WAITER, _MARKER = _USHERS = 1, 2  # the warps that see to the turns
+_STEP_BYTES = 16  # of a `_Step`, which the producer passes on behind the statistics
 _COPY_STAGES = 2  # so that one barrier in each step is enough
 
 
@@ -86,8 +86,8 @@ def attention_backward(
         roles.become_producer(spec.register_split)
         if warp == 0:
             _produce(shared, list(map(tma.address_of, maps)), sizes.workers)
-        elif warp <= _MARKER:
-            _usher(shared, warp)
+        elif warp <= spec.consumers:
+            _usher(shared, _sums_of(shared, warp - 1))
     else:
         consumer_warp = roles.become_consumer(spec.register_split, warp)
         _consume(shared, Gradients.allocate(spec, Scoring(spec.scores, sizes.scale), consumer_warp))
@@ -109,7 +109,9 @@ def _produce(shared: _Shared, maps: Sequence[Int64], workers: Int32) -> None:
         for number in cutlass.range(tile.steps, unroll=1):
             step = _step_of(shared, tile, number)
             place = place_of(kind, tile.sequence, False, step.head, step.query)
-            shared.queries.wait_and_fill(steps, maps[2:], place)
+            shared.queries.ring.wait_empty(shared.queries.ring.at(steps))
+            work.write_words(_step_address(shared, steps), step)
+            shared.queries.fill(shared.queries.ring.at(steps), maps[2:], place)
             with cute.arch.elect_one():
                 _load_statistics(shared, step, steps)
             steps += 1
@@ -118,20 +120,17 @@ def _produce(shared: _Shared, maps: Sequence[Int64], workers: Int32) -> None:
 
 
 @cute.jit
-def _usher(shared: _Shared, warp: Int32) -> None:
-    """When all have met in a step, the consumers have added the part of the step before."""
-    marks, tiles = shared.tensors.marks.address, Uint32(0)
+def _usher(shared: _Shared, sums: QuerySums) -> None:
+    tiles = Uint32(0)
     tile = shared.records.wait(tiles)
     while tile.steps != END:
-        shared.keys.ring.reader().release(shared.keys.ring.at(tiles).stage, Boolean(True))
-        for number in cutlass.range(tile.steps + 1, unroll=1):
-            if (warp == _WAITER) & (number < tile.steps):
-                step = _step_of(shared, tile, number)
-                query_sums.wait_for_turn(marks, step.index, step.turn)
-            _meet(shared)
-            if (warp == _MARKER) & (number > 0):
-                index = _step_of(shared, tile, number - 1).index
-                query_sums.leave_mark(marks, index, shared.schedule.mark(tile))
+        _release_keys(shared, tiles)
+        seen = Int32(0)
+        for number in cutlass.range(tile.steps, unroll=1):
+            step = _step_of(shared, tile, number)
+            following = _step_of(shared, tile, cutlass.min(number + 1, tile.steps - 1))
+            sums.admit(step.index, step.turn, seen)
+            seen = sums.pass_on(step.index, shared.schedule.mark(tile), following.index)
         tiles += 1
         tile = shared.records.wait(tiles)
 
@@ -144,13 +143,12 @@ def _consume(shared: _Shared, gradients: Gradients) -> None:
         gradients.of_key.fill(0.0)
         gradients.of_value.fill(0.0)
         rows = _rows_of(shared, gradients, tile)
-        for number in cutlass.range(tile.steps, unroll=1):
-            _take_step(shared, gradients, tile, rows, number, _wait_for_stage(shared, tiles, steps))
+        for _ in cutlass.range(tile.steps, unroll=1):
+            _take_step(shared, gradients, tile, rows, tiles, steps)
             of_queries.release(shared.queries.ring.at(steps).stage, Boolean(True))
             steps += 1
         tile = shared.records.read(tiles)  # again, since no registers were free to keep it
-        _meet(shared)
-        shared.keys.ring.reader().release(shared.keys.ring.at(tiles).stage, Boolean(True))
+        _release_keys(shared, tiles)
         _store(shared, gradients, tile)
         tiles += 1
         tile = shared.records.wait(tiles)
@@ -161,31 +159,34 @@ def _take_step(
     gradients: Gradients,
     tile: BackwardTile,
     rows: Sequence[Row],
-    number: Int32,
-    stage: Stage,
+    tiles: Uint32,
+    steps: Uint32,
 ) -> None:
-    spec, step = shared.spec, _step_of(shared, tile, number)
+    spec, stage = shared.spec, _wait_for_stage(shared, tiles, steps)
+    step = _Step(*map(Int32, ptx.load_shared(_step_address(shared, steps), len(_Step._fields))))
 
     def mask(products: cute.Tensor) -> None:
-        first_query, given = step.query + gradients.share_of(spec.step_queries), shared.tensors.mask
+        first, given = step.query + gradients.share_of(spec.step_queries), shared.tensors.mask
         matrix, size = (step.head, tile.sequence.number), scores.mask_item_bytes(spec.scores)
         addresses = [given.at(matrix, 0, key, size) for key in _own_keys(gradients, tile)]
-        gradients.scoring.apply_mask(
-            products, rows, first_query, addresses, given.layout.row_stride
-        )
-        scores.hide(products, rows, first_query)
+        gradients.scoring.apply_mask(products, rows, first, addresses, given.layout.row_stride)
+        scores.hide(products, rows, first)
 
     of_scores = gradients.start(stage, mask)
-    _meet(shared)
+    roles.sync_consumers(spec.consumers)
     of_query = gradients.finish(stage, of_scores)
-    thread = gradients.warp * WARP + Int32(cute.arch.lane_idx())
-    own = query_sums.own_address(spec.query_tiles, shared.tensors.sums.address, step.index, thread)
-    query_sums.add(of_query, own, step.turn == 0)
+    _sums_of(shared, gradients.warp // WARPGROUP_WARPS).add(step.index, of_query, step.turn == 0)
     gradients.wait()
 
 
-def _meet(shared: _Shared) -> None:
-    roles.sync_consumers(shared.spec.consumers, further_warps=len(_USHERS))
+def _release_keys(shared: _Shared, tiles: Uint32) -> None:
+    cute.arch.sync_warp()  # every lane has read the record
+    shared.keys.ring.reader().release(shared.keys.ring.at(tiles).stage, Boolean(True))
+
+
+def _sums_of(shared: _Shared, consumer: Int32) -> QuerySums:
+    marks, sums = shared.tensors.marks.address, shared.tensors.sums.address
+    return QuerySums(shared.spec.query_tiles, marks, sums, consumer)
 
 
 def _tile_of(shared: _Shared, ticket: Int32) -> BackwardTile:
@@ -201,8 +202,12 @@ def _step_of(shared: _Shared, tile: BackwardTile, number: Int32) -> _Step:
 
 
 def _statistics_of(shared: _Shared, steps: Uint32) -> Int32:
-    size = shared.spec.query_tiles.statistics_bytes
+    size = shared.spec.query_tiles.statistics_bytes + _STEP_BYTES
     return shared.statistics + shared.queries.ring.at(steps).stage * size
+
+
+def _step_address(shared: _Shared, steps: Uint32) -> Int32:
+    return _statistics_of(shared, steps) + shared.spec.query_tiles.statistics_bytes
 
 
 def _load_statistics(shared: _Shared, step: _Step, steps: Uint32) -> None:
@@ -254,10 +259,10 @@ def _allocate(spec: BackwardSpec, sizes: BackwardSizes, tensors: BackwardTensors
     )
     copies = Int32(smem.allocate(_COPY_STAGES * spec.copies_bytes, SWIZZLE_PERIOD).toint())
     size = spec.query_tiles.statistics_bytes
-    statistics = Int32(smem.allocate(spec.stages * size, TMA_ALIGNMENT).toint())
+    statistics = Int32(smem.allocate(spec.stages * (size + _STEP_BYTES), TMA_ALIGNMENT).toint())
     keys = Channel(Ring.allocate(smem, spec.key_stages, [alone.peers], by_warp=True), of_keys)
     queries = Channel(Ring.allocate(smem, spec.stages, [alone.peers]), of_queries, size)
-    keys.ring.init(spec.consumers, further_readers=len(_USHERS))
+    keys.ring.init(spec.consumers, further_readers=spec.consumers)
     queries.ring.init(spec.consumers)
     records = work.Records.allocate(smem, BackwardTile, keys.ring)
     sequences = Sequences(spec.sequences, sizes.lengths, tensors.sequences.address)

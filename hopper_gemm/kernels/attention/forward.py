@@ -131,16 +131,15 @@ def _consume(shared: _Shared, scoring: Scoring, warp: Int32) -> None:
     while tile.steps != END:
         rows, mask_rows = _rows_of(shared, tile, warp)
         target, first_key, tile_steps = _target_of(shared, tile), tile.key, tile.steps
+        queries = _queries_of(shared, tiles, warp)
         for step in cutlass.range(tile_steps, unroll=1):
             order = roles.OrderBarrier(
                 spec.consumers, steps * spec.consumers + Uint32(consumer), Uint32(_ENDLESS)
             )
             products = wgmma.accumulator(1, spec.tile_keys)
-            [query], [keys] = shared.queries.addresses(tiles), shared.keys.wait(steps)
+            [keys] = shared.keys.wait(steps)
             order.wait()
-            wgmma.Mma(spec.query, spec.key).start(
-                products, query, keys, consumer * WGMMA_ROWS, 0, False
-            )
+            _start_scores(spec, products, queries, keys, consumer)
             _start_values(shared, sums, weights, steps, adds)
             order.arrive()
 
@@ -168,6 +167,25 @@ def _consume(shared: _Shared, scoring: Scoring, warp: Int32) -> None:
     wgmma.wait(sums)
     of_values.release(shared.values.ring.at(steps - 1).stage, steps > 0)
     _store(shared, softmax, sums, earlier, warp)
+
+
+def _queries_of(shared: _Shared, tiles: Uint32, warp: Int32) -> list[Int32]:
+    """A warp's queries, as words; or, where registers are short, only the address of the tile."""
+    [stage] = shared.queries.addresses(tiles)
+    if not shared.spec.holds_queries:
+        return [stage]
+    squares = operands.squares_of(shared.spec.query, stage, warp * WARP_ROWS, Int32(0))
+    return [word for address in squares for word in ptx.load_matrices(address)]
+
+
+def _start_scores(
+    spec: ForwardSpec, products: cute.Tensor, queries: Sequence[Int32], keys: Int32, consumer: Int32
+) -> None:
+    if spec.holds_queries:
+        wgmma.add_from_registers(spec.key, products, queries, keys, 0, accumulate=False)
+    else:
+        mma = wgmma.Mma(spec.query, spec.key)
+        mma.start(products, queries[0], keys, consumer * WGMMA_ROWS, 0, False)
 
 
 def _start_values(

@@ -12,12 +12,12 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Uint32
 
 from hopper_gemm.device import ptx, wgmma
-from hopper_gemm.device.subtile_buffer import swizzled
 from hopper_gemm.device.words import words_of
+from hopper_gemm.kernels.attention.operands import squares_of
 from hopper_gemm.kernels.attention.scores import LOG2_E, Scoring
 from hopper_gemm.plan.attention.spec import BackwardSpec
 from hopper_gemm.plan.hardware import WARP_ROWS, WARPGROUP_WARPS, WGMMA_ROWS
-from hopper_gemm.plan.tiles import OperandTile, Subtile
+from hopper_gemm.plan.tiles import OperandTile
 
 
 class Stage(NamedTuple):
@@ -141,13 +141,9 @@ class Gradients:
             wgmma.add_from_registers(self.spec.grad.transposed, self.of_value, words, stage.grad, 0)
 
     def _copy(self, words: Sequence[Uint32], target: Int32) -> None:
-        tile, lane = self.spec.weights, Uint32(cute.arch.lane_idx())
-        panel, row = Subtile(tile.dtype, tile.span), Uint32(self.first_key) + lane % 16
-        first_col = Uint32(self.share_of(tile.depth)) + lane // 16 * 8
-        own = target + swizzled(panel, row, first_col)
-        for first in range(0, len(words), 4):
-            panels, col = divmod(4 * first, panel.cols)
-            address = (own ^ col * tile.item_bytes) + panels * tile.panel_bytes
+        tile = self.spec.weights
+        squares = squares_of(tile, target, self.first_key, self.share_of(tile.depth))
+        for first, address in zip(range(0, len(words), 4), squares, strict=False):
             ptx.store_matrices(address, words[first : first + 4])
 
     def _add_copy(self, sums: cute.Tensor, copy: Int32, b: OperandTile, tile: Int32) -> None:

@@ -4,6 +4,7 @@ A map has five axes: a head's items, the rows, the heads, and two more. Those ar
 nothing; or, for packed sequences, the two by which `plan/gemm/groups.py` ends a map at any row.
 """
 
+from collections.abc import Iterator
 from collections.abc import Sequence as Many
 from dataclasses import dataclass
 
@@ -14,10 +15,11 @@ from hopper_gemm.device import tma
 from hopper_gemm.device.loader import Loader
 from hopper_gemm.device.memory import Strided
 from hopper_gemm.device.ring import Ring, State
+from hopper_gemm.device.subtile_buffer import swizzled
 from hopper_gemm.plan.attention.mask import Sequence
 from hopper_gemm.plan.attention.spec import PACKED
 from hopper_gemm.plan.gemm.groups import clippable, clipped
-from hopper_gemm.plan.tiles import OperandTile
+from hopper_gemm.plan.tiles import OperandTile, Subtile
 
 Place = tuple[Int32, tuple[Int32, ...]]  # a tile's first row in its map, and the further axes
 
@@ -46,6 +48,14 @@ def place_of(sequences: str, sequence: Sequence, is_key: bool, head: Int32, row:
     )
     shifted, further = clipped(begin + row, begin + count)
     return shifted, (head, *further)
+
+
+def squares_of(tile: OperandTile, stage: Int32, row: Int32, col: Int32) -> Iterator[Int32]:
+    """A lane's addresses for `ldmatrix` or `stmatrix`, of each 16 x 16 to the right of a corner."""
+    panel, lane = Subtile(tile.dtype, tile.span), Uint32(cute.arch.lane_idx())
+    own = stage + swizzled(panel, Uint32(row) + lane % 16, Uint32(col) + lane // 16 * 8)
+    for panels, right in (divmod(x, panel.cols) for x in range(0, tile.depth, 16)):
+        yield (own ^ right * tile.item_bytes) + panels * tile.panel_bytes
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32
 
 from hopper_gemm.device import wgmma
-from hopper_gemm.device.memory import Strided, read
+from hopper_gemm.device.memory import Strided
 from hopper_gemm.device.row_store import store_row
-from hopper_gemm.kernels.attention import query_sums
 from hopper_gemm.kernels.attention.arguments import bind, stand_ins
+from hopper_gemm.kernels.attention.query_sums import THREADS, QuerySums
 from hopper_gemm.kernels.attention.sequences import Sequences
 from hopper_gemm.plan.attention.spec import QueryGradSpec, QueryTileSizes
 from hopper_gemm.plan.hardware import WARP, WARP_ROWS, WARPGROUP
@@ -34,9 +34,9 @@ def query_grad(spec: Constexpr[QueryGradSpec], sizes: QueryTileSizes, tensors: _
     tiles, out = spec.tiles, tensors.query_grad
     sequences = Sequences(tiles.sequences, sizes.lengths, tensors.sequences.address)
     tile, acc = sequences.query_tile(sizes.slots, index), wgmma.accumulator(1, tiles.own_cols)
-    mark = Int32(read(tensors.marks.address, index, Int32))
-    query_sums.load(acc, query_sums.own_address(tiles, tensors.sums.address, index, thread), mark)
-    top, col = tiles.corner(thread // WARPGROUP)
+    consumer = thread // WARPGROUP
+    QuerySums(tiles, tensors.marks.address, tensors.sums.address, consumer).load(index, acc)
+    top, col = tiles.corner(consumer)
     upper = top + thread % WARPGROUP // WARP * WARP_ROWS + thread % WARP // 4
     factor = sequences.poisoned(sizes.scale.scale)
     for half in cutlass.range_constexpr(2):
@@ -52,7 +52,7 @@ def launch(
     query_grad.set_name_prefix(spec.name, remove_cutlass_symbol=True, keep_mangled_name=False)
     query_grad(spec, sizes, bind(_Tensors, layouts, of_call)).launch(
         grid=(sizes.slots.tiles, 1, 1),
-        block=(query_sums.THREADS, 1, 1),
+        block=(THREADS, 1, 1),
         use_pdl=True,
         stream=of_call[-1],
     )

@@ -1,4 +1,4 @@
-"""Runs ahead of the backward kernel: gathers each tile of queries' statistics, and clears its mark.
+"""Runs ahead of the backward kernel: gathers a tile of queries' statistics, and clears its marks.
 
 A row's *delta* is the product of its result and that result's gradient. A row that is not there, or
 that sees no key, gets a log-sum-exp of +inf, so all its weights come out as 0.
@@ -47,7 +47,8 @@ def statistics(spec: Constexpr[StatisticsSpec], sizes: QueryTileSizes, tensors: 
     index, thread = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.thread_idx()[0])
     sequences = Sequences(spec.tiles.sequences, sizes.lengths, tensors.sequences.address)
     tile = sequences.query_tile(sizes.slots, index)
-    ptx.store_if(thread == 0, tensors.marks.address + Int64(index) * 4, Float32(0))
+    marks = tensors.marks.address + Int64(index) * spec.tiles.marks_bytes
+    ptx.store_if(4 * thread < spec.tiles.marks_bytes, marks + Int64(4 * thread), Float32(0))
     target = tensors.statistics.address + Int64(index) * spec.tiles.statistics_bytes
     for first in cutlass.range_constexpr(0, spec.tiles.rows, _THREADS // _ROW_LANES):
         _gather(spec, tensors, tile, first + thread // _ROW_LANES, thread % _ROW_LANES, target)

@@ -3,6 +3,7 @@
 A record travels with the first stage of its work tile, so that stage's barrier publishes it.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,11 +37,8 @@ class Records:
 
     def write(self, count: Uint32, tile: Any) -> None:
         """The producer's warp: waits for the stage that follows so many. It must then fill it."""
-        state = self.ring.at(count)
-        self.ring.wait_empty(state)
-        for index, word in enumerate((*tile[:-1], *tile[-1])):
-            ptx.emit("st.shared.b32 [$0], $1;", self._at(count) + 4 * index, Int32(word))
-        cute.arch.sync_warp()
+        self.ring.wait_empty(self.ring.at(count))
+        write_words(self._at(count), (*tile[:-1], *tile[-1]))
 
     @cute.jit
     def end(self, count: Uint32) -> None:
@@ -61,6 +59,13 @@ class Records:
 
     def _at(self, count: Uint32) -> Int32:
         return self.address + self.ring.at(count).stage * RECORD_BYTES
+
+
+def write_words(address: Int32, words: Iterable[Int32]) -> None:
+    """A warp: to shared memory, for any of its lanes to publish."""
+    for index, word in enumerate(words):
+        ptx.emit("st.shared.b32 [$0], $1;", address + 4 * index, Int32(word))
+    cute.arch.sync_warp()
 
 
 def draw(counter: Int64, draws: Int32, condition: Boolean) -> Int32:

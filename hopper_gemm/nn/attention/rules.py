@@ -9,7 +9,7 @@ from torch.nn import functional
 from hopper_gemm.nn.attention.view import Layer
 from hopper_gemm.nn.obstacles import is_served
 from hopper_gemm.nn.packed.holder import Holder
-from hopper_gemm.plan.attention.planner import MAX_HEAD_SIZE
+from hopper_gemm.plan.attention.spec import MAX_HEAD_SIZE
 from hopper_gemm.torch_private import is_any_autocast_enabled
 
 HALVES = (torch.bfloat16, torch.float16)

@@ -155,7 +155,8 @@ def _prepare_backward(request: Request, card: Card, settings: Settings) -> Call 
         likes[1:3] = (lse.new_empty(len(x), heads, *x.shape[2:]) for x in likes[1:3])
     of_query, of_key, of_value, delta = map(builder.result, likes)
     marks, statistics, sums = (
-        builder.scratch(count * x) for x in (4, tiles.statistics_bytes, tiles.sums_bytes)
+        builder.scratch(count * x)
+        for x in (tiles.marks_bytes, tiles.statistics_bytes, tiles.sums_bytes)
     )
     sequences = _add_sequences(builder, inputs, problem)
     of_slots = spec.QueryTileSizes(sizes.lengths, sizes.slots, sizes.scale)

@@ -24,7 +24,7 @@ from hopper_gemm.plan.integers import Divisor, ceil_div, round_up
 
 _L2_SHARE = 0.35  # that a section's keys and values may take
 _SPLIT_STEPS = 2  # the fewest that repay a split
-_STAGGER = 2.2  # steps, by which a backward work tile should follow the one that it waits for
+_STAGGER = 1.2  # steps, by which a backward work tile should follow the one that it waits for
 _LEAST_WAVES = 1.5  # of backward work tiles. With fewer, a group's heads are parted.
 
 
@@ -76,6 +76,7 @@ class Tiling(NamedTuple):
     tile_keys: int
     query_stages: int = 2
     cluster: int = 2  # the largest
+    holds_queries: bool = False
 
 
 def tiling_for(problem: Problem) -> Tiling:
@@ -98,7 +99,7 @@ def forward(
     may_split: bool = True,
     tiling: Tiling | None = None,
 ) -> tuple[ForwardSpec, ForwardSizes]:
-    consumers, tile_keys, query_stages, cluster = tiling or tiling_for(problem)
+    consumers, tile_keys, query_stages, cluster, holds_queries = tiling or tiling_for(problem)
     (queries, keys), group, height = problem.longest, problem.group, consumers * WGMMA_ROWS
     rows = max(1, min(queries, height))
     heads = max(n for n in range(1, min(group, height // rows) + 1) if group % n == 0)
@@ -147,6 +148,7 @@ def forward(
         problem.scores,
         problem.has_sinks,
         splits > 1,
+        holds_queries,
     )
     workers = min(workers, order.tickets)
     return spec, ForwardSizes(
@@ -168,11 +170,25 @@ def backward(
     steps = ceil_div(problem.reach(problem.longest[0], spec.tile_keys), spec.step_queries)
     steps = steps * group // parts
     is_causal = problem.window.right < UNBOUNDED and problem.window.left >= problem.longest[1]
-    section = round(_STAGGER * workers / (steps * (0.6 if is_causal else 1)))
+    # Work tiles must follow one another closely, or the queries' sums leave L2 in between. A left
+    # edge already sets each behind the one before, and heads abreast would multiply that distance.
+    has_left_edge = problem.window.left < problem.longest[1]
+    abreast = 1 if has_left_edge else group // parts
+    section = (
+        1 if has_left_edge else round(_STAGGER * workers / (steps * (0.6 if is_causal else 1)))
+    )
     slots, heads = problem.slots(problem.lengths.keys, spec.tile_keys), problem.key_heads * parts
     order = Order.of(slots, problem.batch * heads, section, problem.is_triangular)
-    divided = map(Divisor.of, (heads, parts, group // parts, spec.tile_keys, spec.step_queries))
-    schedule = BackwardSchedule(order, problem.window, *divided)
+    schedule = BackwardSchedule(
+        order=order,
+        window=problem.window,
+        heads=Divisor.of(heads),
+        parts=Divisor.of(parts),
+        group=group // parts,
+        abreast=Divisor.of(abreast),
+        tile_keys=Divisor.of(spec.tile_keys),
+        step_queries=Divisor.of(spec.step_queries),
+    )
     of_entry = problem.slots(problem.lengths.queries, spec.step_queries)
     query_slots = Slots(
         Divisor.of(problem.heads),

@@ -134,6 +134,7 @@ class BackwardTile(NamedTuple):
     head: int  # of the keys' gradients, which may have several parts for each head of the keys
     key: int  # at or past the sequence's keys for an empty slot
     last_tile: int
+    query_tiles: int
     shared_end: int  # the work tile before has added to the tiles before this one
     sequence: Sequence
 
@@ -143,7 +144,8 @@ class BackwardSchedule(NamedTuple):
     window: Window
     heads: Divisor
     parts: Divisor  # of each head of the keys
-    group: Divisor  # the query heads of a part
+    group: int  # the query heads of a part
+    abreast: Divisor  # how many of those take each tile of queries before the walk goes on
     tile_keys: Divisor
     step_queries: Divisor
 
@@ -153,13 +155,15 @@ class BackwardSchedule(NamedTuple):
         sequence, key = locate(batch, slot)
         begin, end = self._query_tiles(sequence, key)
         shared_end = self._query_tiles(sequence, key - self.tile_keys.value)[1]
-        steps = (end - begin) * self.group.value
-        return BackwardTile(steps, head, key, end - 1, shared_end, sequence)
+        count = end - begin
+        return BackwardTile(count * self.group, head, key, end - 1, count, shared_end, sequence)
 
     def step(self, tile: BackwardTile, step: int) -> tuple[int, int]:
         """A step's tile of queries, and their head."""
-        back, in_group = self.group.divmod(step)
-        return tile.last_tile - back, tile.head * self.group.value + in_group
+        strides, beside = self.abreast.divmod(step)
+        walk = strides // tile.query_tiles
+        head = tile.head * self.group + walk * self.abreast.value + beside
+        return tile.last_tile - (strides - walk * tile.query_tiles), head
 
     def turn(self, tile: BackwardTile, query_tile: int) -> int:
         """The mark to wait for on a tile of queries; or 0, for the first to add to it."""

@@ -66,6 +66,7 @@ class ForwardSpec:
     scores: Scores
     has_sinks: bool = False
     is_split: bool = False  # its results are partial, and in fp32
+    holds_queries: bool = False  # in registers, so each step reads less of shared memory
 
     @cached_property
     def name(self) -> str:
@@ -75,6 +76,7 @@ class ForwardSpec:
             str(self.scores),
             "sinks" * self.has_sinks,
             "split" * self.is_split,
+            "held" * self.holds_queries,
         )
         return _joined("attention", SHORT_NAMES[self.dtype], sizes, *features)
 
@@ -201,7 +203,7 @@ class BackwardSpec:
 class QueryTiles(NamedTuple):
     """What backward keeps for each tile of queries and head, in three arrays.
 
-    One has a *mark*, which says whose turn it is. One has the *statistics*: each row's log-sum-exp,
+    One has *marks*, which say whose turn it is. One has the *statistics*: each row's log-sum-exp,
     and then each one's delta. One has the sums of its gradient, as the consumers' registers lie.
     """
 
@@ -209,6 +211,10 @@ class QueryTiles(NamedTuple):
     rows: int
     cols: int
     sequences: str
+
+    @property
+    def marks_bytes(self) -> int:
+        return 4 * BackwardSpec.consumers
 
     @property
     def statistics_bytes(self) -> int:
