@@ -89,7 +89,9 @@ def tiling_for(problem: Problem) -> Tiling:
         return Tiling(2, tile_keys, query_stages=1)
     if key_size == value_size == 64 and not is_masked:
         return Tiling(3, 128)
-    return Tiling(2, 128 if value_size <= 128 else 96)
+    return Tiling(
+        2, 128 if value_size <= 128 else 96, holds_queries=key_size <= 128 and not is_masked
+    )
 
 
 def forward(

@@ -9,8 +9,11 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.flop_counter import FlopCounterMode
 
 import hopper_gemm as hg
+from hopper_gemm.gemm import memo
 from hopper_gemm.ops.attention.operators import attend
 from hopper_gemm.ops.attention.request import Inputs, Options
+from hopper_gemm.plan.attention import planner
+from hopper_gemm.plan.attention.planner import Tiling
 from tests.helpers import BF16, FP16, FP32, assert_same, with_gradients
 from tests.ops.attention.formula import assert_matches, band, formula, heads_of, results_of
 
@@ -52,6 +55,25 @@ def test_each_cta_takes_many_tiles(size, max_sms):
     with hg.options(max_sms=max_sms):
         for heads, left, right in [((16, 4), None, 0), ((6, 6), None, None), ((7, 7), 100, 0)]:
             assert_band(heads_of("cuda", 1500, 1500, heads, (size, size), batch=3), left, right)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("size", "tiling"),
+    [
+        (128, Tiling(2, 128, cluster=4)),
+        (128, Tiling(2, 176, query_stages=1)),
+        (128, Tiling(2, 128, query_stages=1, cluster=1, holds_queries=True)),
+        (64, Tiling(2, 192, holds_queries=True)),
+    ],
+    ids=str,
+)
+def test_other_tilings(monkeypatch, size, tiling):
+    monkeypatch.setattr(planner, "tiling_for", lambda problem: tiling)
+    memo.forget()
+    for right in (None, 0):
+        assert_band(heads_of("cuda", 1400, 1450, (16, 4), (size, size)), right=right)
+    memo.forget()
 
 
 @pytest.mark.parametrize(
@@ -99,6 +121,14 @@ def test_a_mask_that_broadcasts_and_may_hide_whole_rows(device, dtype):
         assert_matches(ours, functools.partial(formula, sees=sees, bias=bias), tensors)
 
 
+def test_a_mask_of_the_least_finite_number(device):
+    tensors = heads_of(device, 150, 403)
+    sees = band(*tensors[:2], left=20, diagonal=250)
+    mask = torch.zeros_like(sees, dtype=BF16).masked_fill(~sees, torch.finfo(BF16).min)
+    ours = functools.partial(attention, attn_mask=mask)
+    assert_matches(ours, functools.partial(formula, sees=sees), tensors)
+
+
 def test_a_row_that_sees_nothing_gives_zeros(device):
     tensors = heads_of(device, 300, 70)
     lse, out, of_query, *_ = results_of(functools.partial(attention, window=(9, 0)), tensors)
@@ -106,17 +136,20 @@ def test_a_row_that_sees_nothing_gives_zeros(device):
     assert not out[:, :, 79:].any() and not of_query[:, :, 79:].any()
 
 
-def test_keys_between_bounds_on_the_device(device):
+@pytest.mark.parametrize("has_gaps", [False, True])
+def test_keys_between_bounds_on_the_device(device, has_gaps):
     tensors = heads_of(device, 140, 400, batch=4)
     bounds = [(0, 400, 260), (131, 400, 260), (7, 150, 10), (9, 9, 0)]
     cols = torch.arange(400, device=device)
     sees = [band(*tensors[:2], None, 0, d) & (a <= cols) & (cols < b) for a, b, d in bounds]
     given = torch.tensor(bounds, dtype=torch.int32, device=device)
+    mask = torch.rand(4, 1, 1, 400, device=device) < 0.8 if has_gaps else None
+    sees = torch.stack(sees)[:, None] & (mask if has_gaps else True)
 
     def ours(*tensors):
-        return attend(Inputs(*tensors, bounds=given), Options(128**-0.5, right=0))
+        return attend(Inputs(*tensors, mask=mask, bounds=given), Options(128**-0.5, right=0))
 
-    assert_matches(ours, functools.partial(formula, sees=torch.stack(sees)[:, None]), tensors)
+    assert_matches(ours, functools.partial(formula, sees=sees), tensors)
 
 
 @pytest.mark.parametrize("size", [128, 256])
