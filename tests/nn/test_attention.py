@@ -1,6 +1,7 @@
 """`convert` gives a model our attention, and stock `transformers` says what that must compute."""
 
 import copy
+import inspect
 import io
 import itertools
 import re
@@ -67,6 +68,12 @@ def assert_close(got, want):
     assert_near(got, want, 0.05)
 
 
+@pytest.fixture(autouse=True)
+def gemma2_is_eager(monkeypatch):
+    """Older releases of transformers give it sdpa, and so lose its soft cap."""
+    monkeypatch.setattr(transformers.Gemma2PreTrainedModel, "_supports_sdpa", False)
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """How each call of our attention was told its mask."""
@@ -89,6 +96,8 @@ def test_padded_and_packed_batches_need_no_dense_mask(device, calls, family):
     forms = {"whole": "", "left": "bounds", "gaps": "bounds keys", "packed": "packed"}
     if family == "bert":
         forms = {"whole": "", "right": "bounds"}
+    if family == "gpt_oss" and '"position_ids":' not in inspect.getsource(type(stock.model)):
+        forms["packed"] = ""  # in older releases its mask is not told the positions
     for kind, form in forms.items():
         calls.clear()
         assert_close(results(ours, inputs(device, kind)), results(stock, inputs(device, kind)))
@@ -158,7 +167,7 @@ def test_a_users_own_mask(device, calls):
     ("changes", "reason"),
     [
         ({"attn_implementation": "eager"}, "its config chooses the attention eager"),
-        ({"attention_dropout": 1.0}, "it has dropout"),
+        ({"attention_dropout": 1e-9}, "it has dropout"),
         ({"dtype": torch.float32}, "neither bf16 nor fp16"),
         ({"head_dim": 20}, "its head size"),
     ],
@@ -171,6 +180,12 @@ def test_a_layer_keeps_its_own_attention_and_the_report_says_why(device, calls, 
     assert not calls and not report.our_attention and not report.skipped
     assert list(report.own_attention) == NAMES and reason in report.own_attention[NAMES[0]]
     assert f"the attention of {NAMES[0]} and 1 more: " in str(report)
+
+
+def test_a_soft_cap_under_sdpa_is_reported(monkeypatch):
+    monkeypatch.setattr(transformers.Gemma2PreTrainedModel, "_supports_sdpa", True)
+    report = hg.nn.conversion_report(models("gemma2", "cpu")[1])
+    assert not report.our_attention and "soft cap" in report.own_attention[NAMES[0]]
 
 
 def test_a_position_bias_keeps_its_own_attention():

@@ -52,6 +52,8 @@ def recognise(module: nn.Module, owner: Any) -> Layer:
         raise UnrecognisedError(f"its code has a branch for {default}")
     if default == "eager":
         _check_eager(forward, eagers[0], owner)
+    elif "softcap" in constants and getattr(module, "attn_logit_softcapping", None) is not None:
+        raise UnrecognisedError("it has a soft cap, which its default attention, sdpa, lacks")
     has_own_mask = "position_bias" in constants or any("mask" in name.lower() for name in names)
     layer = Layer(
         default, eagers[0], *_heads(module, config), has_own_mask or _has_dense_pattern(module)
