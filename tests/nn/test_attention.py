@@ -223,6 +223,17 @@ def test_attention_weights_and_hidden_states_are_returned(device, calls):
     assert_close([*got.attentions, *got.hidden_states], [*want.attentions, *want.hidden_states])
 
 
+def test_second_derivatives_are_the_stock_models(device, calls):
+    found, given = [], inputs(device, "left")
+    for model in models("gemma2", device):
+        weights = [x for name, x in model.named_parameters() if WEIGHTS.search(name)]
+        loss = model(**given).logits[given["attention_mask"].bool()].float().square().mean()
+        slopes = torch.autograd.grad(loss, weights, create_graph=True)
+        found.append(torch.autograd.grad(sum(x.float().square().sum() for x in slopes), weights))
+    assert_close(found[1], found[0])
+    assert calls == ["bounds"] * 2
+
+
 def test_it_can_be_left_out(device, calls):
     stock, _ = models("llama", device)
     with pytest.raises(TypeError, match=r"attention is 'sdpa'\. Pass True or False"):

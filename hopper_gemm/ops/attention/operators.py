@@ -7,13 +7,7 @@ from torch import Tensor
 
 from hopper_gemm.ops.attention import calls, reference
 from hopper_gemm.ops.attention.request import Inputs, Options, Request, new_gradients, new_results
-from hopper_gemm.ops.pytorch.dispatch import (
-    custom_op,
-    is_plain,
-    operator,
-    refuse_second_derivatives,
-    wanted,
-)
+from hopper_gemm.ops.pytorch.dispatch import custom_op, is_plain, operator, wanted
 from hopper_gemm.runtime import rehearsal
 
 _TENSORS = len(Inputs._fields)
@@ -67,14 +61,20 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-    refuse_second_derivatives("attention", "Use PyTorch's, with its MATH backend.")
     out, lse, *inputs = ctx.saved_tensors
-    tensors = torch.zeros_like(out) if grad is None else grad, lse_grad, out, lse, *inputs
-    compute: Any = _gradients if is_plain(*tensors) else _gradients_operator
-    *grads, delta = compute(*tensors, *ctx.options)
+    grad = torch.zeros_like(out) if grad is None else grad
+    if torch.is_grad_enabled():  # `create_graph=True`, and autograd can follow the reference
+        with torch.autocast("cuda" if out.is_cuda else "cpu", enabled=False):
+            *grads, delta = reference.backward(
+                Inputs(*inputs), Options(*ctx.options), out, lse, grad, lse_grad
+            )
+    else:
+        tensors = grad, lse_grad, out, lse, *inputs
+        compute: Any = _gradients if is_plain(*tensors) else _gradients_operator
+        *grads, delta = compute(*tensors, *ctx.options)
     needed, sinks = wanted(ctx), Inputs(*inputs).sinks
     if sinks is not None and needed[3]:
-        weights = (sinks[:, None] - lse).exp().masked_fill(lse.isneginf(), 0)
+        weights = reference.weights_of(sinks[:, None], lse)
         grads.append(-(weights * delta).sum((0, 2)))
     return tuple(grads[index] if is_needed else None for index, is_needed in enumerate(needed))
 

@@ -1,5 +1,6 @@
-"""What attention means, in plain PyTorch on the CPU."""
+"""What attention means, in plain PyTorch: for the CPU, and for second derivatives."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -51,7 +52,7 @@ def backward(
     of_query.zero_()
     for block in _blocks(inputs, options):
         own_lse, own_grad = lse[:, :, block.queries, None], grad[:, :, block.queries].float()
-        weights = (block.scores - own_lse).exp().masked_fill(own_lse.isneginf(), 0)
+        weights = weights_of(block.scores, own_lse)
         of_weights = own_grad @ block.value.mT - delta[:, :, block.queries, None]
         of_products = weights * of_weights * block.slope
         of_query[:, :, block.queries] = of_products @ block.key
@@ -63,16 +64,22 @@ def backward(
     return of_query, of_key.copy_(key_sums), of_value.copy_(value_sums), delta
 
 
+def weights_of(scores: Tensor, lse: Tensor) -> Tensor:
+    """Zeros for a row that sees nothing, with no NaN in their gradient."""
+    return (scores - lse.masked_fill(lse.isneginf(), torch.inf)).exp()
+
+
 def _blocks(inputs: Inputs, options: Options) -> Iterator[_Block]:
-    if not (inputs.query.numel() and inputs.key.numel() and inputs.query.is_cpu):
+    if not (inputs.query.numel() and inputs.key.numel()) or inputs.query.is_meta:
         return
     batch, heads = inputs.query.shape[:2]
+    arange = functools.partial(torch.arange, device=inputs.query.device)
     for queries, keys in _sequences(inputs):
         key, value = (
             x[:, :, keys].float().repeat_interleave(heads // x.shape[1], 1)
             for x in (inputs.key, inputs.value)
         )
-        count, columns = queries.stop - queries.start, torch.arange(keys.stop - keys.start)
+        count, columns = queries.stop - queries.start, arange(keys.stop - keys.start)
         first, end, diagonal = 0, len(columns), (len(columns) - count) * options.is_lower_right
         if inputs.bounds is not None:
             first, end, diagonal = inputs.bounds.T[..., None, None, None]
@@ -85,7 +92,7 @@ def _blocks(inputs: Inputs, options: Options) -> Iterator[_Block]:
             if options.cap:
                 squashed = (scores / options.cap).tanh()
                 scores, slope = options.cap * squashed, slope * (1 - squashed.square())
-            ahead = columns - (top + torch.arange(query.shape[2])[:, None] + diagonal)
+            ahead = columns - (top + arange(query.shape[2])[:, None] + diagonal)
             sees = (-options.left <= ahead) & (ahead <= options.right)
             sees = sees & (first <= columns) & (columns < end)
             if inputs.mask is not None:

@@ -159,6 +159,24 @@ def test_a_soft_cap(device, size):
     assert_matches(ours, meant, [4 * query, key, value], lse_tolerance=5e-3)  # the fast tanh
 
 
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_second_derivatives_with_rows_that_see_nothing(device, has_sinks):
+    tensors = heads_of(device, 40, 20, sizes=(64, 32)) + [torch.randn(4, device=device)] * has_sinks
+
+    def ours(query, key, value, sinks=None):
+        return attention(query, key, value, sinks=sinks, window=(9, 0), softcap=5.0)
+
+    def second(function, dtype=None):
+        leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in tensors]
+        loss = function(*leaves)[0].square().sum()
+        slopes = torch.autograd.grad(loss, leaves, create_graph=True)
+        return torch.autograd.grad(sum(x.square().sum() for x in slopes), leaves)
+
+    meant = functools.partial(formula, sees=band(*tensors[:2], 9, 0), softcap=5.0)
+    for got, want in zip(second(ours), second(meant, torch.float64), strict=True):
+        assert (got - want).norm() < 0.03 * want.norm()
+
+
 def test_sinks_and_the_log_sum_exp_have_gradients(device):
     tensors = [*heads_of(device, 210, 130), torch.tensor([0.0, 3, -2, 30], device=device)]
 
