@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import itertools
+import operator
 import re
 
 import pytest
@@ -122,6 +123,37 @@ def test_any_other_use_of_a_mask_finds_the_stock_one(device, family, is_causal):
         theirs, ours = masks[-2:]
         assert isinstance(ours, Mask) and ours.to(device, non_blocking=True).dtype is theirs.dtype
         assert torch.equal(ours, theirs)
+
+
+def hide_some_keys(mask):
+    mask[..., 6:12] = False
+
+
+EDITS = {
+    "item": hide_some_keys,
+    "method": lambda mask: mask.triu_(-2),
+    "operator": lambda mask: operator.iand(mask, mask.triu(-2)),
+    "view": lambda mask: mask[0].triu_(-2),
+}
+
+
+@pytest.mark.parametrize(
+    ("edit", "mode"),
+    [*((x, "eager") for x in EDITS), ("view", "inference"), ("item", "compiled")],
+)
+def test_a_hook_may_write_to_the_mask(device, edit, mode):
+    def hook(_, args, kwargs):
+        EDITS[edit](kwargs["attention_mask"])
+
+    stock, ours = models("llama", device)
+    for model in (stock, ours):
+        model.model.layers[0].register_forward_pre_hook(hook, with_kwargs=True)
+    if mode == "compiled":
+        torch.compiler.reset()
+        ours = torch.compile(ours, backend="eager", fullgraph=True)
+    with torch.inference_mode() if mode == "inference" else torch.no_grad():
+        want, got = (x(**inputs(device, "right"), use_cache=False).logits for x in (stock, ours))
+    assert_close([got], [want])
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

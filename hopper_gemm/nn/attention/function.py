@@ -36,7 +36,9 @@ def registered_attention(
     if not isinstance(view, ConfigView):
         raise refusal()
     is_sdpa = view._layer.default == "sdpa"
-    if isinstance(mask, Mask) and mask.shape != (query.shape[0], 1, query.shape[2], key.shape[2]):
+    if isinstance(mask, Mask) and (
+        mask.may_be_edited() or mask.shape != (query.shape[0], 1, query.shape[2], key.shape[2])
+    ):
         mask = mask.tensor()
     if (
         args

@@ -1,13 +1,16 @@
 """`Mask`: which keys each query sees, in memory that is linear in the length."""
 
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hopper_gemm.nn.lazy.value import Lazy
+from hopper_gemm.nn.lazy.value import Lazy, computed
 from hopper_gemm.ops.attention.request import Inputs, Options
 from hopper_gemm.plan.attention.mask import UNBOUNDED
+from hopper_gemm.torch_private import version_of
 
 
 class Pattern(NamedTuple):
@@ -47,7 +50,16 @@ class Mask(Lazy):
 
     def tensor(self) -> Tensor:
         # Dynamo lets no checkpointed layer change an object from outside it.
-        return self.compute() if torch.compiler.is_compiling() else super().tensor()
+        is_fresh = self.known is None and torch.compiler.is_compiling()
+        return self.compute() if is_fresh else super().tensor()
+
+    def may_be_edited(self) -> bool:
+        """Whether the dense mask may have been written to, so that the pattern no longer holds."""
+        if self.known is None:
+            return False
+        if torch.compiler.is_compiling() or self.known.is_inference():  # neither counts writes
+            return True
+        return bool(version_of(self.known))
 
     def compute(self) -> Tensor:
         left, right, bounds, kept, ends, _ = self.pattern
@@ -74,12 +86,20 @@ class Mask(Lazy):
         """Accelerate moves each layer's arguments to its device."""
         if len(args) != 1 or not isinstance(args[0], torch.device | str | int):
             return self.tensor().to(*args, **kwargs)
-        if kwargs.keys() - {"non_blocking"}:
+        if kwargs.keys() - {"non_blocking"} or self.may_be_edited():
             return self.tensor().to(*args, **kwargs)
         device = torch.device(args[0])
         if device == self.device:
             return self
         return Mask(self._pattern_on(device), self.shape, self.dtype, device)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.endswith("_") and not name.startswith("_"):  # it writes, so the tensor is kept
+            return getattr(Lazy.tensor(self), name)
+        return super().__getattr__(name)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        Lazy.tensor(self)[computed(index, True)] = computed(value, True)
 
     def __invert__(self) -> Tensor:
         return ~self.tensor()
@@ -95,3 +115,14 @@ class Mask(Lazy):
             return self.pattern
         moved: list[Any] = [x.to(device) if isinstance(x, Tensor) else x for x in self.pattern]
         return Pattern(*moved)
+
+
+def _writing(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(mask: Mask, *operands: Any) -> Any:
+        return function(Lazy.tensor(mask), *computed(operands, True))
+
+    return method
+
+
+for _name in ("iadd", "isub", "imul", "iand", "ior"):
+    setattr(Mask, f"__{_name}__", _writing(getattr(operator, _name)))
