@@ -150,6 +150,10 @@ def has_hooks(module: nn.Module) -> bool:
     return False
 
 
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_hooks.values())
+
+
 def only_forward_hooks(module: nn.Module) -> list[Any]:
     """The module's forward hooks, or nothing if it has a hook of any other kind."""
     if module._forward_pre_hooks or module._backward_pre_hooks or module._backward_hooks:

@@ -331,13 +331,14 @@ def _():
         assert not private.has_hooks(layer)
 
 
-@checks("only_forward_hooks")
+@checks("forward_hooks", "only_forward_hooks")
 def _():
     layer = nn.ReLU()
     layer.register_forward_hook(print)
     for kind in ("forward_pre", "full_backward_pre", "full_backward"):
         with getattr(layer, f"register_{kind}_hook")(lambda *_: None):
             assert private.only_forward_hooks(layer) == []
+            assert private.forward_hooks(layer) == [print]
     assert private.only_forward_hooks(layer) == [print]
 
 

@@ -255,6 +255,41 @@ def test_attention_weights_and_hidden_states_are_returned(device, calls):
     assert_close([*got.attentions, *got.hidden_states], [*want.attentions, *want.hidden_states])
 
 
+def test_a_hook_still_gets_the_weights_of_an_eager_family(device, calls):
+    found, pair = [], models("gemma2", device)
+    for model in pair:
+        module = model.model.layers[0].self_attn
+        module.register_forward_hook(lambda _, args, results: found.append(results[1]))
+        model(**inputs(device, "right"), output_hidden_states=True)
+    assert_close(found[1:], found[:1])
+    assert len(calls) == 1
+    assert "a hook" in hg.nn.conversion_report(pair[1]).own_attention[NAMES[0]]
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_patch_of_the_eager_function_still_runs(device, calls, monkeypatch, is_first):
+    home = transformers.models.gemma2.modeling_gemma2
+    eager = home.eager_attention_forward
+
+    def negated(module, query, key, value, attention_mask, **kwargs):
+        return eager(module, query, key, -value, attention_mask, **kwargs)
+
+    pair = None if is_first else models("gemma2", device)
+    monkeypatch.setattr(home, "eager_attention_forward", negated)
+    stock, ours = pair or models("gemma2", device)
+    assert_close(results(ours, inputs(device, "right")), results(stock, inputs(device, "right")))
+    assert not calls and "replaced" in hg.nn.conversion_report(ours).own_attention[NAMES[0]]
+
+
+def test_a_scale_that_is_a_tensor_is_left_to_the_model(device, calls):
+    pair = models("gemma2", device)
+    for model in pair:
+        model.model.layers[0].self_attn.scaling = torch.tensor(0.3, device=device)
+    want, got = (results(model, inputs(device, "right")) for model in pair)
+    assert_close(got, want)
+    assert len(calls) == 1
+
+
 def test_second_derivatives_are_the_stock_models(device, calls):
     found, given = [], inputs(device, "left")
     for model in models("gemma2", device):

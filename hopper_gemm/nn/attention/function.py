@@ -43,10 +43,11 @@ def registered_attention(
     if (
         args
         or not _takes_keywords(view, kwargs)
+        or (not is_sdpa and rules.eager_obstacle(module, view._layer))
         or not _takes_operands(query, key, value)
         or not _takes_mask(mask, query, key, is_sdpa)
     ):
-        own = ALL_ATTENTION_FUNCTIONS["sdpa"] if is_sdpa else view._layer.eager
+        own = ALL_ATTENTION_FUNCTIONS["sdpa"] if is_sdpa else rules.current(view._layer.eager)
         mask = mask.tensor() if isinstance(mask, Mask) else mask
         return own(module, query, key, value, mask, *args, **kwargs)
 
@@ -77,6 +78,8 @@ def _takes_keywords(view: ConfigView, kwargs: dict[str, Any]) -> bool:
     if kwargs.get("dropout") or kwargs.get("position_bias") is not None:
         return False
     if kwargs.get("output_attentions", getattr(view._config, "output_attentions", False)):
+        return False
+    if isinstance(kwargs.get("scaling"), Tensor):
         return False
     sinks = kwargs.get("s_aux")
     if view._layer.default == "sdpa":  # which has neither a cap nor sinks

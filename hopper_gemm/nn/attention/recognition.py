@@ -82,6 +82,10 @@ def _constants(forward: Any) -> set[str]:
 
 def _check_eager(forward: Any, eager: Any, owner: Any) -> None:
     """A family that can run FlashAttention says all that its eager function does in keywords."""
+    home = inspect.unwrap(forward).__globals__.get("__name__", "")
+    eagers_home = getattr(eager, "__globals__", {}).get("__name__", "")
+    if eagers_home != home and not eagers_home.startswith("transformers."):
+        raise UnrecognisedError(rules.REPLACED)
     if not getattr(owner, "_supports_flash_attn", False) or not (
         set(inspect.getfullargspec(eager).args) <= _KNOWN
     ):

@@ -1,6 +1,8 @@
 """When an attention module keeps its own function. Each rule gives the reason, or ""."""
 
+import sys
 from types import BuiltinFunctionType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +12,10 @@ from hopper_gemm.nn.attention.view import Layer
 from hopper_gemm.nn.obstacles import is_served
 from hopper_gemm.nn.packed.holder import Holder
 from hopper_gemm.plan.attention.spec import MAX_HEAD_SIZE
-from hopper_gemm.torch_private import is_any_autocast_enabled
+from hopper_gemm.torch_private import forward_hooks, is_any_autocast_enabled
 
 HALVES = (torch.bfloat16, torch.float16)
+REPLACED = "its eager attention has been replaced"
 
 
 def speed_obstacle(layer: Layer) -> str:
@@ -52,6 +55,31 @@ def operand_obstacle(x: Tensor) -> str:
     if dtype_in_attention(x) not in HALVES:
         return "it is in neither bf16 nor fp16, and autocast is off"
     return ""
+
+
+def eager_obstacle(module: nn.Module, layer: Layer) -> str:
+    """An eager function is plain code that users patch, and it returns the attention weights."""
+    if _is_replaced(layer.eager):
+        return REPLACED
+    for hook in forward_hooks(module):
+        if _is_users(hook):
+            return "it has a hook, which may read the attention weights"
+    return ""
+
+
+def current(eager: Any) -> Any:
+    """The function that now has this one's name."""
+    return getattr(sys.modules.get(eager.__module__), eager.__name__, eager)
+
+
+@torch.compiler.assume_constant_result
+def _is_replaced(eager: Any) -> bool:
+    return current(eager) is not eager
+
+
+def _is_users(hook: Any) -> bool:
+    """`transformers` records results by hooks, and says by a keyword when it wants the weights."""
+    return not (getattr(hook, "__module__", None) or "").startswith(("transformers.", "torch."))
 
 
 @torch.compiler.assume_constant_result

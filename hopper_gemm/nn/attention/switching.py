@@ -91,7 +91,7 @@ def _obstacle(module: nn.Module, view: ConfigView) -> str:
         return "it has dropout, and is in training mode"
     if (x := rules.activations_of(module)) is not None and (why := rules.operand_obstacle(x)):
         return why
-    return rules.sdpa_obstacle() if default == "sdpa" else ""
+    return rules.sdpa_obstacle() if default == "sdpa" else rules.eager_obstacle(module, view._layer)
 
 
 def _dropout_of(module: nn.Module) -> Any:
