@@ -255,6 +255,16 @@ def test_attention_weights_and_hidden_states_are_returned(device, calls):
     assert_close([*got.attentions, *got.hidden_states], [*want.attentions, *want.hidden_states])
 
 
+def test_rows_that_a_dense_mask_hides_wholly_have_eagers_gradients(device):
+    """With left padding, the last pad is such a row, and the loss reads it."""
+    sees = torch.ones(2, 1, LENGTH, LENGTH, dtype=torch.bool, device=device).tril()
+    sees[1, ..., :5] = False
+    mask = torch.zeros_like(sees, dtype=BF16).masked_fill(~sees, torch.finfo(BF16).min)
+    given = inputs(device) | {"attention_mask": mask}
+    want, got = (results(model, given) for model in models("gemma2", device))
+    assert_close(got, want)
+
+
 def test_a_hook_still_gets_the_weights_of_an_eager_family(device, calls):
     found, pair = [], models("gemma2", device)
     for model in pair:

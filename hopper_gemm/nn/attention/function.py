@@ -15,6 +15,7 @@ from hopper_gemm.nn.obstacles import is_ordinary, plain_obstacle
 from hopper_gemm.ops.attention import checks
 from hopper_gemm.ops.attention.operators import attend
 from hopper_gemm.ops.attention.request import Inputs, Options
+from hopper_gemm.ops.pytorch.dispatch import needs_grad
 
 
 def register() -> None:
@@ -45,7 +46,7 @@ def registered_attention(
         or not _takes_keywords(view, kwargs)
         or (not is_sdpa and rules.eager_obstacle(module, view._layer))
         or not _takes_operands(query, key, value)
-        or not _takes_mask(mask, query, key, is_sdpa)
+        or not _takes_mask(mask, query, key, value, is_sdpa)
     ):
         own = ALL_ATTENTION_FUNCTIONS["sdpa"] if is_sdpa else rules.current(view._layer.eager)
         mask = mask.tensor() if isinstance(mask, Mask) else mask
@@ -102,12 +103,15 @@ def _takes_operands(query: Tensor, key: Tensor, value: Tensor) -> bool:
     )
 
 
-def _takes_mask(mask: Any, query: Tensor, key: Tensor, is_sdpa: bool) -> bool:
+def _takes_mask(mask: Any, query: Tensor, key: Tensor, value: Tensor, is_sdpa: bool) -> bool:
     if mask is None or isinstance(mask, Mask):
         return True
     if not isinstance(mask, Tensor) or mask.dim() != 4 or mask.device != query.device:
         return False
     if mask.requires_grad and torch.is_grad_enabled():
+        return False
+    # For a row that is hidden wholly by a finite number, our gradients are sdpa's and not eager's.
+    if not is_sdpa and needs_grad(query, key, value):
         return False
     for size, whole in zip(mask.shape, (*query.shape[:3], key.shape[2]), strict=True):
         if size != 1 and size != whole:
