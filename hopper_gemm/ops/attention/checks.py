@@ -73,8 +73,8 @@ def options_of(
     check_flag("is_causal", is_causal)
     scale = 1 / math.sqrt(size) if scale is None else _number("scale", scale)
     cap = 0.0 if softcap is None else _number("softcap", softcap)
-    if cap < 0:
-        raise ValueError(f"softcap is {softcap!r}. Pass a positive number, or None.")
+    if not 0 <= cap < math.inf:
+        raise ValueError(f"softcap is {softcap!r}. Pass a positive, finite number, or None.")
     left, right = sides_of("window", window)
     return Options(scale, cap, left, 0 if is_causal else right)
 

@@ -49,6 +49,8 @@ def varlen_attention(
     query, key, value = checks.operands(query, key, value)
     checks.check_flag("enable_gqa", enable_gqa)
     checks.check_flag("return_lse", return_lse)
+    if return_aux is not None and not hasattr(return_aux, "lse"):
+        raise TypeError(f"return_aux is {return_aux!r}. Pass an AuxRequest, or return_lse=True.")
     _check_shapes(query, key, value, enable_gqa)
     _check_lengths(query.device, cu_seq_q, cu_seq_k, seqused_k)
     for name, longest in (("max_q", max_q), ("max_k", max_k)):

@@ -310,6 +310,7 @@ def test_bad_arguments_are_named(device):
         (tensors, {"enable_gqa": False}, RuntimeError, "enable_gqa=True"),
         (tensors, {"window": 0}, ValueError, "window is 0"),
         (tensors, {"softcap": -1}, ValueError, "softcap is -1"),
+        (tensors, {"softcap": math.inf}, ValueError, "softcap is inf"),
         (tensors, {"scale": "1"}, TypeError, "scale is a str"),
         (tensors, {"is_causal": 1}, TypeError, "is_causal is 1"),
         (tensors, {"sinks": mask[0]}, RuntimeError, "one for each query head"),

@@ -109,6 +109,7 @@ def test_bad_arguments_are_named(device):
         ({"seqused_k": int32([4, 9], device)}, RuntimeError, r"seqused_k is \(2,\)"),
         ({"max_q": int32(9, device)}, TypeError, "max_q is a Tensor"),
         ({"enable_gqa": False}, ValueError, "query has 4 heads and key has 2"),
+        ({"return_aux": True}, TypeError, "return_aux is True"),
         ({"window": 3, "window_size": (3, 0)}, ValueError, "Drop one"),
     ]:
         with pytest.raises(kind, match=words):
