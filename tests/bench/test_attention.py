@@ -73,7 +73,7 @@ def test_a_long_case_compares_some_heads_and_wants_all_finite(monkeypatch):
     out, expected = contenders.ours(CAUSAL)(*tensors)[0], CAUSAL.expected(tensors)[0]
     assert expected.numel() == out.numel() // 2
     CAUSAL.check(out, expected)
-    for head, value, words in ((3, 9, "1 of 19 blocks"), (0, torch.nan, "not finite")):
+    for head, value, words in ((3, 9, "1 of 5 blocks"), (0, torch.nan, "not finite")):
         out[1, 7, head] = value
         with pytest.raises(WrongResultError, match=words):
             CAUSAL.check(out, expected)

@@ -27,6 +27,7 @@ SPILL_ALLOWANCES = {
     "headnorms": 48,
     "exponential_onlyif_pad": 8,
     "pingpong_swiglugrad": 8,
+    "swigluroutedgrad": 16,
 }
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hopper_gemm.ops.attention import calls, reference
 from hopper_gemm.ops.attention.request import Inputs, Options, Request, new_gradients, new_results
+from hopper_gemm.ops.matmul.matmul import matmul
 from hopper_gemm.ops.pytorch.dispatch import custom_op, is_plain, operator, wanted
 from hopper_gemm.runtime import rehearsal
 
@@ -66,7 +67,7 @@ def _backward(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None) -> tuple[T
     if torch.is_grad_enabled():  # `create_graph=True`, and autograd can follow the reference
         with torch.autocast("cuda" if out.is_cuda else "cpu", enabled=False):
             *grads, delta = reference.backward(
-                Inputs(*inputs), Options(*ctx.options), out, lse, grad, lse_grad
+                Inputs(*inputs), Options(*ctx.options), out, lse, grad, lse_grad, matmul
             )
     else:
         tensors = grad, lse_grad, out, lse, *inputs

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 from hopper_gemm.ops.attention.request import Inputs, Options, new_gradients, new_results
 
 _SCORES_AT_ONCE = 1 << 24
+
+Multiply = Callable[[Tensor, Tensor], Tensor]
 
 
 class _Block(NamedTuple):
@@ -27,9 +29,9 @@ class _Block(NamedTuple):
 
 def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
     out, lse = new_results(inputs)
-    sinks = torch.tensor(-torch.inf) if inputs.sinks is None else inputs.sinks[:, None]
+    sinks = lse.new_full((), -torch.inf) if inputs.sinks is None else inputs.sinks[:, None]
     out.zero_(), lse.copy_(sinks)
-    for block in _blocks(inputs, options):
+    for block in _blocks(inputs, options, torch.matmul):
         own = lse[:, :, block.queries]
         own.copy_(torch.logaddexp(block.scores.logsumexp(-1), sinks))
         of_sinks = sinks[..., None].expand(*block.scores.shape[:-1], 1)
@@ -45,20 +47,21 @@ def backward(
     lse: Tensor,
     grad: Tensor,
     lse_grad: Tensor | None,
+    multiply: Multiply = torch.matmul,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     of_query, of_key, of_value, delta = new_gradients(inputs)
     delta.copy_((out.float() * grad).sum(-1) - (0 if lse_grad is None else lse_grad))
     key_sums, value_sums = (torch.zeros_like(x, dtype=torch.float32) for x in (of_key, of_value))
     of_query.zero_()
-    for block in _blocks(inputs, options):
+    for block in _blocks(inputs, options, multiply):
         own_lse, own_grad = lse[:, :, block.queries, None], grad[:, :, block.queries].float()
         weights = weights_of(block.scores, own_lse)
-        of_weights = own_grad @ block.value.mT - delta[:, :, block.queries, None]
+        of_weights = multiply(own_grad, block.value.mT) - delta[:, :, block.queries, None]
         of_products = weights * of_weights * block.slope
-        of_query[:, :, block.queries] = of_products @ block.key
+        of_query[:, :, block.queries] = multiply(of_products, block.key)
         for sums, part in (
-            (key_sums, of_products.mT @ block.query),
-            (value_sums, weights.mT @ own_grad),
+            (key_sums, multiply(of_products.mT, block.query)),
+            (value_sums, multiply(weights.mT, own_grad)),
         ):
             sums[:, :, block.keys] += torch.unflatten(part, 1, (sums.shape[1], -1)).sum(2)
     return of_query, of_key.copy_(key_sums), of_value.copy_(value_sums), delta
@@ -69,7 +72,7 @@ def weights_of(scores: Tensor, lse: Tensor) -> Tensor:
     return (scores - lse.masked_fill(lse.isneginf(), torch.inf)).exp()
 
 
-def _blocks(inputs: Inputs, options: Options) -> Iterator[_Block]:
+def _blocks(inputs: Inputs, options: Options, multiply: Multiply) -> Iterator[_Block]:
     if not (inputs.query.numel() and inputs.key.numel()) or inputs.query.is_meta:
         return
     batch, heads = inputs.query.shape[:2]
@@ -88,7 +91,7 @@ def _blocks(inputs: Inputs, options: Options) -> Iterator[_Block]:
             rows = slice(queries.start + top, min(queries.start + top + step, queries.stop))
             query = inputs.query[:, :, rows].float()
             slope: Tensor | float = options.scale
-            scores = query @ key.mT * options.scale
+            scores = multiply(query, key.mT) * options.scale
             if options.cap:
                 squashed = (scores / options.cap).tanh()
                 scores, slope = options.cap * squashed, slope * (1 - squashed.square())

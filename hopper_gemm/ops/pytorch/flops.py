@@ -28,6 +28,7 @@ MATMUL_OPS = frozenset(
     for name in (
         "activated_linear",
         "addmm",
+        "attention",
         "fused",
         "grouped_fused",
         "grouped_mm",
