@@ -69,6 +69,7 @@ def load(
 
 def load_bytes(source: Int64, size: Int32 | int, smem: Int32, barrier: Int32) -> None:
     """Loads contiguous memory, which needs no map. All is aligned to 16 bytes."""
+    # Raw PTX, since the DSL's bulk copy takes tensors and an atom, where this has two addresses.
     code = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
     ptx.emit(code, smem, source, Int32(size), barrier)
 

@@ -18,6 +18,11 @@ def check_type(name: str, tensor: object) -> None:
         raise _not_a_tensor(name, tensor, "Pass a torch.Tensor.")
 
 
+def check_flag(name: str, flag: object) -> None:
+    if not isinstance(flag, bool):
+        raise TypeError(f"{name} is {flag!r}. Pass True or False.")
+
+
 def _not_a_tensor(name: str, given: object, cure: str) -> TypeError:
     if hasattr(given, "dequantize"):
         cure = "Pass its dequantize(): only the weights of linear and moe may be packed."

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from hopper_gemm.formats import FORMATS
 from hopper_gemm.formats.base import scale_values
+from hopper_gemm.plan.integers import round_up
 from hopper_gemm.plan.packed.packing import RUN_BYTES, SCALES_PADDING, Packing
 
 Tensor = torch.Tensor
@@ -30,9 +31,9 @@ class Packed(NamedTuple):
         codes: Tensor, scales: Tensor, zeros: Tensor | None, packing: Packing, dtype: torch.dtype
     ) -> "Packed":
         """New tensors, from a uint8 code for each element, and N x groups of the others."""
-        laid_out = None if zeros is None else _by_group(zeros)
+        laid_out = None if zeros is None else padded(zeros.mT)
         runs = _to_runs(codes, FORMATS[packing.format].bits)
-        return Packed(runs, _by_group(scales), laid_out, None, packing, dtype)
+        return Packed(runs, padded(scales.mT), laid_out, None, packing, dtype)
 
     @property
     def shape(self) -> torch.Size:
@@ -69,17 +70,36 @@ class Packed(NamedTuple):
         return (form.values(self.plain_codes()) - zeros).mul_(spread(scale_values(self.scales)))
 
 
-def _by_group(by_row: Tensor) -> Tensor:
-    rows = by_row.shape[-2]
-    padded = by_row.new_zeros(*by_row.shape[:-2], by_row.shape[-1], rows + -rows % SCALES_PADDING)
-    padded[..., :rows] = by_row.mT
-    return padded
+def can_share_a_launch(first: Packed, second: Packed) -> bool:
+    """Whether two packed weights on one input differ at most in their numbers of rows.
+
+    Two orders may be equal, but only the device knows.
+    """
+    return (
+        first.packing == second.packing
+        and first.scales.dtype is second.scales.dtype
+        and (first.zeros is None) == (second.zeros is None)
+        and first.order is second.order
+    )
+
+
+def padded_count(count: int) -> int:
+    """The last size of the scales and zero points of so many rows."""
+    return round_up(count, SCALES_PADDING)
+
+
+def padded(by_group: Tensor) -> Tensor:
+    """Scales or zero points, from groups x N to their stored shape."""
+    count = by_group.shape[-1]
+    result = by_group.new_zeros(*by_group.shape[:-1], padded_count(count))
+    result[..., :count] = by_group
+    return result
 
 
 def _to_runs(codes: Tensor, bits: int) -> Tensor:
     run = 8 * RUN_BYTES // bits
-    padded = pad(codes, (0, -codes.shape[-1] % run))
-    ordered = torch.unflatten(padded, -1, (padded.shape[-1] // run, run // 8, 8)).mT.flatten(-3)
+    filled = pad(codes, (0, -codes.shape[-1] % run))
+    ordered = torch.unflatten(filled, -1, (filled.shape[-1] // run, run // 8, 8)).mT.flatten(-3)
     return (ordered if bits == 8 else ordered[..., ::2] | ordered[..., 1::2] << 4).contiguous()
 
 

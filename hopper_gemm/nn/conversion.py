@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from hopper_gemm.gemm.checks import check_flag
 from hopper_gemm.gemm.float8 import DEFAULT_RECIPE, check_recipe
 from hopper_gemm.nn.attention import switching
 from hopper_gemm.nn.classes import (
@@ -27,7 +28,6 @@ from hopper_gemm.nn.roles.causal_lm import CausalLM
 from hopper_gemm.nn.roles.converted import Converted, UnrecognisedError, class_for
 from hopper_gemm.nn.selection import Skip, skipped_modules
 from hopper_gemm.nn.warm_up import warm_up
-from hopper_gemm.ops.attention.checks import check_flag
 
 Model = TypeVar("Model", bound=nn.Module)
 

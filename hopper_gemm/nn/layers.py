@@ -42,16 +42,6 @@ def width_of(layer: Layer) -> int:
     return count
 
 
-def can_share_a_launch(first: Packed, second: Packed) -> bool:
-    """Whether two packed weights on one input differ at most in their numbers of rows."""
-    return (
-        first.packing == second.packing
-        and first.scales.dtype is second.scales.dtype
-        and (first.zeros is None) == (second.zeros is None)
-        and first.order is second.order
-    )
-
-
 def transposed(weight: torch.Tensor) -> torch.Tensor:
     """A `Conv1D`'s weight as (out, in). Autocast comes first: it remembers no cast of a view."""
     return (autocast(weight) if is_any_autocast_enabled() else weight).T
@@ -67,7 +57,8 @@ def stored(module: Any, name: str) -> Any:
 
 def base_layer(module: Any) -> Any:
     """The layer inside an adapter's wrapper, or `module` itself."""
-    return dict(getattr(module, SUBMODULES).items()).get("base_layer", module)
+    parts = getattr(module, SUBMODULES)  # a script module's has no `get`
+    return parts["base_layer"] if "base_layer" in parts else module  # noqa: SIM401
 
 
 def is_layer(module: object) -> bool:

@@ -14,14 +14,13 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from hopper_gemm.gemm.checks import DTYPE_NAMES
-from hopper_gemm.gemm.packed import Packed
+from hopper_gemm.gemm.packed import Packed, can_share_a_launch
 from hopper_gemm.nn.layers import (
     DROPOUTS,
     LAYERS,
     LayerClass,
     active_adapters,
     base_layer,
-    can_share_a_launch,
     is_lora,
     lora_parts,
 )

@@ -12,6 +12,8 @@ from torch.nn import functional
 from hopper_gemm.bench.attention import reference
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import DTYPES, Tensors, WrongResultError
+from hopper_gemm.plan.attention.spec import MAX_HEAD_SIZE
+from hopper_gemm.plan.integers import ceil_div
 from hopper_gemm.plan.layout import MAX_SIZE
 
 _SEED = 0
@@ -45,9 +47,10 @@ class Attention:
         batch, queries, keys = self.shape.batch, self.shape.m, self.shape.n
         if self.dtype not in ("bf16", "fp16"):
             raise ValueError(f"--dtype is {self.dtype}. Attention takes bf16 or fp16.")
-        if self.shape.k % 8 or self.shape.k > 256:
+        if self.shape.k % 8 or self.shape.k > MAX_HEAD_SIZE:
             raise ValueError(
-                f"the shape's head size is {self.shape.k}. End it with a multiple of 8, up to 256."
+                f"the shape's head size is {self.shape.k}. End it with a multiple of 8, up to "
+                f"{MAX_HEAD_SIZE}."
             )
         if self.heads % self.key_heads:
             raise ValueError(f"--key-heads is {self.key_heads}. Give a divisor of {self.heads}.")
@@ -122,7 +125,7 @@ class Attention:
 
     def sample(self, tensor: Tensor) -> Tensor:
         """The heads that have a reference, as (rows, key heads, heads of each, size)."""
-        step = -(-self._scores * self.heads // _CHECKED_SCORES)
+        step = ceil_div(self._scores * self.heads, _CHECKED_SCORES)
         grouped = torch.unflatten(tensor, -2, (self.key_heads, -1))
         return grouped[..., (self.key_heads - 1) % step :: step, :, :].flatten(0, -4)
 

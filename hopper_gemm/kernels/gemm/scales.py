@@ -11,8 +11,6 @@ from hopper_gemm.plan.gemm.schedule import Tile
 from hopper_gemm.plan.gemm.spec import GemmSpec, PackedScales
 from hopper_gemm.plan.hardware import WARP, WARP_ROWS, WARPGROUP, WGMMA_ROWS
 
-# Raw PTX, since the DSL's bulk copy takes tensors and an atom, where this has two addresses.
-
 
 class Scales(NamedTuple):
     """The packed block scales of a call, in global memory."""

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from hopper_gemm.gemm.checks import DTYPE_NAMES
+from hopper_gemm.gemm.checks import DTYPE_NAMES, check_flag
 from hopper_gemm.nn.conversion import change_classes, convert
-from hopper_gemm.ops.attention.checks import check_flag
 
 
 @torch.inference_mode(False)

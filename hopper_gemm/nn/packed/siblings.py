@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hopper_gemm.nn.layers import base_layer, can_share_a_launch
+from hopper_gemm.gemm.packed import can_share_a_launch
+from hopper_gemm.nn.layers import base_layer
 from hopper_gemm.nn.packed.holder import Holder, have_one_order
 from hopper_gemm.ops.block.packed import side_by_side
 from hopper_gemm.ops.packed import joining

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hopper_gemm.gemm.checks import check_tensor, check_values
+from hopper_gemm.gemm.checks import check_flag, check_tensor, check_values
 from hopper_gemm.ops.attention.request import Options
 from hopper_gemm.ops.pytorch.autocast import autocast
 from hopper_gemm.plan.attention.mask import MAX_LENGTH, UNBOUNDED
@@ -92,11 +92,6 @@ def sides_of(name: str, window: Any) -> tuple[int, int]:
         )
     left, right = (UNBOUNDED if x is None or x == -1 else min(x, UNBOUNDED) for x in window)
     return left, right
-
-
-def check_flag(name: str, flag: object) -> None:
-    if not isinstance(flag, bool):
-        raise TypeError(f"{name} is {flag!r}. Pass True or False.")
 
 
 def _is_integer(value: object) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hopper_gemm.gemm.checks import check_broadcast, check_tensor
+from hopper_gemm.gemm.checks import check_broadcast, check_flag, check_tensor
 from hopper_gemm.ops.attention import checks
 from hopper_gemm.ops.attention.operators import attend
 from hopper_gemm.ops.attention.request import Inputs
@@ -44,8 +44,8 @@ def scaled_dot_product_attention(
         return_lse: also return each row's log-sum-exp, in fp32, which has a gradient too.
     """
     query, key, value = checks.operands(query, key, value)
-    checks.check_flag("enable_gqa", enable_gqa)
-    checks.check_flag("return_lse", return_lse)
+    check_flag("enable_gqa", enable_gqa)
+    check_flag("return_lse", return_lse)
     if dropout_p != 0:
         raise NotImplementedError(
             f"dropout_p is {dropout_p!r}. Pass 0, or use PyTorch's attention."

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hopper_gemm.gemm.checks import check_tensor
+from hopper_gemm.gemm.checks import check_flag, check_tensor
 from hopper_gemm.ops.attention import checks
 from hopper_gemm.ops.attention.operators import attend
 from hopper_gemm.ops.attention.request import Inputs
@@ -47,8 +47,8 @@ def varlen_attention(
         return_lse: also return the log-sum-exp, as (heads, rows).
     """
     query, key, value = checks.operands(query, key, value)
-    checks.check_flag("enable_gqa", enable_gqa)
-    checks.check_flag("return_lse", return_lse)
+    check_flag("enable_gqa", enable_gqa)
+    check_flag("return_lse", return_lse)
     if return_aux is not None and not hasattr(return_aux, "lse"):
         raise TypeError(f"return_aux is {return_aux!r}. Pass an AuxRequest, or return_lse=True.")
     _check_shapes(query, key, value, enable_gqa)

@@ -114,8 +114,7 @@ def _stacked(
     count: int,
 ) -> Tensor:
     """The products with `count` weights, side by side. Only now is it known where they lie."""
-    packing, each = Packing(format, group_size, depth), len(tensors) // count
-    weights = [packed.weight_of(tensors[index * each :][:each], packing) for index in range(count)]
+    weights = packed.weights_of(tensors, count, Packing(format, group_size, depth))
     whole, begin, results = side_by_side(weights), 0, []
     for weight in weights if whole is None else [whole]:
         columns = slice(begin, begin := begin + weight.shape[0])

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hopper_gemm.epilogues.base import Gated
 from hopper_gemm.epilogues.clamped_swiglu import ClampedSwiGLU
-from hopper_gemm.gemm.checks import check_like, check_tensor, check_type, check_values
+from hopper_gemm.gemm.checks import check_flag, check_like, check_tensor, check_type, check_values
 from hopper_gemm.gemm.packed import Packed
 from hopper_gemm.ops.experts import layer
 from hopper_gemm.ops.experts.gates import CLAMPED, GATES, Gate
@@ -56,9 +56,8 @@ def moe(
     named = {"x": x, "gate_up": gate_up, "down": down, "expert_ids": expert_ids}
     for name, tensor in (named | {"expert_weights": expert_weights}).items():
         check_type(name, tensor)
-    for name, flag in (("interleaved", interleaved), ("float8", float8)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} is {flag!r}. Pass True or False.")
+    check_flag("interleaved", interleaved)
+    check_flag("float8", float8)
     assert isinstance(gate_up, Tensor) and isinstance(down, Tensor)
     biases = [gate_up_bias, down_bias]
     if is_any_autocast_enabled():

@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
 
 from hopper_gemm.formats.base import Rounded
-from hopper_gemm.gemm.packed import Packed
+from hopper_gemm.gemm.packed import Packed, padded_count
 from hopper_gemm.plan.integers import ceil_div
-from hopper_gemm.plan.packed.packing import SCALES_PADDING, Packing
+from hopper_gemm.plan.packed.packing import Packing
 
 CHUNK_ELEMENTS = 1 << 20
 
@@ -42,16 +41,3 @@ def pack_in_chunks(
         if whole.zeros is not None and chunk.zeros is not None:
             whole.zeros[*expert, :, rows] = chunk.zeros
     return whole
-
-
-def padded_count(count: int) -> int:
-    """The last size of the scales and zero points of so many rows."""
-    return ceil_div(count, SCALES_PADDING) * SCALES_PADDING
-
-
-def padded(by_group: Tensor) -> Tensor:
-    """Scales or zero points, from groups x N to their stored shape."""
-    count = by_group.shape[-1]
-    result = by_group.new_zeros(*by_group.shape[:-1], padded_count(count))
-    result[..., :count] = by_group
-    return result

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from hopper_gemm.formats import FORMATS
-from hopper_gemm.gemm.packed import Packed
-from hopper_gemm.ops.packed.chunks import padded
+from hopper_gemm.gemm.packed import Packed, padded
 
 
 def stack(weights: Sequence[Packed]) -> Packed:

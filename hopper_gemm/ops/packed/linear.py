@@ -9,7 +9,7 @@ from torch import Tensor
 from hopper_gemm.epilogues.add import Bias
 from hopper_gemm.epilogues.base import Chain, Epilogue
 from hopper_gemm.gemm.checks import check_addend, check_type, check_types, check_values
-from hopper_gemm.gemm.packed import Packed
+from hopper_gemm.gemm.packed import Packed, can_share_a_launch
 from hopper_gemm.ops.matmul.matmul import matmul
 from hopper_gemm.ops.packed import product
 from hopper_gemm.ops.pytorch.autocast import autocast
@@ -32,7 +32,7 @@ def packed_linear(
         of_row = packed_linear(x.unsqueeze(0), weights, bias, pieces, out_dtype)
         return tuple(y.squeeze(0) for y in of_row) if isinstance(of_row, tuple) else of_row[0]
     pieces = pieces if bias is None else [Bias(bias), *pieces]
-    if not product.are_alike(weights[0], weights[-1]):
+    if not can_share_a_launch(weights[0], weights[-1]):
         gate, up = (product.dequantized(weight, x.dtype).T for weight in weights)
         return matmul(x, (gate, up), out_dtype=out_dtype, epilogue=Chain(tuple(pieces)))
     results = product.multiply(x, weights, pieces, out_dtype)

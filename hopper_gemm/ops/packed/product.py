@@ -35,7 +35,7 @@ def multiply(
 ) -> list[Tensor]:
     """The pieces applied to `x @ weight.T`, and their further outputs.
 
-    There is one weight, or for a gated piece two that `are_alike`.
+    There is one weight, or for a gated piece two of one shape that `can_share_a_launch`.
     """
     key, inputs, scalars = flatten(Chain(tuple(pieces)))
     tensors = [each for weight in weights for each in tensors_of(weight)]
@@ -55,12 +55,6 @@ def dequantized(weight: Packed, dtype: torch.dtype) -> Tensor:
     return stored if weight.order is None else stored.index_select(-1, weight.order.argsort())
 
 
-def are_alike(first: Packed, second: Packed) -> bool:
-    """Whether one kernel can read both. Two orders may be equal, but only the device knows."""
-    kinds = [(x.packing, x.shape, x.scales.dtype, x.zeros is None) for x in (first, second)]
-    return kinds[0] == kinds[1] and first.order is second.order
-
-
 def in_stored_order(x: Tensor, weight: Packed) -> Tensor:
     return x if weight.order is None else x.index_select(-1, weight.order)
 
@@ -76,7 +70,7 @@ def weight_of(tensors: Sequence[Tensor], packing: Packing) -> Packed:
     return Packed(codes, scales, zeros[0] if zeros else None, None, packing)
 
 
-def _weights_of(tensors: list[Tensor], parts: int, packing: Packing) -> list[Packed]:
+def weights_of(tensors: list[Tensor], parts: int, packing: Packing) -> list[Packed]:
     each = len(tensors) // parts
     return [weight_of(tensors[part * each :][:each], packing) for part in range(parts)]
 
@@ -95,7 +89,7 @@ def _request(
     config: str,
 ) -> Request:
     packing = Packing(format, group_size, depth)
-    weights = _weights_of(tensors, parts, packing)
+    weights = weights_of(tensors, parts, packing)
     options = Options(recipe_of(key), out_dtype, parse_config(config), packing=packing)
     return Request(Operand(x), unpacking.operand_of(weights), options, None, inputs, scalars)
 
@@ -131,7 +125,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     x, *saved = ctx.saved_tensors
-    weights, inputs = _weights_of(saved[: ctx.count], ctx.parts, ctx.packing), saved[ctx.count :]
+    weights, inputs = weights_of(saved[: ctx.count], ctx.parts, ctx.packing), saved[ctx.count :]
     if x is None:
         of_sums = summable(grads[0])
         biases = zip(inputs, ctx.needs_input_grad[2], strict=True)

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from hopper_gemm.formats import FORMATS
 from hopper_gemm.gemm.checks import DTYPE_NAMES, check_type
-from hopper_gemm.gemm.packed import Packed
+from hopper_gemm.gemm.packed import Packed, padded, padded_count
 from hopper_gemm.ops.packed import checks
 from hopper_gemm.ops.packed.checks import DAMAGED, check_rank, check_shape, check_stored
-from hopper_gemm.ops.packed.chunks import padded, padded_count
 from hopper_gemm.plan.packed.packing import RUN_BYTES, VERSION, Packing
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}

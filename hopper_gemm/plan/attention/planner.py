@@ -53,10 +53,17 @@ class Problem(NamedTuple):
         return 1 if self.sequences == PACKED else self.lengths.sequences
 
     @property
+    def has_left_edge(self) -> bool:
+        return self.window.left < self.longest[1]
+
+    @property
+    def is_causal(self) -> bool:
+        return self.window.right < UNBOUNDED and not self.has_left_edge
+
+    @property
     def is_triangular(self) -> bool:
         """Whether a sequence's work tiles differ much in length."""
-        is_causal = self.window.right < UNBOUNDED and self.window.left >= self.longest[1]
-        return is_causal and self.sequences != PACKED
+        return self.is_causal and self.sequences != PACKED
 
     def slots(self, lines: int, size: int) -> int:
         """Of a batch entry, with so many lines in all, and `size` in a slot."""
@@ -99,9 +106,8 @@ def forward(
     card: Card,
     max_sms: int | None = None,
     may_split: bool = True,
-    tiling: Tiling | None = None,
 ) -> tuple[ForwardSpec, ForwardSizes]:
-    consumers, tile_keys, query_stages, cluster, holds_queries = tiling or tiling_for(problem)
+    consumers, tile_keys, query_stages, cluster, holds_queries = tiling_for(problem)
     (queries, keys), group, height = problem.longest, problem.group, consumers * WGMMA_ROWS
     rows = max(1, min(queries, height))
     heads = max(n for n in range(1, min(group, height // rows) + 1) if group % n == 0)
@@ -171,14 +177,13 @@ def backward(
 
     steps = ceil_div(problem.reach(problem.longest[0], spec.tile_keys), spec.step_queries)
     steps = steps * group // parts
-    is_causal = problem.window.right < UNBOUNDED and problem.window.left >= problem.longest[1]
     # Work tiles must follow one another closely, or the queries' sums leave L2 in between. A left
     # edge already sets each behind the one before, and heads abreast would multiply that distance.
-    has_left_edge = problem.window.left < problem.longest[1]
-    abreast = 1 if has_left_edge else group // parts
-    section = (
-        1 if has_left_edge else round(_STAGGER * workers / (steps * (0.6 if is_causal else 1)))
-    )
+    if problem.has_left_edge:
+        abreast = section = 1
+    else:
+        abreast = group // parts
+        section = round(_STAGGER * workers / (steps * (0.6 if problem.is_causal else 1)))
     slots, heads = problem.slots(problem.lengths.keys, spec.tile_keys), problem.key_heads * parts
     order = Order.of(slots, problem.batch * heads, section, problem.is_triangular)
     schedule = BackwardSchedule(
