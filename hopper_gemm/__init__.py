@@ -17,6 +17,7 @@ from hopper_gemm.ops.attention.dense import scaled_dot_product_attention
 from hopper_gemm.ops.attention.varlen import varlen_attention
 from hopper_gemm.ops.classifier.cross_entropy import cross_entropy, fused_classifier
 from hopper_gemm.ops.classifier.linear_cross_entropy import linear_cross_entropy
+from hopper_gemm.ops.convolution.conv import conv2d, conv3d
 from hopper_gemm.ops.experts.moe import moe
 from hopper_gemm.ops.explain import explain, supports
 from hopper_gemm.ops.float8.quantize import quantize
@@ -43,6 +44,8 @@ __all__ = [
     "PackedWeight",
     "accelerate",
     "addmm",
+    "conv2d",
+    "conv3d",
     "cross_entropy",
     "epilogues",
     "explain",

@@ -11,6 +11,7 @@ from hopper_gemm.ops.attention import operators  # noqa: F401
 from hopper_gemm.ops.block import packed as packed_projection  # noqa: F401
 from hopper_gemm.ops.block import product  # noqa: F401
 from hopper_gemm.ops.classifier import ahead, statistics  # noqa: F401
+from hopper_gemm.ops.convolution import operators as convolutions  # noqa: F401
 from hopper_gemm.ops.experts import layer as experts  # noqa: F401
 from hopper_gemm.ops.experts import packed  # noqa: F401
 from hopper_gemm.ops.grouped import product as grouped  # noqa: F401
@@ -29,6 +30,7 @@ MATMUL_OPS = frozenset(
         "activated_linear",
         "addmm",
         "attention",
+        "convolution",
         "fused",
         "grouped_fused",
         "grouped_mm",
@@ -134,3 +136,16 @@ def _attention(query: Shape, key: Shape, value: Shape, *_: Any, **__: Any) -> in
 def _attention_gradients(*shapes: Any, **__: Any) -> int:
     query, key, value = shapes[4:7]
     return int(2 * math.prod(query[:3]) * key[2] * (3 * query[3] + 2 * value[3]))
+
+
+@register_flop_formula(_operators.convolution)
+def _convolution(input: Shape, weight: Shape, *_: Any, out_shape: Any, **__: Any) -> int:
+    return 2 * math.prod(out_shape[0]) * math.prod(weight[1:])
+
+
+@register_flop_formula(_operators.convolution_gradients)
+def _convolution_gradients(
+    grad: Shape, input: Shape | None, weight: Shape | None, *others: Any, **__: Any
+) -> int:
+    products, weight_shape = (input is not None) + (weight is not None), others[1]
+    return 2 * products * math.prod(grad) * int(math.prod(weight_shape[1:]))

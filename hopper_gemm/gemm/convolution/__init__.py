@@ -1,0 +1,1 @@
+"""The engine's convolutions: from tensors and a geometry to implicit GEMMs."""

@@ -1,0 +1,1 @@
+"""A convolution as a GEMM: its geometry, and the operand that TMA unfolds."""
