@@ -122,6 +122,12 @@ def every_op(device):
         "linear, packed": Call(lambda x, bias: hg.linear(x, packed, bias), [x[:5], bias], 2),
         "attention": Call(hg.scaled_dot_product_attention, heads, 3),
         "varlen_attention": Call(varlen, [*(x.transpose(0, 1) for x in heads), offs], 3),
+        "conv2d": Call(
+            lambda *x: hg.conv2d(*x[:3], 2, 1, activation="relu", residual=x[3]),
+            [new(2, 64, 15, 15), new(32, 64, 3, 3), new(32), new(2, 32, 8, 8)],
+            4,
+        ),
+        "conv3d, folded": Call(hg.conv3d, [new(2, 3, 4, 6, 6), new(16, 3, 2, 3, 3)], 2),
         "rms_norm": Call(lambda x, weight: hg.rms_norm(x, (k,), weight), [x, new(k)], 2),
         "rope": Call(hg.rope, [x, new(m, k), new(m, k)], 1),
         "transpose": Call(hg.transpose, [x], 1),

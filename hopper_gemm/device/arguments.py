@@ -5,7 +5,7 @@ from typing import Any
 from cutlass import Float32, Int32, Int64, Uint32, Uint64
 
 from hopper_gemm.plan.integers import Divisor
-from hopper_gemm.plan.layout import BATCH_RANK, Layout
+from hopper_gemm.plan.layout import BATCH_RANK, Gap, Layout
 
 
 def typed(record: Any, batch_rank: int = BATCH_RANK, signed: bool = False) -> Any:
@@ -21,4 +21,6 @@ def typed(record: Any, batch_rank: int = BATCH_RANK, signed: bool = False) -> An
         return Layout(size, size, stride, stride, (size,) * batch_rank, (stride,) * batch_rank)
     if record is Divisor:
         return Divisor(size, Uint64(0), size)
+    if record is Gap:
+        return Gap(typed(Divisor), stride)
     return record(*(typed(field, batch_rank, signed) for field in record.__annotations__.values()))

@@ -17,7 +17,7 @@ from hopper_gemm.device.subtile_buffer import transposed, write, write_transpose
 from hopper_gemm.device.thread_store import Target, copy_items, copy_vectors
 from hopper_gemm.plan.hardware import SWIZZLE_PERIOD, TMA_ALIGNMENT, WARP_ROWS
 from hopper_gemm.plan.integers import round_up
-from hopper_gemm.plan.layout import Window
+from hopper_gemm.plan.layout import Gap, Window
 from hopper_gemm.plan.tiles import Subtile
 
 
@@ -108,12 +108,13 @@ class TileStore:
         corner: Sequence[int],
         window: Window,
         as_vectors: bool,
+        gaps: Sequence[Gap] = (),
     ) -> None:
         """The same, for what lies in `window`. `as_vectors` needs lines of whole 16 bytes."""
         left, top, inner, outer = corner
         cute.arch.sync_warp()
         for subtile, matrix, buffer in zip(self.subtiles, matrices, buffers, strict=True):
-            target = Target(matrix, (inner, outer), top, left, window)
+            target = Target(matrix, (inner, outer), top, left, window, gaps)
             if not as_vectors:
                 copy_items(subtile, self.adds, buffer, target)
             elif self.transposes:

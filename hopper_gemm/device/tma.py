@@ -55,16 +55,21 @@ def load(
     smem: Int32,
     barrier: Int32,
     receivers: Uint32 | None = None,
+    offsets: Sequence[int] = (),
 ) -> None:
-    """Loads a box, here or at the same address in each CTA of the mask `receivers`."""
-    rank = len(corner)
-    code = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    operands = [smem, map_address, *map(Int32, corner), barrier]
+    """Loads a box, here or at the same address in each CTA of the mask `receivers`.
+
+    With the `offsets` of a tap, the map is one for im2col mode.
+    """
+    rank, mode = len(corner), ".im2col" if offsets else ""
+    code = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
+    operands = [smem, map_address, *map(Int32, corner), barrier, *map(Int16, offsets)]
     box = f"[$0], [$1, {ptx.vector(2, rank)}], [${rank + 2}]"
+    box += f", {ptx.vector(rank + 3, len(offsets))}" if offsets else ""
     if receivers is None:
         ptx.emit(f"{code} {box};", *operands)
     else:
-        ptx.emit(f"{code}.multicast::cluster {box}, ${rank + 3};", *operands, Int16(receivers))
+        ptx.emit(f"{code}.multicast::cluster {box}, ${len(operands)};", *operands, Int16(receivers))
 
 
 def load_bytes(source: Int64, size: Int32 | int, smem: Int32, barrier: Int32) -> None:

@@ -14,7 +14,7 @@ from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.float8.blocks import Quantization, scales_shape
 from hopper_gemm.plan.float8.quantize import plan_quantize
 from hopper_gemm.plan.layout import Matrix, broadcast_layout, coalesce, dense
-from hopper_gemm.plan.repack import Copy, plan_copy
+from hopper_gemm.plan.repack import Copy, plan_copy, plan_copy_between
 from hopper_gemm.runtime import rehearsal, streams
 from hopper_gemm.runtime.call import Call, CallBuilder
 from hopper_gemm.runtime.streams import Stream
@@ -82,6 +82,12 @@ def add_quantize(
 def add_copy(builder: CallBuilder, copy: Copy, source: Tensor, target: Tensor) -> None:
     """Adds a launch of the repack kernel."""
     builder.launch(copy.spec, [copy.source, copy.target, copy.ctas], [source, target])
+
+
+def add_copy_between(builder: CallBuilder, source: Tensor, target: Tensor) -> None:
+    """Adds a copy into a view of a dense tensor. Its rows may be padded to whole vectors."""
+    copy = plan_copy_between(view_of(source), view_of(target), source.element_size())
+    add_copy(builder, copy, source, target)
 
 
 def _run(stream: Stream, request: _Copying) -> list[Tensor]:

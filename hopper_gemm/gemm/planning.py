@@ -88,7 +88,7 @@ def plan_for(
 ) -> Plan:
     """Plans with the caller's config, or else a tuned one, or else the planner's."""
     limits, is_deterministic, _ = settings or Settings.current()
-    if config is None and limits == Limits() and not problem.packed:
+    if config is None and limits == Limits() and not (problem.packed or problem.convolution):
         config = tuning.lookup(problem, card)
     if config is None:
         config = planner.choose(problem, card, limits.max_sms, limits.batch_invariant)

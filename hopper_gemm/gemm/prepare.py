@@ -90,11 +90,7 @@ def _add_gemm(builder: CallBuilder, plan: Plan, request: Request, results: list[
     if plan.config.swap_ab:
         a, b = b, a
         scales.reverse()
-    operands = [*a, *b, *planning.further_operands(request)]
-    for index, copy in enumerate(plan.operands.copies):
-        if copy is not None:
-            source, operands[index] = operands[index], builder.scratch(copy.bytes)
-            add_copy(builder, copy, source, operands[index])
+    operands = add_operand_copies(builder, plan, [*a, *b, *planning.further_operands(request)])
     matrices, partials = _outputs(builder, plan, request, results)
     table, indices = [], [x.index for x in (request.a, request.b) if x.index is not None]
     if request.offs is not None and plan.spec.scans_offsets:
@@ -103,14 +99,12 @@ def _add_gemm(builder: CallBuilder, plan: Plan, request: Request, results: list[
         given = [request.out, *request.outs]
         allocated = [x for x in (*matrices, *partials) if not any(x is y for y in given)]
         table = [groups.add_table(builder, plan, request.offs, allocated)]
-    packed_scales = workspace = counters = None
+    packed_scales = None
     if packing := plan.packing:
         packed_scales = builder.scratch(packing.bytes)
         fixed = [tuple(packing.sources), packing.ctas, packing.groups]
         builder.launch(packing.spec, fixed, [packed_scales, *scales, *table])
-    if plan.workspace_bytes:
-        workspace = builder.scratch(plan.workspace_bytes, zeroed=plan.spec.atomic)
-        counters = builder.counters()
+    workspace, counters = add_workspace(builder, plan)
     addresses = Addresses(
         a=operands[: len(a)],
         b=operands[len(a) : len(a) + len(b)],
@@ -125,6 +119,23 @@ def _add_gemm(builder: CallBuilder, plan: Plan, request: Request, results: list[
         factors=factors,
     )
     builder.launch(plan.spec, [plan.arguments()], addresses.flatten(), takes_scalars=True)
+
+
+def add_operand_copies(builder: CallBuilder, plan: Plan, operands: list[Tensor]) -> list[Tensor]:
+    """Adds the launches that repack operands. Returns what the GEMM reads in the place of each."""
+    operands = list(operands)
+    for index, copy in enumerate(plan.operands.copies):
+        if copy is not None:
+            source, operands[index] = operands[index], builder.scratch(copy.bytes)
+            add_copy(builder, copy, source, operands[index])
+    return operands
+
+
+def add_workspace(builder: CallBuilder, plan: Plan) -> tuple[Tensor | None, Tensor | None]:
+    """Stream-K's workspace and its counters, if the plan has any."""
+    if not plan.workspace_bytes:
+        return None, None
+    return builder.scratch(plan.workspace_bytes, zeroed=plan.spec.atomic), builder.counters()
 
 
 def _outputs(

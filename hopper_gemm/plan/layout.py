@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hopper_gemm.plan.hardware import TMA_ALIGNMENT
-from hopper_gemm.plan.integers import round_up
+from hopper_gemm.plan.integers import Divisor, round_up
 
 BATCH_RANK = 2  # of a tensor map
 # TMA's coordinates are signed 32-bit integers, and edge tiles reach past the matrix.
@@ -30,6 +30,13 @@ class Layout(NamedTuple):
     def is_column_major(self) -> bool:
         """Whether a copy had better read it down its columns."""
         return self.rows > 1 and (self.cols == 1 or 0 < self.row_stride < self.col_stride)
+
+
+class Gap(NamedTuple):
+    """After every so many rows, a matrix skips some elements. Their number may be negative."""
+
+    rows: Divisor
+    items: int
 
 
 class Window(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hopper_gemm.plan.integers import ceil_div
-from hopper_gemm.plan.layout import BATCH_RANK, Layout, Matrix, access_name
+from hopper_gemm.plan.layout import BATCH_RANK, Layout, Matrix, View, access_name, coalesce
 
 REPACK_THREADS = 256
 
@@ -66,7 +66,7 @@ def plan_copy(source: Matrix, target: Layout, item_bytes: int, split: str | None
         spec.batch_rank,
         transposes,
         vector_loads=lines.is_row_major(item_bytes) and lines.layout.cols % spec.side == 0,
-        vector_stores=target.row_stride % spec.side == 0,
+        vector_stores=all(x % spec.side == 0 for x in (target.row_stride, *target.batch_strides)),
         split=split,
     )
     layout, target = (
@@ -79,3 +79,22 @@ def plan_copy(source: Matrix, target: Layout, item_bytes: int, split: str | None
     ctas = batch * ceil_div(layout.rows, spec.tile[0]) * ceil_div(layout.cols, spec.tile[1])
     size = batch * target.rows * target.row_stride * spec.target_item_bytes
     return Copy(spec, layout, target, ctas, size)
+
+
+def plan_copy_between(source: View, target: View, item_bytes: int) -> Copy:
+    """`plan_copy` for tensors of any rank. Its rows are along the source's closest axis."""
+    order = sorted(range(len(target.shape)), key=target.strides.__getitem__)
+    sizes = [target.shape[axis] for axis in order]
+    read, written = coalesce(
+        [Layout(1, 1, 0, 0, sizes, [x.strides[axis] for axis in order]) for x in (source, target)]
+    )
+    axes = list(zip(read.batches, read.batch_strides, written.batch_strides, strict=True))
+    cols = axes.pop(0) if axes and axes[0][2] == 1 else (1, 1, 1)
+    axes = axes or [(1, cols[0] * cols[1], cols[0])]
+    rows = axes.pop(min(range(len(axes)), key=lambda axis: axes[axis][1] or math.inf))
+    batches = tuple(size for size, _, _ in axes)
+    from_layout, to_layout = (
+        Layout(rows[0], cols[0], rows[side], cols[side], batches, tuple(x[side] for x in axes))
+        for side in (1, 2)
+    )
+    return plan_copy(Matrix(from_layout, source.aligned), to_layout, item_bytes)

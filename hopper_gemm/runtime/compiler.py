@@ -34,6 +34,7 @@ from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.plan.rows.plan import RowsSpec
 
 _SYMBOL = "launch"
+_DRIVER = "libcuda.so.1"
 _lock = threading.RLock()  # the DSL keeps global state while it traces
 
 _LIBRARIES = ("nvidia-cutlass-dsl", "nvidia-cutlass-dsl-libs-cu13", "apache-tvm-ffi")
@@ -86,6 +87,8 @@ def dsl() -> Any:
             import tvm_ffi
     except ImportError as error:
         raise RuntimeError(f"GPU kernels need the CuTe DSL ({error}). Run: {cure}") from error
+    with contextlib.suppress(OSError):  # without a driver, kernels are only compiled
+        ctypes.CDLL(_DRIVER, ctypes.RTLD_GLOBAL)  # a convolution's host code calls it by name
     if not (4, 8) <= _release(cutlass) < (4, 10):
         raise RuntimeError(f"CuTe DSL {cutlass.__version__} is not supported. Run: {cure}")
     if not (0, 1, 11) <= _release(tvm_ffi) < (0, 2):
@@ -169,7 +172,7 @@ def _has_old_driver() -> bool:
     """Whether the DSL will fall back on its CUDA 12 compiler. With no driver it does not."""
     version = ctypes.c_int(0)
     with contextlib.suppress(OSError):
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+        ctypes.CDLL(_DRIVER).cuDriverGetVersion(ctypes.byref(version))
     return 0 < version.value < 13000
 
 

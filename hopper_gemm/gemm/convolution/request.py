@@ -26,6 +26,10 @@ class Forward(NamedTuple):
     def tensors(self) -> tuple[Tensor | None, ...]:
         return self.input, self.weight, self.bias, self.residual, *self.outs
 
+    def shapes(self) -> tuple[torch.Size, torch.Size]:
+        """The input's, and the weight's."""
+        return self.input.shape, self.weight.shape
+
     def addends(self) -> list[Tensor]:
         """The recipe's inputs, in the result's shape."""
         bias = None if self.bias is None else self.bias[:, *[None] * len(self.geometry.stride)]
@@ -33,7 +37,7 @@ class Forward(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """The gradients that are not None, each from the other operand. Empty phases are left alone."""
+    """The gradients that are not None. Each needs the other operand."""
 
     geometry: Geometry
     grad: Tensor
@@ -45,3 +49,10 @@ class Backward(NamedTuple):
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         return self.grad, self.input, self.weight, self.grad_input, self.grad_weight
+
+    def shapes(self) -> tuple[torch.Size, torch.Size]:
+        """The input's, and the weight's."""
+        x = self.grad_input if self.input is None else self.input
+        weight = self.grad_weight if self.weight is None else self.weight
+        assert x is not None and weight is not None
+        return x.shape, weight.shape

@@ -28,7 +28,7 @@ from hopper_gemm.plan.gemm.groups import COLUMNS, ROWS, clipped
 from hopper_gemm.plan.gemm.schedule import Tile
 from hopper_gemm.plan.gemm.spec import BY_ITEMS, GemmSpec
 from hopper_gemm.plan.hardware import WGMMA_ROWS
-from hopper_gemm.plan.layout import Window
+from hopper_gemm.plan.layout import Gap, Window
 from hopper_gemm.plan.program import DISCARD
 
 
@@ -39,6 +39,7 @@ class EpilogueArguments(NamedTuple):
     scalars: Sequence[Float32]
     matrices: Sequence[Strided]  # the result, then any other outputs of its shape
     partials: Sequence[Strided]  # of each reduction
+    gaps: Sequence[Gap]  # between the rows of the matrices
 
     def condition(self) -> Boolean:
         """Whether a conditional program runs: its last input is not zero."""
@@ -211,8 +212,8 @@ class WarpEpilogue:
             self.store.store_by_tma(buffers, self.maps, self._box(fragment))
         else:
             targets, window = self.arguments.matrices, self._window(fragment.tile)
-            as_vectors = self.spec.store != BY_ITEMS
-            self.store.store_by_threads(buffers, targets, fragment.corner, window, as_vectors)
+            as_vectors, gaps = self.spec.store != BY_ITEMS, self.arguments.gaps
+            self.store.store_by_threads(buffers, targets, fragment.corner, window, as_vectors, gaps)
 
     def _box(self, fragment: Fragment) -> Sequence[int]:
         """Where the tensor maps have a subtile."""

@@ -5,6 +5,7 @@ tiles, from the tile scheduler (`plan/gemm/schedule.py`), and each keeps a pipel
 (`device/ring.py`).
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cutlass
@@ -20,6 +21,7 @@ from hopper_gemm.kernels.gemm.groups import GroupArguments
 from hopper_gemm.kernels.gemm.pipeline import Maps, Pipeline
 from hopper_gemm.kernels.gemm.prefetch import prefetch_matrices, prefetch_weights
 from hopper_gemm.kernels.gemm.scales import Scales
+from hopper_gemm.plan.convolution.im2col import Im2col
 from hopper_gemm.plan.gemm.elastic import Elastic
 from hopper_gemm.plan.gemm.schedule import (
     CtaCoord,
@@ -46,6 +48,7 @@ def gemm(
     outputs: EpilogueArguments,
     workspace: fixup.Workspace,
     elastic: Elastic,
+    im2col: Sequence[Im2col],
     dense: Schedule,
     launch: Launch,
     groups: GroupArguments,
@@ -56,7 +59,7 @@ def gemm(
         tma.prefetch_maps(
             [*maps.a, *maps.b, *maps.sections.maps, *maps.factors.maps, *maps.matrices]
         )
-    stores, pipeline, absmax = _allocate(spec, launch, elastic)
+    stores, pipeline, absmax = _allocate(spec, launch, elastic, im2col)
     worker, row, col = map(Uint32, cute.arch.block_idx())
     cta = CtaCoord(launch.first_worker + worker, row, col)
     work_range, schedule = dense.work_range(cta.worker), groups.schedule(spec, dense)
@@ -190,7 +193,7 @@ def _worked_out(
 
 
 def _allocate(
-    spec: GemmSpec, launch: Launch, elastic: Elastic
+    spec: GemmSpec, launch: Launch, elastic: Elastic, im2col: Sequence[Im2col]
 ) -> tuple[TileStore, Pipeline, BlockAbsmax | None]:
     """Lays out shared memory, whose size is `spec.smem_bytes`."""
     smem, program = cutlass.memory.SmemAllocator(), spec.epilogue.program
@@ -202,7 +205,7 @@ def _allocate(
         adds=program.delivery == ADD,
         transposes=spec.store == BY_COLUMNS,
     )
-    pipeline = Pipeline.allocate(smem, spec, launch, elastic)
+    pipeline = Pipeline.allocate(smem, spec, launch, elastic, im2col)
     return stores, pipeline, BlockAbsmax.allocate(smem) if spec.epilogue.exchanges else None
 
 

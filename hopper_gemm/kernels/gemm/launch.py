@@ -5,13 +5,15 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int64
+from cutlass import Boolean, Constexpr, Float32, Int64, Uint32
 
 from hopper_gemm.device.arguments import typed
 from hopper_gemm.device.elementwise import either
+from hopper_gemm.device.im2col import im2col_map, typed_im2col
 from hopper_gemm.device.loader import operand_map
 from hopper_gemm.device.memory import Strided
 from hopper_gemm.device.tile_store import output_map
+from hopper_gemm.device.tma import TensorMap
 from hopper_gemm.kernels.gemm.epilogue import EpilogueArguments
 from hopper_gemm.kernels.gemm.factors import Factors
 from hopper_gemm.kernels.gemm.fixup import Workspace
@@ -25,7 +27,7 @@ from hopper_gemm.plan.gemm.elastic import Elastic
 from hopper_gemm.plan.gemm.groups import Groups
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
 from hopper_gemm.plan.gemm.spec import GemmArguments, GemmSpec, PackedScales
-from hopper_gemm.plan.layout import Layout
+from hopper_gemm.plan.layout import Gap, Layout
 
 Parts = list[Strided]
 
@@ -44,14 +46,15 @@ def launch(spec: Constexpr[GemmSpec], arguments: GemmArguments, *of_call: Any) -
     for index in cutlass.range(arguments.launches):
         own = _either(index == 0, arguments.first, arguments.second)
         maps = Maps(
-            [operand_map(part, spec.a, own.a_lines) for part in a_parts],
-            [operand_map(part, spec.b, own.b_lines) for part in b_parts],
+            _operand_maps(spec, arguments, "a", a_parts, own.a_lines),
+            _operand_maps(spec, arguments, "b", b_parts, own.b_lines),
             Sections.of(spec, own, arguments, further),
             Factors.of(spec, factors, arguments.group_shift),
             out_maps,
         )
+        elastic, im2col = arguments.elastic, arguments.im2col
         gemm(
-            spec, maps, scales, epilogue, workspace, arguments.elastic, schedule, own, groups
+            spec, maps, scales, epilogue, workspace, elastic, im2col, schedule, own, groups
         ).launch(
             grid=(own.workers, schedule.block_m, schedule.block_n),
             block=(spec.threads, 1, 1),
@@ -67,9 +70,11 @@ def launch(spec: Constexpr[GemmSpec], arguments: GemmArguments, *of_call: Any) -
 def signature(spec: GemmSpec) -> tuple[Any, ...]:
     """`launch`'s arguments up to the stream, as stand-ins that give their types."""
     program, layout = spec.epilogue.program, typed(Layout)
+    ranks = [spec.unfolding.rank] if spec.unfolding else []
+    images = tuple(typed(Layout, rank) for rank in ranks)
     arguments = GemmArguments(
-        a=(layout,) * spec.a.parts,
-        b=(layout,) * spec.b.parts,
+        a=images if spec.unfolded == "a" else (layout,) * spec.a.parts,
+        b=images if spec.unfolded == "b" else (layout,) * spec.b.parts,
         further=(layout,) * spec.further_operands,
         factors=(layout,) * len(spec.factor_boxes),
         group_shift=(typed(int),) * bool(spec.decoding),
@@ -78,6 +83,8 @@ def signature(spec: GemmSpec) -> tuple[Any, ...]:
         inputs=(layout,) * len(spec.epilogue.inputs),
         matrices=(layout,) * len(program.matrices),
         partials=(layout,) * len(program.reductions),
+        gaps=(typed(Gap),) * spec.gaps,
+        im2col=tuple(map(typed_im2col, ranks)),
         elastic=typed(Elastic),
         schedule=typed(Schedule),
         launches=typed(int),
@@ -103,6 +110,7 @@ def bind(
         scalars=list(numbers[count:]),
         matrices=tensors(addresses.out, arguments.matrices),
         partials=tensors(addresses.reductions, arguments.partials),
+        gaps=arguments.gaps,
     )
     a, b = tensors(addresses.a, arguments.a), tensors(addresses.b, arguments.b)
     return (
@@ -115,6 +123,15 @@ def bind(
         Workspace(addresses.workspace, addresses.counters),
         GroupArguments.of(spec, addresses.groups, arguments.groups, a[0], b[0]),
     )
+
+
+def _operand_maps(
+    spec: GemmSpec, arguments: GemmArguments, name: str, parts: Parts, lines: Uint32
+) -> list[TensorMap]:
+    tile = getattr(spec, name)
+    if name == spec.unfolded:
+        return [im2col_map(parts[0], arguments.im2col[0], tile, lines)]
+    return [operand_map(part, tile, lines) for part in parts]
 
 
 def _either(condition: Boolean, chosen: Any, other: Any) -> Any:

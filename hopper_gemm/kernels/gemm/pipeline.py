@@ -12,6 +12,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32, Uint32
 
 from hopper_gemm.device import cluster, gather, tma
+from hopper_gemm.device.im2col import Im2colLoader
 from hopper_gemm.device.loader import Loader
 from hopper_gemm.device.memory import Batch
 from hopper_gemm.device.ring import Ring, State
@@ -22,6 +23,7 @@ from hopper_gemm.kernels.gemm.groups import GroupArguments
 from hopper_gemm.kernels.gemm.scales import Scales
 from hopper_gemm.kernels.gemm.sections import Sections
 from hopper_gemm.plan.config import MAX_STAGES
+from hopper_gemm.plan.convolution.im2col import Im2col
 from hopper_gemm.plan.gemm.elastic import Elastic, slice_start
 from hopper_gemm.plan.gemm.groups import COLUMNS, DEPTH, ROWS, clipped
 from hopper_gemm.plan.gemm.schedule import Launch, Tile
@@ -84,7 +86,11 @@ class Pipeline:
 
     @staticmethod
     def allocate(
-        smem: cutlass.memory.SmemAllocator, spec: GemmSpec, launch: Launch, elastic: Elastic
+        smem: cutlass.memory.SmemAllocator,
+        spec: GemmSpec,
+        launch: Launch,
+        elastic: Elastic,
+        im2col: Sequence[Im2col],
     ) -> "Pipeline":
         """The stages and their barriers, which are not initialised yet."""
         row, column = cluster.row_and_column(launch.cluster_m, launch.cluster_n, launch.cluster_k)
@@ -99,6 +105,10 @@ class Pipeline:
             return Pipeline(spec, a, b, ring, Int32(0), Int32(0), Int32(0), elastic)
         a = Loader.allocate(smem, spec.a, spec.stages, row, launch.a_lines)
         b = Loader.allocate(smem, spec.b, spec.stages, column, launch.b_lines)
+        if spec.unfolded == "a":
+            a = Im2colLoader(**vars(a), im2col=im2col[0])
+        if spec.unfolded == "b":
+            b = Im2colLoader(**vars(b), im2col=im2col[0])
         term_buffers = _reserve(smem, spec.term_buffer_bytes, SWIZZLE_PERIOD)
         first_factors = _reserve(smem, spec.stages * spec.factor_bytes, BOX_ALIGNMENT)
         # A warpgroup's WGMMAs end together, and each warp has read its scales before them. Scales
@@ -128,11 +138,20 @@ class Pipeline:
             k = k_step * spec.tile_k
             top, left = corner_of(spec, self.elastic, tile)
             source = maps.sections.source(spec, [*maps.a, *maps.b], left, k)
-            in_a, in_b = _coordinates(spec, tile, top, source.col, source.k)
+            in_a, in_b = self._by_tap(_coordinates(spec, tile, top, source.col, source.k))
             self.a.load(source.maps[: len(maps.a)], *in_a, a, full)
             self.b.load(source.maps[len(maps.a) :], *in_b, b, full)
             scales.load(spec, packed, tile, k, self.scales(state), Int32(full.toint()))
             maps.factors.load(spec, top, k, tile.batch, self.factors(state), full)
+
+    def _by_tap(self, corners: list[Corner]) -> list[Corner]:
+        """The same, but where a convolution sums over taps: its weight has a matrix for each."""
+        for weight, images in enumerate((self.b, self.a)):
+            if isinstance(images, Im2colLoader) and images.tile.k_major:
+                row, k, (group, _) = corners[weight]
+                tap = images.im2col.tap(k)
+                corners[weight] = row, tap.channel, (tap.in_weight, group)
+        return corners
 
     def prefetch_a(self, maps: Maps, tile: Tile, k_step: Uint32) -> None:
         """One thread: asks L2 for a stage of a packed A."""

@@ -67,7 +67,7 @@ def _forward(
     request = forward_request(
         input, weight, bias, residual, geometry, channels_last, activation, keeps
     )
-    engine.forward(request)
+    engine.run(request)
     return request.outs[0], request.outs[1] if keeps else input.new_empty(0)
 
 
@@ -127,12 +127,10 @@ def _gradients(
     grad_input, grad_weight = _gradients_fake(
         grad, input, weight, input_shape, weight_shape, channels_last
     )
-    if any(axis.has_empty_phases for axis in geometry.axes(input_shape, weight_shape)):
-        grad_input.zero_()
     if grad.numel() == 0:
         grad_weight.zero_()
     targets = None if weight is None else grad_input, None if input is None else grad_weight
-    engine.backward(Backward(geometry, grad, input, weight, *targets))
+    engine.run(Backward(geometry, grad, input, weight, *targets))
     return grad_input, grad_weight
 
 

@@ -31,11 +31,18 @@ class Job(NamedTuple):
     k: int
     batch: int
     copies: tuple[int, ...]  # the bytes of each operand that is repacked first
+    repeats: tuple[float, float] = (1, 1)  # how often A, and B, hold each element that is stored
 
     @staticmethod
     def of(problem: Problem, operands: Operands) -> "Job":
         m, n = problem.m * len(problem.a), problem.n * len(problem.b)
-        return Job(m, n, operands.k, problem.batch, tuple(x.bytes for x in operands.copies if x))
+        job = Job(m, n, operands.k, problem.batch, tuple(x.bytes for x in operands.copies if x))
+        if convolution := problem.convolution:
+            repeats = convolution.repeats
+            return job._replace(
+                repeats=(repeats, 1) if convolution.unfolded == "a" else (1, repeats)
+            )
+        return job
 
 
 class Model:
@@ -51,7 +58,8 @@ class Model:
         self.k_steps = ceil_div(job.k, spec.tile_k)
         self._tile = tile = tile_cost(spec, width, rates)
         row_bytes, self._height = job.k * spec.a.item_bytes, min(spec.tile_m, job.m)
-        self._a_bytes, self._b_bytes = job.m * row_bytes, job.n * row_bytes
+        self._row_bytes, (a_repeats, b_repeats) = row_bytes, job.repeats
+        self._a_bytes, self._b_bytes = job.m * row_bytes / a_repeats, job.n * row_bytes / b_repeats
         self._out_bytes = job.m * job.n * tile.out_bytes
         self._dram_bandwidth = card.dram_bytes_per_second / 1e6 * rates.dram_efficiency
         self._multiplying = self.k_steps * tile.step
@@ -195,7 +203,7 @@ class Model:
             b *= rates.multicast_load
         else:
             b /= 1 + others / min(across, max(1, running / band))
-        sent = (a + b) * self._a_bytes / job.m
+        sent = (a + b) * self._row_bytes
         return sent, beside * sent / rates.gpc_bandwidth
 
     def _dram(self, blocks: "_Blocks", workers: int) -> tuple[float, float]:

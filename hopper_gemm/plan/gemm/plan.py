@@ -97,6 +97,7 @@ class Plan(NamedTuple):
         """The kernel's arguments that are not addresses."""
         inputs, matrices, partials = outputs.layouts(self.problem, self.spec)
         packed, parts = self.problem.packed, len(self.operands.a)
+        convolution = self.problem.convolution
         of_a = packed.layouts() if packed else [self._layout("a", x) for x in self.operands.a]
         return GemmArguments(
             of_a[:parts],
@@ -109,6 +110,8 @@ class Plan(NamedTuple):
             inputs,
             matrices,
             partials,
+            self.problem.gaps,
+            [convolution.im2col] if convolution else [],
             _elastic(self.problem, self.spec, width_of(self.config)),
             self.schedule,
             len(self.launches),
@@ -117,7 +120,9 @@ class Plan(NamedTuple):
         )
 
     def _layout(self, name: str, operand: Operand) -> Layout:
-        """An operand's layout, such that TMA can clip it at the end of any group."""
+        """An operand's layout, for its tensor map, which must clip it at the end of any group."""
+        if convolution := self.problem.convolution:
+            return convolution.images if name == convolution.unfolded else convolution.other
         layout, grouping = operand.layout, self.spec.grouping
         if not (grouping and grouping.cuts(name)) or name == grouping.gathered:
             return layout
@@ -177,6 +182,8 @@ def spec_maker(problem: Problem, operands: Operands) -> Callable[[Config], GemmS
         trusts_offsets=problem.trusts_offsets,
         decoding=problem.packed and problem.packed.decoding,
         group_depth=problem.packed.group_depth if problem.packed else 0,
+        unfolding=problem.convolution and problem.convolution.unfolding,
+        gaps=len(problem.gaps),
     )
 
 

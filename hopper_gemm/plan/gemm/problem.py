@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hopper_gemm.plan.convolution.im2col import Convolution
 from hopper_gemm.plan.dtypes import FLOAT8_MAX
 from hopper_gemm.plan.gemm.groups import DEPTH, Grouping
 from hopper_gemm.plan.gemm.spec import ScaleGrid
-from hopper_gemm.plan.layout import MAX_SIZE, Matrix, View, broadcast_layout, coalesce
+from hopper_gemm.plan.layout import MAX_SIZE, Gap, Matrix, View, broadcast_layout, coalesce
 from hopper_gemm.plan.packed.decoding import PackedMatrices
 from hopper_gemm.plan.program import PLAIN, Program
 
@@ -41,6 +42,8 @@ class Problem(NamedTuple):
     grouping: Grouping | None = None  # with a matrix of the batch for each group
     trusts_offsets: bool = False  # as in a request's options
     packed: PackedMatrices | None = None  # the tensors that `b` stands for; or `a`, once swapped
+    convolution: Convolution | None = None  # the tensors that both `a` and `b` stand for
+    gaps: tuple[Gap, ...] = ()  # between the rows of `outs`
 
     @staticmethod
     def of(
@@ -114,12 +117,13 @@ class Problem(NamedTuple):
             self.grouping.axis == DEPTH or self.program.reductions or self.scales
         ):
             return False
-        return not (self.stack or self.terms) and self.run == 1
+        return not (self.stack or self.terms or self.gaps) and self.run == 1
 
     @property
     def can_be_elastic(self) -> bool:
         """Whether its kernel can leave some of a tile's columns out."""
-        return not (self.program.reductions or self.scales or self.grouping or self.packed)
+        is_plain = not (self.grouping or self.packed or self.convolution)
+        return is_plain and not (self.program.reductions or self.scales)
 
     def fits_tiles(self, cols: int) -> bool:
         """Whether tiles of so many columns each hold whole runs, and lie within one matrix of B."""
@@ -145,6 +149,7 @@ class Problem(NamedTuple):
             b_dtype=self.dtype if self.b_dtype else "",
             scales=tuple(reversed(self.scales)),
             grouping=self.grouping and self.grouping.swapped(),
+            convolution=self.convolution and self.convolution.swapped(),
         )
 
     def _folded(self) -> "Problem":

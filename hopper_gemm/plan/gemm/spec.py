@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hopper_gemm.plan.config import MAX_STAGES
+from hopper_gemm.plan.convolution.im2col import Im2col, Unfolding
 from hopper_gemm.plan.dtypes import FLOAT8_MAX, ITEM_BYTES, SHORT_NAMES, SPLIT_TERMS, dtype_name
 from hopper_gemm.plan.gemm.elastic import Elastic
 from hopper_gemm.plan.gemm.groups import Grouping, Groups
@@ -28,7 +29,7 @@ from hopper_gemm.plan.hardware import (
     swizzle_span,
 )
 from hopper_gemm.plan.integers import round_up
-from hopper_gemm.plan.layout import Layout
+from hopper_gemm.plan.layout import Gap, Layout
 from hopper_gemm.plan.packed.decoding import Decoding, FactorBox, factor_boxes
 from hopper_gemm.plan.program import DISCARD, PLAIN, SCALES, Program
 from hopper_gemm.plan.tiles import OperandTile, Subtile
@@ -126,6 +127,8 @@ class GemmSpec:
     scans_offsets: bool = False  # it finds its work in the groups' offsets, without a table
     decoding: Decoding | None = None  # of a packed A
     group_depth: int = 0  # the K of a stage that shares one of its scales
+    unfolding: Unfolding | None = None  # of a convolution
+    gaps: int = 0  # the kinds of gap between the result's rows
 
     @cached_property
     def name(self) -> str:
@@ -136,6 +139,8 @@ class GemmSpec:
             str(self.grouping): self.grouping,
             "scanning": self.scans_offsets,
             f"{self.decoding}g{self.group_depth}": self.decoding,
+            str(self.unfolding): self.unfolding,
+            f"gaps{self.gaps}": self.gaps,
             "elastic": self.is_elastic,
             "pingpong": self.pingpong,
             "promoted": self.promotes,
@@ -166,6 +171,11 @@ class GemmSpec:
     def gathered(self) -> str:
         """The operand, "a" or "b", that the producer's threads load instead of TMA, if any."""
         return self.grouping.gathered if self.grouping else ""
+
+    @property
+    def unfolded(self) -> str:
+        """The operand, "a" or "b", that TMA unfolds from images, if any."""
+        return self.unfolding.operand if self.unfolding else ""
 
     @cached_property
     def a(self) -> OperandTile:
@@ -307,13 +317,14 @@ class GemmSpec:
             return None
         if self.consumers == 3:
             return 32, 160
-        return (40, 232) if self.accumulator_registers <= 160 or self.gathered else (24, 240)
+        is_producer_busy = self.gathered or self.unfolded
+        return (40, 232) if self.accumulator_registers <= 160 or is_producer_busy else (24, 240)
 
     @cached_property
     def max_accumulator_registers(self) -> int:
         """The most registers that the sums can take before the kernel would spill."""
         if self.consumers < 3:
-            return 192 if self.gathered else 208
+            return 192 if self.gathered or self.unfolded else 208
         # ptxas fits each WGMMA into the 128 registers that a thread starts with, and needs 26.
         # With promotion, the sums are shared between two sets of registers.
         return 128 if self.promotes else 96
@@ -458,7 +469,7 @@ class PackedScales(NamedTuple):
 
 
 class GemmArguments(NamedTuple):
-    """All of a call that stays the same from call to call. Each layout has two batch sizes."""
+    """All of a call that stays the same from call to call. Most layouts have two batch sizes."""
 
     a: Sequence[Layout]  # M x K, for each part
     b: Sequence[Layout]  # N x K
@@ -470,6 +481,8 @@ class GemmArguments(NamedTuple):
     inputs: Sequence[Layout]  # the epilogue's
     matrices: Sequence[Layout]  # its outputs of M x N
     partials: Sequence[Layout]  # of its reductions
+    gaps: Sequence[Gap]  # between the rows of its outputs
+    im2col: Sequence[Im2col]  # one, for a convolution
     elastic: Elastic
     schedule: Schedule
     launches: int  # two for a hybrid pair

@@ -50,6 +50,23 @@ _SPLITTING_TILINGS = [  # for fp32 that is too small or too thin to repay a pass
     Config(tile_m=128, tile_n=128, tile_k=32, presplit=False),
 ]
 
+# A convolution often has few filters, or a multiple of 160.
+CONVOLUTION_TILINGS = [
+    *TILINGS[:3],
+    Config(tile_m=128, tile_n=128, pingpong=True),
+    Config(tile_m=256, tile_n=128),
+    Config(tile_m=128, tile_n=160, pingpong=True),
+    Config(tile_m=256, tile_n=160),
+    Config(tile_m=192, tile_n=192),
+    Config(tile_m=192, tile_n=128),
+    Config(tile_m=256, tile_n=64),
+    Config(tile_m=128, tile_n=64, pingpong=True),
+    Config(tile_m=256, tile_n=16),
+    Config(tile_m=64, tile_n=256, pingpong=True),
+    Config(tile_m=64, tile_n=192),
+    Config(tile_m=64, tile_n=64),
+]
+
 _SERVING_ROWS = 2560
 _NARROW_ROWS = 2 * _NARROW_TILING.tile_n
 _SHORT_K = 1024  # up to here the stores count, and TMA's are the fastest
@@ -105,6 +122,8 @@ def has_room(spec: GemmSpec) -> bool:
 
 def _groups(problem: Problem, operands: Operands, card: Card) -> dict[bool, list[Config]]:
     """The tilings to try, by whether they swap the operands."""
+    if problem.convolution:
+        return _convolution_groups(problem, problem.convolution.im2col.tap_channels.value)
     groups, item_bytes = _elastic_groups(problem, operands, card), ITEM_BYTES[problem.dtype]
     is_gated, shortest = problem.program.is_gated, min(problem.m, problem.n)
     fixed = list(TILINGS)
@@ -126,6 +145,21 @@ def _groups(problem: Problem, operands: Operands, card: Card) -> dict[bool, list
     if shortest <= _NARROW_ROWS:
         groups[problem.m < problem.n].append(_NARROW_TILING)
     return groups
+
+
+def _convolution_groups(problem: Problem, tap_channels: int) -> dict[bool, list[Config]]:
+    """`_groups` for a convolution. No K step may take in two taps."""
+    tilings = _no_deeper_than(min(tap_channels, TILINGS[0].tile_k))
+    layout = problem.out.layout
+    is_column_major = problem.can_swap and layout.row_stride < layout.col_stride
+    if problem.can_swap and not epilogue_spec(problem).matrix_inputs:
+        return {False: tilings, True: tilings}
+    return {is_column_major: tilings}
+
+
+@functools.cache
+def _no_deeper_than(depth: int) -> list[Config]:
+    return [dataclasses.replace(tiling, tile_k=depth) for tiling in CONVOLUTION_TILINGS]
 
 
 def _elastic_groups(problem: Problem, operands: Operands, card: Card) -> dict[bool, list[Config]]:

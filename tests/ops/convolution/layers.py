@@ -48,12 +48,20 @@ class Layer(NamedTuple):
         result = result if residual is None else result + residual
         return FORMULAS[activation](result) if activation else result
 
+    def with_gradients(self, function, tensors, dtype=None):
+        """Under an upstream gradient in the layer's own memory format."""
+        channels = -len(self.taps) - 1
+        place = -1 if self.channels_last else channels
+        return with_gradients(lambda *x: function(*x).movedim(channels, place), tensors, dtype)
+
     def assert_exact(self, tensors):
         """Its result and its gradients, which are sums of small integers, are rounded once."""
-        got = with_gradients(self.ours, tensors)
+        got = self.with_gradients(self.ours, tensors)
         # Without cuDNN, whose transforms would not be exact.
         with torch.backends.cudnn.flags(enabled=False):
-            want = with_gradients(self.theirs, [x.contiguous() for x in tensors], torch.float64)
+            want = self.with_gradients(
+                self.theirs, [x.contiguous() for x in tensors], torch.float64
+            )
         for ours, exact in zip(got, want, strict=True):
             assert_same(ours, exact.to(ours.dtype))
 
@@ -92,6 +100,18 @@ LAYERS = {
     "the farthest reach in 3D": Layer((1, 8, 17, 16, 18), 8, (2, 2, 2), 2, 15, 15),
     "a padding past TMA's in 3D": Layer((1, 8, 2, 3, 4), 8, (1, 2, 2), 1, (0, 16, 1)),
     "3D without a batch axis": Layer((3, 4, 6, 6), 8, (3, 3, 3), 1, "same"),
+}
+
+
+# Each gives a tensor of the same shape, with other strides.
+VIEWS = {
+    "cropped": lambda x: functional.pad(x, (1, 2, 3, 1))[..., 3:-1, 1:-2],
+    "some of the channels": lambda x: torch.cat([x, x], 1)[:, x.shape[1] :],
+    "misaligned": lambda x: torch.cat([x[:, :1], x], 1)[:, 1:],
+    "transposed": lambda x: x.mT.contiguous(memory_format=torch.channels_last).mT,
+    "every other column": lambda x: x.repeat_interleave(2, -1)[..., ::2],
+    "expanded": lambda x: x[:1].expand_as(x),
+    "one value": lambda x: x[:1, :1, :1, :1].expand_as(x),
 }
 
 

@@ -19,7 +19,7 @@ from tests.helpers import (
     integers,
     with_gradients,
 )
-from tests.ops.convolution.layers import LAYERS, Layer, random_layer
+from tests.ops.convolution.layers import LAYERS, VIEWS, Layer, random_layer
 
 PLAIN = LAYERS["3x3"]
 
@@ -45,17 +45,6 @@ def test_it_is_as_accurate_as_pytorch(device, name):
     tensors = [torch.randn_like(x) for x in layer.tensors(device)]
     ours, theirs = (with_gradients(x, tensors) for x in (layer.ours, layer.theirs))
     assert_as_accurate(ours, theirs, with_gradients(layer.theirs, tensors, torch.float64))
-
-
-VIEWS = {
-    "cropped": lambda x: functional.pad(x, (1, 2, 3, 1))[..., 3:-1, 1:-2],
-    "some of the channels": lambda x: torch.cat([x, x], 1)[:, x.shape[1] :],
-    "misaligned": lambda x: torch.cat([x[:, :1], x], 1)[:, 1:],
-    "transposed": lambda x: x.mT.contiguous(memory_format=torch.channels_last).mT,
-    "every other column": lambda x: x.repeat_interleave(2, -1)[..., ::2],
-    "expanded": lambda x: x[:1].expand_as(x),
-    "one value": lambda x: x[:1, :1, :1, :1].expand_as(x),
-}
 
 
 @pytest.mark.parametrize("view", VIEWS)
