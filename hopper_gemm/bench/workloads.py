@@ -40,6 +40,19 @@ class Workload(Protocol):
         """Raises WrongResultError if any element is off."""
 
 
+def check_sums(out: torch.Tensor, expected: torch.Tensor, sum_error: float) -> None:
+    """Each element may be off by its rounding, and by `sum_error` times a typical one."""
+    typical = max(1.0, float(torch.linalg.vector_norm(expected)) / expected.numel() ** 0.5)
+    slack, rounding = sum_error * typical, torch.finfo(out.dtype).eps
+    parts = (tensor.flatten().split(_CHECK_ELEMENTS) for tensor in (out, expected))
+    right = sum(
+        int(((got - want).abs_() <= want.abs().mul_(rounding).add_(slack)).sum())
+        for got, want in zip(*parts, strict=True)
+    )
+    if right != out.numel():
+        raise WrongResultError(f"{out.numel() - right:,} of {out.numel():,} elements are wrong")
+
+
 @dataclass(frozen=True)
 class Gemm:
     shape: Shape
@@ -78,15 +91,7 @@ class Gemm:
         return (expected,)
 
     def check(self, out: torch.Tensor, expected: torch.Tensor) -> None:
-        typical = max(1.0, float(torch.linalg.vector_norm(expected)) / expected.numel() ** 0.5)
-        slack, rounding = _SUM_ERROR[self.dtype] * typical, torch.finfo(out.dtype).eps
-        parts = (tensor.flatten().split(_CHECK_ELEMENTS) for tensor in (out, expected))
-        right = sum(
-            int(((got - want).abs_() <= want.abs().mul_(rounding).add_(slack)).sum())
-            for got, want in zip(*parts, strict=True)
-        )
-        if right != out.numel():
-            raise WrongResultError(f"{out.numel() - right:,} of {out.numel():,} elements are wrong")
+        check_sums(out, expected, _SUM_ERROR[self.dtype])
 
     def stand_ins(self) -> Tensors:
         """Tensors without memory, for planning."""

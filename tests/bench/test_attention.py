@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from hopper_gemm.bench import cli, results
-from hopper_gemm.bench.attention import commands, contenders, reference, workload
+from hopper_gemm.bench import cli, op_commands, results
+from hopper_gemm.bench.attention import contenders, reference, workload
 from hopper_gemm.bench.attention.contenders import CUDNN, FLASH, OURS
 from hopper_gemm.bench.attention.workload import Attention
 from hopper_gemm.bench.shapes import Shape
@@ -23,7 +23,7 @@ def flash(monkeypatch, tmp_path):
     """The command runs on a made-up card. Gives the stand-in for FlashAttention 4."""
     monkeypatch.chdir(tmp_path)
     made_up.install(monkeypatch)
-    monkeypatch.setattr(commands, "open_runner", made_up.open_runner)
+    monkeypatch.setattr(op_commands, "open_runner", made_up.open_runner)
     monkeypatch.setattr(precompile, "fill_cache", list)
     return attention_peers.install(monkeypatch)
 

@@ -9,7 +9,7 @@ from hopper_gemm.bench.attention.workload import Attention
 from hopper_gemm.bench.columns import parse_size
 from hopper_gemm.bench.commands import fill_cache
 from hopper_gemm.bench.meter import Method
-from hopper_gemm.bench.model.arguments import OPTIONS as MODEL_OPTIONS
+from hopper_gemm.bench.op_arguments import flag, is_for
 from hopper_gemm.bench.shapes import Shape
 
 CAUSAL = Attention(Shape(4096, 4096, 128, batch=4), is_causal=True)
@@ -17,8 +17,7 @@ FULL = Attention(Shape(16384, 16384, 128))
 
 # Each is absent from the parsed arguments unless it was given.
 _COUNTS = ("heads", "key_heads", "window", "shortest")
-_OPTIONS = (*_COUNTS, "causal", "forward_only")
-_PRODUCT_OPTIONS = ("suite", "csv", "groups", "weights", "group_size", "config", "out_dtype")
+OPTIONS = (*_COUNTS, "causal", "forward_only")
 
 
 def add_to(*parsers: argparse.ArgumentParser) -> None:
@@ -41,19 +40,7 @@ def add_to(*parsers: argparse.ArgumentParser) -> None:
 
 def is_for_attention(arguments: argparse.Namespace) -> bool:
     """Raises a ValueError if the arguments mix those of attention with others."""
-    if "attention" not in arguments:
-        if stray := [name for name in _OPTIONS if name in arguments]:
-            raise ValueError(f"{_flag(stray[0])} is for attention. Add --attention.")
-        return False
-    mixed = [name for name in _PRODUCT_OPTIONS if getattr(arguments, name, None)]
-    mixed += [name for name in ("model", *MODEL_OPTIONS) if name in arguments]
-    mixed += ["layout"] * (arguments.layout != "nt")
-    if mixed:
-        raise ValueError(
-            f"{_flag(mixed[0])} does not go with --attention. Drop it; the sizes are in a shape, "
-            "BATCHxQUERIESxKEYSxHEAD_SIZE."
-        )
-    return True
+    return is_for(arguments, "attention", OPTIONS, "BATCHxQUERIESxKEYSxHEAD_SIZE")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -70,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _forward_works(arguments: argparse.Namespace) -> list[Attention]:
-    given = {x: parse_size(getattr(arguments, x), _flag(x)) for x in _COUNTS if x in arguments}
+    given = {x: parse_size(getattr(arguments, x), flag(x)) for x in _COUNTS if x in arguments}
     if not (given or arguments.shapes or "causal" in arguments):
         return [CAUSAL, FULL]
     return [
@@ -94,7 +81,3 @@ def _shape_of(text: str) -> Shape:
         )
     shape = shapes.parse_shape(text)
     return dataclasses.replace(shape, k=FULL.shape.k) if sizes == 1 else shape
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

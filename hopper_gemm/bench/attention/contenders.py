@@ -11,12 +11,13 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hopper_gemm as hg
+from hopper_gemm.bench import op_commands
 from hopper_gemm.bench.attention.workload import Attention
 from hopper_gemm.bench.meter import Contender, refusing
 from hopper_gemm.bench.text import print_message
 from hopper_gemm.bench.workloads import Tensors
 
-CUDNN, FLASH, OURS = "cuDNN", "FlashAttention 4", "ours"
+CUDNN, FLASH, OURS = "cuDNN", "FlashAttention 4", op_commands.OURS
 
 
 def contenders_of(work: Attention) -> dict[str, Contender]:
