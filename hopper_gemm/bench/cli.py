@@ -15,6 +15,7 @@ import hopper_gemm
 from hopper_gemm import _interrupts
 from hopper_gemm.bench import columns, commands, report, run, shapes
 from hopper_gemm.bench.attention import arguments as attention_arguments
+from hopper_gemm.bench.convolution import arguments as convolution_arguments
 from hopper_gemm.bench.grouped import gemm_of
 from hopper_gemm.bench.meter import Method
 from hopper_gemm.bench.model import arguments as model_arguments
@@ -97,6 +98,8 @@ def _run(arguments: argparse.Namespace) -> int:
         run.become_python(_python_arguments(arguments), arguments.record)
     if "json" in arguments:
         files.check_distinct([arguments.json], arguments.csv)
+    if convolution_arguments.is_for_a_convolution(arguments):
+        return convolution_arguments.run(arguments)
     if attention_arguments.is_for_attention(arguments):
         return attention_arguments.run(arguments)
     if arguments.group_size is not None and not arguments.weights:
@@ -148,7 +151,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=hopper_gemm.__version__)
     subparsers = parser.add_subparsers(dest="command", required=True)
     summaries = {
-        "bench": "time products against cuBLAS (by default, three squares), --attention or --model",
+        "bench": "time products against cuBLAS (by default, three squares), or else --attention, "
+        "a --convolution or a --model",
         "soak": "run one shape for long, showing throttling and checking every result's bits",
         "explain": "show how shapes would run; needs no GPU",
         "tune": "time the candidates for shapes, and keep the winners for later calls",
@@ -179,6 +183,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", type=Path, default="hopper-gemm-results.json", help="default: %(default)s")
     model_arguments.add_to(subparsers.choices["bench"], subparsers.choices["compile"])
     attention_arguments.add_to(subparsers.choices["bench"], subparsers.choices["compile"])
+    convolution_arguments.add_to(subparsers.choices["bench"], subparsers.choices["compile"])
     add = subparsers.choices["soak"].add_argument
     add("--seconds", type=_positive, default=180, help="default: %(default)s")
     add("--json", type=Path, default="hopper-gemm-soak.json", help="default: %(default)s")

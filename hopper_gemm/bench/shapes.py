@@ -46,9 +46,13 @@ class Listing(NamedTuple):
     notes: list[str]  # on every column and row that was not read, or was read in doubt
 
 
+def split_sizes(text: str) -> list[str]:
+    return re.split("[x×]", text.lower())  # noqa: RUF001
+
+
 def parse_shape(text: str, layout: str = "nt", groups: int = 0) -> Shape:
     """Reads `8192` (a cube), `MxNxK` or `BxMxNxK`."""
-    words = re.split("[x×]", text.lower())  # noqa: RUF001
+    words = split_sizes(text)
     if len(words) not in (1, 3, 4):
         raise ValueError(f"cannot read the shape {text!r}. Write SIZE, MxNxK or BATCHxMxNxK.")
     sizes = [parse_size(word, f"in the shape {text!r}, a size") for word in words]

@@ -74,7 +74,7 @@ def _forward_works(arguments: argparse.Namespace) -> list[Attention]:
 
 
 def _shape_of(text: str) -> Shape:
-    sizes = len(text.lower().replace("\N{MULTIPLICATION SIGN}", "x").split("x"))
+    sizes = len(shapes.split_sizes(text))
     if sizes not in (1, 3, 4):
         raise ValueError(
             f"cannot read the shape {text!r}. Write LENGTH or [BATCHx]QUERIESxKEYSxHEAD_SIZE."

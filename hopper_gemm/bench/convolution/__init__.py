@@ -1,0 +1,1 @@
+"""`bench --convolution`: convolutions beside cuDNN."""
