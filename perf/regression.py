@@ -16,6 +16,7 @@ from perf import (
     attention_bars,
     bars,
     classifier_bars,
+    convolution_bars,
     energy,
     expert_bars,
     float8_bars,
@@ -49,6 +50,7 @@ _SLOW += [energy.energy, float8_bars.recipes, classifier_bars.gpt2]
 _SLOW += [expert_bars.grouped, expert_bars.grouped_float8, expert_bars.expert_layers]
 _SLOW += [expert_bars.expert_decoding, expert_bars.expert_scaling, expert_bars.expert_model]
 _SLOW += [packed_bars.packed, packed_bars.packed_planner, packed_bars.packed_model]
+_SLOW += convolution_bars.GROUPS
 _SLOW += [model_bars.models, model_bars.other_models, model_bars.fine_tuning]
 _SLOW += [model_bars.compiled_model, model_bars.generation, model_bars.accelerated]
 _SLOW += [model_bars.cold_start, model_bars.model_loss]
