@@ -5,6 +5,10 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
+from torch.nn import functional
+
+import hopper_gemm as hg
 from hopper_gemm.bench import machine
 from hopper_gemm.bench.meter import Method, refusing
 from hopper_gemm.bench.model import decoding
@@ -15,7 +19,9 @@ from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Tensors
 from hopper_gemm.gemm.packed import Packed
 from hopper_gemm.plan.gemm import planner
+from hopper_gemm.runtime.compiler import Kernel
 from hopper_gemm.runtime.precompile import fill_cache
+from hopper_gemm.runtime.rehearsal import rehearsing
 from perf.bar import OURS, PLANNED, Bar, burst, ratio, speed, worst
 from perf.peers import optional, quack
 
@@ -29,6 +35,13 @@ _FLOORS = {
 _QUACK = "QuACK"
 _SEED = 200  # of shapes that the planner was not fitted to
 _UNSEEN_SHAPES, _CANDIDATES = 24, 10
+_ERROR_WEIGHT, _ERROR_ROWS = (4096, 4096), (1, 16, 256, 4096)
+# Each is a format, and whether it has zero points. Its groups have the default size.
+_ERROR_FORMATS = {
+    "int4 with zero points": ("int4", True),
+    "int4 without zero points": ("int4", False),
+    **{name: (name, None) for name in ("int8", "fp8", "mxfp4")},
+}
 
 
 def packed(runner: Runner) -> Iterator[Bar]:
@@ -84,6 +97,41 @@ def packed_planner(runner: Runner) -> Iterator[Bar]:
         shares.append(ratio(case) / max(ratio(case, name) for name in configs))
     yield speed("int4, the planner over the best candidate, mean", statistics.fmean(shares), 0.97)
     yield speed("int4, the planner over the best candidate, worst", worst(shares), 0.85)
+
+
+def packed_error(runner: Runner) -> Iterator[Bar]:
+    """Against the weights' exact values in float64. cuBLAS has them rounded to bf16."""
+    fill_cache(error_kernels())
+    for name in _ERROR_FORMATS:
+        weight, inputs = _error_operands(name, "cuda")
+        exact = weight._packed.reference().double()  # by plain PyTorch, not by our decoding
+        figures = []
+        for x in inputs:
+            truth = x.double() @ exact.T
+            results = hg.linear(x, weight), functional.linear(x, exact.bfloat16())
+            own, theirs = ((result - truth).norm() for result in results)
+            figures.append(own / theirs)
+        yield Bar(f"{name}, worst error over cuBLAS's", float(torch.stack(figures).max()), most=2)
+
+
+def error_kernels() -> list[Kernel]:
+    """Those that `packed_error` launches."""
+    with rehearsing(machine.planning_card()) as kernels:
+        for name in _ERROR_FORMATS:
+            weight, inputs = _error_operands(name, "meta")
+            for x in inputs:
+                hg.linear(x, weight)
+    return list(dict.fromkeys(kernels))
+
+
+def _error_operands(name: str, device: str) -> tuple[hg.PackedWeight, list[torch.Tensor]]:
+    """A packed weight, and an input for each number of rows."""
+    (count, depth), (form, zero_points) = _ERROR_WEIGHT, _ERROR_FORMATS[name]
+    dense, *inputs = (
+        torch.randn(rows, depth, dtype=torch.bfloat16, device=device)
+        for rows in (count, *_ERROR_ROWS)
+    )
+    return hg.quantize_weight(dense * depth**-0.5, form, zero_points=zero_points), inputs
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ from perf.bar import Bar
 _QUICK = [
     host.overheads,
     float8_bars.accuracy,
+    packed_bars.packed_error,
     float8_bars.quantizing,
     row_bars.rows,
     bars.others,
