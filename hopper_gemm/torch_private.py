@@ -93,6 +93,7 @@ try:
     _checked(nn.Module, "_apply")
     _checked(nn.Module, "_save_to_state_dict")
     _checked(nn.Module, "_load_from_state_dict")
+    CONV_FORWARD = _checked(nn.Conv2d, "_conv_forward")  # all that a convolution's `forward` calls
 
     # Functions.
     autocast_widens_rms_norm = tuple(  # on these types of device, to fp32
@@ -183,6 +184,20 @@ class Moving(nn.Module):
         super()._apply(self._before_move(fn), recurse)
         self._after_move()
         return self
+
+
+class Convolving(nn.Module):
+    """A base for a subclass of `Conv2d` or `Conv3d`, with two steps of their `forward`."""
+
+    def convolve_in_pytorch(
+        self: Any, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        result: torch.Tensor = self._conv_forward(input, weight, bias)
+        return result
+
+    def padded_by_mode(self: Any, input: torch.Tensor) -> torch.Tensor:
+        """For a `padding_mode` other than "zeros"."""
+        return nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
 
 
 class Serializing(nn.Module):

@@ -51,6 +51,8 @@ def test_the_public_names():
         "varlen_attention",
     ]
     assert hg.nn.__all__ == [
+        "Conv2d",
+        "Conv3d",
         "Float8Linear",
         "GatedMLP",
         "Linear",

@@ -307,6 +307,24 @@ def _():
     assert nn.Sequential(Doubling(1, 1)).half()[0].seen is torch.float64
 
 
+@checks("CONV_FORWARD")
+def _():
+    for layer in (nn.Conv2d(1, 1, 1), nn.Conv3d(1, 1, 1)):
+        setattr(layer, private.CONV_FORWARD, lambda *arguments: arguments)
+        assert layer("input") == ("input", layer.weight, layer.bias)
+
+
+@checks("Convolving")
+def _():
+    class Layer(private.Convolving, nn.Conv2d):
+        pass
+
+    layer, x = Layer(1, 1, (2, 3), padding="same", padding_mode="reflect"), torch.randn(1, 4, 5)
+    padded = layer.padded_by_mode(x)
+    assert torch.equal(nn.functional.conv2d(padded, layer.weight, layer.bias), layer(x))
+    assert torch.equal(layer.convolve_in_pytorch(x, layer.weight, layer.bias), layer(x))
+
+
 @checks("Serializing")
 def _():
     class Counting(private.Serializing):

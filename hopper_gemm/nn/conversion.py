@@ -18,6 +18,9 @@ from hopper_gemm.nn.classes import (
     replacements,
     set_class,
 )
+from hopper_gemm.nn.convolution.classes import CONVOLUTIONS, conversion_obstacle, convolution_class
+from hopper_gemm.nn.convolution.layers import Convolution
+from hopper_gemm.nn.layers import base_layer
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
 from hopper_gemm.nn.modules import Float8Linear, Linear
 from hopper_gemm.nn.packed import packing
@@ -46,21 +49,22 @@ def convert(
     group_size: int | None = None,
     attention: bool = True,
 ) -> Model:
-    """Moves layers, RMSNorms, MLPs, experts, attention and blocks onto our kernels, in place.
+    """Moves layers, convolutions, RMSNorms, MLPs, experts, attention and blocks onto our kernels.
 
-    Without `weights`, each module changes only its class. So parameters, ties, hooks and state-dict
-    keys all stay, and an optimizer made earlier goes on working. What will not run on our kernels
-    is logged, with the reason, and `conversion_report` returns it. Where there is a card, the
-    model's kernels start to compile in the background. Returns `model`.
+    It works in place. Without `weights`, each module changes only its class. So parameters, ties,
+    hooks and state-dict keys all stay, and an optimizer made earlier goes on working. What will not
+    run on our kernels is logged, with the reason, and `conversion_report` returns it. Where there
+    is a card, the model's kernels start to compile in the background. Returns `model`.
 
     Args:
         float8: True, or one of `Float8Linear`'s recipes, to run the layers in FP8. Heads, routers
             and adapters are left out of that: the loss is sensitive to them. Experts take any
-            recipe as `moe`'s `float8=True`.
+            recipe as `moe`'s `float8=True`. Convolutions stay in 16 bits.
         fuse_loss: given labels, a causal model of `transformers` computes its loss without logits,
             and returns none. It still does in eval mode with gradients off.
         weights: "int4", "int8", "fp8" or "mxfp4", to pack the weights of the layers and experts,
-            one module at a time. Heads, routers, adapters and what is tied to them stay dense.
+            one module at a time. Convolutions stay dense, as do heads, routers, adapters and what
+            is tied to them.
         skip: the modules to leave as they are, with all inside them. Patterns, such as "lm_head"
             or "layers.[01].mlp", that match a name's last parts; or `skip(name, module) -> bool`.
         group_size: that of the packed weights, as for `quantize_weight`.
@@ -77,7 +81,7 @@ def convert(
     chosen = [module for module in _parts_first(model) if module not in skipped]
     narrowed = _insensitive(model, chosen) if float8 or weights else []
     to_pack = packing.packable(model, narrowed) if weights else []
-    ours = *replacements(model).values(), Converted, Holder
+    ours = *replacements(model).values(), Converted, Convolution, Holder
     if any(isinstance(module, ours) for module in skipped):
         _logger.warning("hopper-gemm: skip names modules that are ours already. Call revert first.")
     change_classes(model, skipped)
@@ -93,8 +97,8 @@ def convert(
                 _set_recipe(module, DEFAULT_RECIPE if float8 is True else float8)
     warm_up(model)
     report = conversion_report(model)
-    level = logging.WARNING if report.skipped or report.unconverted else logging.INFO
-    _logger.log(level, "hopper-gemm: %s", report)
+    leaves_some = report.skipped or report.unconverted or report.own_convolutions
+    _logger.log(logging.WARNING if leaves_some else logging.INFO, "hopper-gemm: %s", report)
     return model
 
 
@@ -106,8 +110,17 @@ def change_classes(model: nn.Module, skipped: Container[nn.Module] = ()) -> None
             continue
         if type(module) in classes:
             set_class(module, classes[type(module)])
+        elif isinstance(module, CONVOLUTIONS):
+            _convert_convolution(module)
         else:
             _give_role(module, ROLES)
+
+
+def _convert_convolution(module: nn.Module) -> None:
+    if not isinstance(module, Convolution) and not conversion_obstacle(module):
+        stock: type = type(module)
+        set_class(module, convolution_class(stock))
+        vars(module)["_is_converted"] = True
 
 
 def revert(model: Model) -> Model:
@@ -127,12 +140,15 @@ def revert(model: Model) -> Model:
             )
     packing.unpack_all(model)
     switching.switch_off(model)
+    converted_convolutions = _converted_convolutions(model)
     for module in model.modules():
         kind = type(module)
         if "_own_float8" in vars(module):
             _set_recipe(module, vars(module)["_own_float8"])
-        elif isinstance(module, (*originals, Converted)):
-            for name in ("_float8", "_wiring"):
+        elif isinstance(module, Convolution) and module not in converted_convolutions:
+            continue
+        elif isinstance(module, (*originals, Converted, Convolution)):
+            for name in ("_float8", "_wiring", "_is_converted"):
                 vars(module).pop(name, None)
             if kind.__module__.startswith("torch."):  # made by a parametrization, or by FSDP2
                 bases = tuple(_stock_class(base, originals) for base in kind.__bases__)
@@ -144,10 +160,20 @@ def revert(model: Model) -> Model:
     return model
 
 
+def _converted_convolutions(model: nn.Module) -> set[nn.Module]:
+    """With their adapters, which PEFT builds from the class of the layer that they adapt."""
+    return {
+        part
+        for module in model.modules()
+        if isinstance(layer := base_layer(module), Convolution) and layer._is_converted
+        for part in module.modules()
+    }
+
+
 def _stock_class(kind: type[nn.Module], originals: Classes) -> type[nn.Module]:
     return (
         vars(kind).get("_replaces", kind)
-        if issubclass(kind, Converted)
+        if issubclass(kind, Converted | Convolution)
         else originals.get(kind, kind)
     )
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from hopper_gemm.nn.attention import rehearsal
+from hopper_gemm.nn.convolution.layers import Convolution
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
 from hopper_gemm.nn.packed.holder import Holder
 from hopper_gemm.nn.packed.layers import PackedLayer
@@ -83,7 +84,8 @@ def _launchers(module: Any) -> Iterator[nn.Module]:
     """The outermost modules of ours that run as one. Their inner layers are never called."""
     kind = type(module)
     is_ours = any(base.__module__.startswith("hopper_gemm.") for base in kind.__mro__)
-    if isinstance(module, MaskMaker):
+    # A convolution's kernels depend on the images' sizes and layout, which only a call tells.
+    if isinstance(module, MaskMaker | Convolution):
         runs_as_one = False
     elif hasattr(kind, "_obstacle"):
         runs_as_one = is_ours and not module._obstacle()

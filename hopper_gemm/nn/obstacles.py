@@ -275,12 +275,13 @@ def _adapter_obstacle(layer: Any, x: Any) -> str:
 
 def is_patched(kind: Any) -> bool:
     """Whether the class's `forward` comes from another package, whatever name it bears."""
-    is_foreign: bool = _is_foreign(kind.forward, kind)
-    return is_foreign
+    answer: bool = is_foreign(kind.forward, kind)
+    return answer
 
 
 @torch.compiler.assume_constant_result
-def _is_foreign(function: Any, kind: type) -> bool:
+def is_foreign(function: Any, kind: type) -> bool:
+    """Whether the function comes from another package than the class."""
     home = function.__globals__.get("__name__", "") if type(function) is FunctionType else ""
     return home != kind.__module__ and home.split(".")[0] != kind.__module__.split(".")[0]
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,9 @@ from hopper_gemm.nn.classes import (
     replacements,
     uses_transformers,
 )
+from hopper_gemm.nn.convolution.classes import CONVOLUTIONS, conversion_obstacle, subclass_obstacle
+from hopper_gemm.nn.convolution.layers import Convolution
+from hopper_gemm.nn.convolution.obstacles import operand_obstacle, patch_obstacle
 from hopper_gemm.nn.layers import is_layer, stored
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
 from hopper_gemm.nn.modules import GatedMLP
@@ -42,6 +45,7 @@ from hopper_gemm.nn.roles.norm import Normalizer
 from hopper_gemm.torch_private import WRAPPERS
 
 _NOT_CONVERTED = "convert has skipped it, or has not been called on it"
+_REPLACED = "its forward method has been replaced"
 _MLP_NAME = re.compile("mlp|feed_?forward|ffn", re.IGNORECASE)
 _ACTIVATION_HOMES = ("torch.nn.modules.activation", "transformers.activations")
 _NO_PRODUCT = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, parametrize.ParametrizationList)
@@ -65,6 +69,8 @@ class Report:
     packed: list[str] = field(default_factory=list)  # layers and experts whose weights are
     our_attention: list[str] = field(default_factory=list)  # modules that run our attention
     own_attention: dict[str, str] = field(default_factory=dict)  # and those that keep theirs
+    convolutions: list[str] = field(default_factory=list)  # that run on our kernels
+    own_convolutions: dict[str, str] = field(default_factory=dict)  # and those that do not
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An older pickle lacks the newer fields."""
@@ -76,6 +82,8 @@ class Report:
             f"{len(self.skipped)} modules skipped"
         )
         others: dict[str, Sized] = {
+            "convolutions converted": self.convolutions,
+            "convolutions left to PyTorch": self.own_convolutions,
             "norms converted": self.norms,
             "attention modules fused": self.attention,
             "on our attention": self.our_attention,
@@ -91,12 +99,17 @@ class Report:
         counts += "".join(f", {len(names)} {what}" for what, names in others.items() if names)
         reasons = self.skipped | self.unfused | self.unconverted
         lines = [counts, *(f"  {name}: {why}" for name, why in reasons.items())]
-        # A reason is usually that of every layer.
-        for why, count in Counter(self.own_attention.values()).items():
-            first = next(name for name, own in self.own_attention.items() if own == why)
-            more = f" and {count - 1} more" if count > 1 else ""
-            lines.append(f"  the attention of {first}{more}: {why}")
+        lines += _lines_by_reason("the attention of", self.own_attention)
+        lines += _lines_by_reason("the convolution", self.own_convolutions)
         return "\n".join(lines)
+
+
+def _lines_by_reason(subject: str, reasons: dict[str, str]) -> Iterator[str]:
+    """One line for each reason, which is usually that of many layers."""
+    for why, count in Counter(reasons.values()).items():
+        first = next(name for name, own in reasons.items() if own == why)
+        more = f" and {count - 1} more" if count > 1 else ""
+        yield f"  {subject} {first}{more}: {why}"
 
 
 def conversion_report(model: nn.Module) -> Report:
@@ -129,6 +142,12 @@ def conversion_report(model: nn.Module) -> Report:
                 report.experts.append(name)
                 if module._float8:
                     report.float8.append(name)
+        elif isinstance(module, CONVOLUTIONS):
+            why = _convolution_obstacle(module)
+            if why := why or ("" if module in gathered else _sharding_obstacle(module)):
+                report.own_convolutions[name] = why
+            else:
+                report.convolutions.append(name)
         elif fused is not None or isinstance(module, nn.RMSNorm):
             if why := _obstacle(module, classes):
                 report.unfused[name] = why
@@ -160,7 +179,7 @@ def conversion_report(model: nn.Module) -> Report:
 def _obstacle(module: Any, classes: Classes) -> str:
     kind: Any = type(module)
     if _is_replaced(module):
-        return "its forward method has been replaced"
+        return _REPLACED
     if kind in classes:
         return _NOT_CONVERTED
     if isinstance(module, Converted):
@@ -182,6 +201,20 @@ def _obstacle(module: Any, classes: Classes) -> str:
     if is_patched(module._replaces):
         return PATCHED
     return tensor_obstacle(None, stored(module, "weight"), stored(module, "bias"))
+
+
+def _convolution_obstacle(module: nn.Module) -> str:
+    if not isinstance(module, Convolution):
+        return conversion_obstacle(module) or _NOT_CONVERTED
+    if _is_replaced(module):
+        return _REPLACED
+    if is_patched(module._pytorchs_class):
+        return PATCHED
+    return (
+        subclass_obstacle(type(module))
+        or patch_obstacle(module, module._pytorchs_class)
+        or operand_obstacle(None, stored(module, "weight"), stored(module, "bias"))
+    )
 
 
 def _is_replaced(module: Any) -> bool:

@@ -1,0 +1,1 @@
+"""The layers of convolution, and which of a model's become ours."""
