@@ -27,6 +27,8 @@ def test_the_public_names():
         "PackedWeight",
         "accelerate",
         "addmm",
+        "conv2d",
+        "conv3d",
         "cross_entropy",
         "epilogues",
         "explain",

@@ -71,28 +71,28 @@ def load_if(
     The comparison is inside, or the compiler would keep each one's result in a register.
     """
     count = max(1, size // 4)
-    kind = (
-        f"u{8 * size} $0"
-        if size < 4
-        else "b32 $0"
-        if size == 4
-        else f"v{count}.b32 {vector(0, count)}"
-    )
     zeros = "".join(f"mov.b32 ${word}, 0; " for word in range(count))
-    access = f"@p ld{space}.{kind}, [${count}];"
+    access = f"@p ld{space}.{_destination(size)}, [${count}];"
     code = f"{{ .reg .pred p; setp.gt.s32 p, ${count + 1}, {index}; {zeros} {access} }}"
     return load(code, "=&r," * count + "l,r", count, address, limit)
 
 
 def load_shared(address: Int32, count: int) -> list[Uint32]:
     """One, two or four words of shared memory."""
-    kind = "b32 $0" if count == 1 else f"v{count}.b32 {vector(0, count)}"
-    return load(f"ld.shared.{kind}, [${count}];", "=r," * count + "r", count, address)
+    code = f"ld.shared.{_destination(4 * count)}, [${count}];"
+    return load(code, "=r," * count + "r", count, address)
 
 
 def load_shared_item(address: Int32, size: int) -> Uint32:
     """So many bytes of shared memory, as an unsigned number."""
     return load(f"ld.shared.u{8 * size} $0, [$1];", "=r,r", 1, address)[0]
+
+
+def _destination(size: int) -> str:
+    """The type of a load of so many bytes, and its first operands."""
+    if size <= 4:
+        return "b32 $0" if size == 4 else f"u{8 * size} $0"
+    return f"v{size // 4}.b32 {vector(0, size // 4)}"
 
 
 def load_matrices(address: Int32) -> list[Uint32]:

@@ -10,6 +10,8 @@ from hopper_gemm.gemm import planning
 from hopper_gemm.gemm.checks import check_types, split_pair
 from hopper_gemm.gemm.request import Operand, Request
 from hopper_gemm.gemm.results import check
+from hopper_gemm.ops.convolution import explaining as convolution
+from hopper_gemm.ops.convolution.conv import Sizes
 from hopper_gemm.ops.grouped.grouped_mm import as_rows, check_form
 from hopper_gemm.ops.grouped.product import request_of
 from hopper_gemm.plan.config import Config
@@ -51,18 +53,29 @@ def explain(
     epilogue: Epilogue | Chain | None = None,
     config: Config | None = None,
     picture: bool = False,
+    stride: Sizes | None = None,
+    padding: Sizes | str | None = None,
+    dilation: Sizes | None = None,
+    groups: int | None = None,
 ) -> Explanation:
     """The plan for `matmul(a, b)`: on the tensors' card, or for CPU and meta tensors on an H100.
 
-    With `offs`, whose values are not read, it is that of `grouped_mm`. With `picture`, it also
-    draws which SM takes which tile.
+    With `offs`, whose values are not read, it is that of `grouped_mm`. With any of `stride`,
+    `padding`, `dilation` and `groups`, it is that of `conv2d(a, b)` or `conv3d(a, b)`. With
+    `picture`, it also draws which SM takes which tile.
     """
     if picture and offs is not None:
         raise ValueError("picture needs the groups' sizes, which only the device sees. Drop it.")
-    plan = _plan(a, b, offs, out_dtype, epilogue, config)
+    numbers = stride, padding, dilation, groups
+    if any(x is not None for x in numbers):
+        _refuse_for_convolutions(offs=offs, out_dtype=out_dtype, epilogue=epilogue, config=config)
+        plan, text = convolution.plan_of(a, b, numbers)
+    else:
+        plan = _plan(a, b, offs, out_dtype, epilogue, config)
+        text = "" if plan is None else explanation.describe(plan)
     if plan is None:
         return Explanation(None, None, 0, "The product is empty, or all zeros: no GEMM runs.")
-    text = explanation.describe(plan) + (f"\n\n{explanation.picture(plan)}" if picture else "")
+    text += f"\n\n{explanation.picture(plan)}" if picture else ""
     return Explanation(plan.config, plan.spec.name, plan.workspace_bytes, text)
 
 
@@ -81,6 +94,12 @@ def supports(
     except UnsupportedError as error:
         return Support(str(error))
     return Support(None)
+
+
+def _refuse_for_convolutions(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"a convolution takes no {name}. Drop it.")
 
 
 def _plan(

@@ -27,6 +27,7 @@ from hopper_gemm.plan.repack import RepackSpec
 from hopper_gemm.runtime.rehearsal import rehearsing
 from tests.helpers import BF16, E4M3, FP16, FP32, meta, problem_for
 from tests.ops.block.blocks import WIDTH, Kind, new_block, ours
+from tests.ops.convolution.layers import Layer
 from tests.ops.packed.random_weights import INT4, KINDS, MXFP4, random_weight
 
 
@@ -142,6 +143,26 @@ def attention_kernels():
     return kernels
 
 
+def convolution_kernels():
+    """The three passes of layers that are wide, narrow, strided, folded, contiguous and 3D."""
+    layers = [
+        Layer((4, 512, 128, 128), 512, (3, 3), padding=1),
+        Layer((256, 64, 56, 56), 64, (3, 3), padding=1),
+        Layer((16, 320, 64, 64), 320, (3, 3), 2, 1),
+        Layer((256, 3, 224, 224), 64, (7, 7), 2, 3),
+        Layer((256, 128, 56, 56), 128, (3, 3), 2, 1, channels_last=False),
+        Layer((2, 128, 8, 128, 128), 128, (3, 3, 3), padding=1),
+    ]
+    with rehearsing(H100) as kernels:
+        for layer in layers:
+            result = layer.ours(*(x.requires_grad_() for x in layer.tensors("meta")))
+            result.backward(result.detach())
+        for layer in layers[:2]:
+            tensors = [x.requires_grad_() for x in layer.tensors("meta")]
+            layer.ours(*tensors, residual=tensors[0], activation="silu")
+    return kernels
+
+
 def classifier_kernels():
     (a, b), row = meta(4096, 4096, 768), torch.empty(4096, 1, device="meta")
     measures = ep.RowMax() >> Exponential(row, row) >> OnlyIf(row[0, 0])
@@ -199,6 +220,7 @@ def shipped_kernels():
                 *expert_kernels(),
                 *packed_kernels(),
                 *attention_kernels(),
+                *convolution_kernels(),
                 *classifier_kernels(),
             ]
         )

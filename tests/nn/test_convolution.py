@@ -16,9 +16,9 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 
 import hopper_gemm as hg
-from hopper_gemm.gemm.convolution import engine
 from hopper_gemm.nn import meta_copies, warm_up
 from hopper_gemm.nn.report import Report
+from hopper_gemm.ops.convolution import operators
 from hopper_gemm.plan.card import H100
 from tests.helpers import BF16, FP16, assert_as_accurate, assert_same, error, integers
 from tests.nn import families
@@ -27,13 +27,13 @@ from tests.nn import families
 @pytest.fixture
 def calls(monkeypatch):
     """The forward convolutions that reach our engine."""
-    requests, forward = [], engine.forward
+    requests, new_request = [], operators.forward_request
 
-    def spy(request):
-        requests.append(request)
-        return forward(request)
+    def spy(*arguments):
+        requests.append(new_request(*arguments))
+        return requests[-1]
 
-    monkeypatch.setattr(engine, "forward", spy)
+    monkeypatch.setattr(operators, "forward_request", spy)
     return requests
 
 

@@ -67,7 +67,7 @@ class Folding:
             self._by_tap(grad_weight).copy_(by_tap[..., : self._channels])
 
     def _input(self, input: Tensor) -> Tensor:
-        x = self._padded(input.movedim(1, -1), self._pads).unflatten(-1, (self._groups, -1))
+        x = torch.unflatten(self._padded(input.movedim(1, -1), self._pads), -1, (self._groups, -1))
         for index in self.folded:
             x = _windows(x, 1 + index, self._axes[index])
         return x.reshape(self._input_shape).movedim(-1, 1)
@@ -88,7 +88,7 @@ class Folding:
 
     def _input_gradient(self, folded: Tensor) -> Tensor:
         """From that of the folded input. Windows overlap, so their taps are added one by one."""
-        grad = folded.unflatten(-1, (self._groups, *self._taps, -1))[..., : self._channels]
+        grad = torch.unflatten(folded, -1, (self._groups, *self._taps, -1))[..., : self._channels]
         for index in reversed(self.folded):
             axis, shape = self._axes[index], list(grad.select(-2, 0).shape)
             shape[1 + index] = axis.before + axis.size + axis.after

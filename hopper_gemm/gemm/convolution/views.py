@@ -17,11 +17,11 @@ Tensor = torch.Tensor
 
 
 def images_by_group(images: Tensor, groups: int) -> Tensor:
-    return images.unflatten(1, (groups, -1)).movedim(1, 0).movedim(2, -1)
+    return torch.unflatten(images, 1, (groups, -1)).movedim(1, 0).movedim(2, -1)
 
 
 def weight_by_group(weight: Tensor, groups: int) -> Tensor:
-    return weight.unflatten(0, (groups, -1)).movedim(2, -1)
+    return torch.unflatten(weight, 0, (groups, -1)).movedim(2, -1)
 
 
 def merged(tensor: Tensor, first: int, last: int) -> Tensor | None:

@@ -68,7 +68,7 @@ class Scoring:
         dtype = self.kind.mask_dtype
         if not dtype:
             return
-        size, own_col = ITEM_BYTES.get(dtype, 1), _own_col(first_col)
+        size, own_col = mask_item_bytes(self.kind), _own_col(first_col)
         starts = [address + Int64(own_col) * col_stride * size for address in addresses]
         for first in range(0, cute.size(values), _LOADS_AT_ONCE):
             words = {}

@@ -1,7 +1,7 @@
 """A plan, in words."""
 
 import string
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from hopper_gemm.plan.config import width_of
 from hopper_gemm.plan.dtypes import SHORT_NAMES, dtype_name
@@ -16,6 +16,19 @@ _SPLIT_MARK = "*"
 
 def describe(plan: Plan) -> str:
     """The table that `explain` prints."""
+    return table(sections_of(plan))
+
+
+def table(sections: Mapping[str, Sequence[str]]) -> str:
+    return "\n".join(
+        f"{title if index == 0 else '':<15}{line}"
+        for title, lines in sections.items()
+        for index, line in enumerate(lines)
+    )
+
+
+def sections_of(plan: Plan) -> dict[str, list[str]]:
+    """The table's titles, each with its lines."""
     problem, spec, schedule = plan.problem, plan.spec, plan.schedule
     given = problem.swapped() if plan.config.swap_ab else problem
     dtypes = dtype_name(given.dtype, given.b_dtype or given.dtype)
@@ -35,7 +48,7 @@ def describe(plan: Plan) -> str:
     if spec.group_axis in (ROWS, COLUMNS):  # every group may end just inside a block
         tiles, at_most, at_least = tiles // problem.batch, "at most ", "at least "
     names = "b" * len(problem.a) + "a" if plan.config.swap_ab else "abb"
-    sections = {
+    return {
         "problem": [
             f"{batch}({given.m} x {given.k}) @ ({given.k} x {given.n}){grouping}, "
             f"{dtypes} -> {SHORT_NAMES[problem.out_dtype]}"
@@ -69,11 +82,6 @@ def describe(plan: Plan) -> str:
         ]
         or ["none"],
     }
-    return "\n".join(
-        f"{title if index == 0 else '':<15}{line}"
-        for title, lines in sections.items()
-        for index, line in enumerate(lines)
-    )
 
 
 def picture(plan: Plan) -> str:
