@@ -51,18 +51,13 @@ _SPLITTING_TILINGS = [  # for fp32 that is too small or too thin to repay a pass
 ]
 
 # A convolution often has few filters, or a multiple of 160.
-CONVOLUTION_TILINGS = [
-    *TILINGS[:3],
-    Config(tile_m=128, tile_n=128, pingpong=True),
-    Config(tile_m=256, tile_n=128),
+_CONVOLUTION_TILINGS = [
+    *TILINGS[:2],
     Config(tile_m=128, tile_n=160, pingpong=True),
-    Config(tile_m=256, tile_n=160),
-    Config(tile_m=192, tile_n=192),
+    Config(tile_m=128, tile_n=128, pingpong=True),
     Config(tile_m=192, tile_n=128),
     Config(tile_m=256, tile_n=64),
-    Config(tile_m=128, tile_n=64, pingpong=True),
     Config(tile_m=256, tile_n=16),
-    Config(tile_m=64, tile_n=256, pingpong=True),
     Config(tile_m=64, tile_n=192),
     Config(tile_m=64, tile_n=64),
 ]
@@ -149,17 +144,15 @@ def _groups(problem: Problem, operands: Operands, card: Card) -> dict[bool, list
 
 def _convolution_groups(problem: Problem, tap_channels: int) -> dict[bool, list[Config]]:
     """`_groups` for a convolution. No K step may take in two taps."""
-    tilings = _no_deeper_than(min(tap_channels, TILINGS[0].tile_k))
-    layout = problem.out.layout
-    is_column_major = problem.can_swap and layout.row_stride < layout.col_stride
+    tilings, layout = _at_depth(math.gcd(tap_channels, TILINGS[0].tile_k)), problem.out.layout
     if problem.can_swap and not epilogue_spec(problem).matrix_inputs:
         return {False: tilings, True: tilings}
-    return {is_column_major: tilings}
+    return {problem.can_swap and layout.row_stride < layout.col_stride: tilings}
 
 
 @functools.cache
-def _no_deeper_than(depth: int) -> list[Config]:
-    return [dataclasses.replace(tiling, tile_k=depth) for tiling in CONVOLUTION_TILINGS]
+def _at_depth(tile_k: int) -> list[Config]:
+    return [dataclasses.replace(tiling, tile_k=tile_k) for tiling in _CONVOLUTION_TILINGS]
 
 
 def _elastic_groups(problem: Problem, operands: Operands, card: Card) -> dict[bool, list[Config]]:

@@ -29,7 +29,7 @@ def test_it_gives_the_product_and_what_is_copied():
         "convolution    (3, 64, 14, 15) with (128, 64, 3, 3) -> (3, 128, 14, 15)"
     )
     assert "(630 x 576) @ (576 x 128)" in fast and fast.endswith("copies         none")
-    assert repacked.endswith(f"copies         {2 * (2 * 64 * 8 * 12 + 72 * 64 * 9):,} bytes")
+    assert repacked.endswith(f"copies         {2 * (3 * 64 * 8 * 12 + 72 * 64 * 9):,} bytes")
     assert "along the width are folded" in folded and not folded.endswith("none")
 
 
