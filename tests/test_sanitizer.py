@@ -50,6 +50,11 @@ def ragged_calls():
     for ends in ([0, 131, 259], [200, 100, 260], [0, 131, 2**31 - 1]):
         offs = torch.tensor(ends, dtype=torch.int32).cuda()
         hg.varlen_attention(*heads, offs, offs, 131, 131).backward(new(260, 2, 72))
+    for channels, stride, groups in [(72, 2, 1), (3, 1, 1), (12, 2, 3)]:
+        layer = new(3, 13, 11, channels), new(24, 3, 3, channels // groups)
+        x, weight = (each.movedim(-1, 1).requires_grad_() for each in layer)
+        result = hg.conv2d(x, weight, new(24), stride, 1, groups=groups)
+        result.backward(result.detach())
     target = torch.tensor([0, 20010, -5, 20011, -100] * 60).cuda()
     hg.fused_classifier(new(300, 20011), target, probs=new(300, 20011))
     hg.cross_entropy(new(300, 20011).requires_grad_(), target).backward()
