@@ -79,6 +79,13 @@ def load_bytes(source: Int64, size: Int32 | int, smem: Int32, barrier: Int32) ->
     ptx.emit(code, smem, source, Int32(size), barrier)
 
 
+def store_bytes(target: Int64, size: int, smem: Int32, adds: bool) -> None:
+    """The reverse, or adds fp32 to what is there. It joins the open bulk group."""
+    copy, operation = ("cp.reduce", ".add.f32") if adds else ("cp", "")
+    code = f"{copy}.async.bulk.global.shared::cta.bulk_group{operation} [$0], [$1], {size};"
+    ptx.emit(code, target, smem)
+
+
 def prefetch(map_address: Int64, corner: Sequence[int]) -> None:
     """Asks for a box to be brought into L2."""
     code = f"cp.async.bulk.prefetch.tensor.4d.L2.global [$0, {ptx.vector(1, 4)}];"

@@ -16,7 +16,7 @@ from cutlass import Boolean, Constexpr, Float32, GridConstant, Int32, Int64, Uin
 
 from hopper_gemm.device import cluster, ptx, roles, tma
 from hopper_gemm.device.loader import Loader
-from hopper_gemm.device.ring import Ring
+from hopper_gemm.device.ring import Reader, Ring
 from hopper_gemm.device.row_store import store_row
 from hopper_gemm.kernels.attention import operands, scores, work
 from hopper_gemm.kernels.attention.arguments import bind, stand_ins
@@ -29,7 +29,7 @@ from hopper_gemm.plan.attention.schedule import END, BackwardSchedule, BackwardT
 from hopper_gemm.plan.attention.spec import BackwardSizes, BackwardSpec, Slots
 from hopper_gemm.plan.attention.tensors import BackwardTensors
 from hopper_gemm.plan.dtypes import ITEM_BYTES
-from hopper_gemm.plan.hardware import SWIZZLE_PERIOD, TMA_ALIGNMENT, WARPGROUP_WARPS
+from hopper_gemm.plan.hardware import LINE_BYTES, SWIZZLE_PERIOD, TMA_ALIGNMENT, WARPGROUP_WARPS
 from hopper_gemm.plan.layout import Layout
 
 _STEP_BYTES = 16  # of a `_Step`, which the producer passes on behind the statistics
@@ -57,6 +57,7 @@ class _Shared:
     records: work.Records
     statistics: Int32
     copies: Int32
+    buffers: Int32 | None  # of the queries' gradient
 
 
 class _Step(NamedTuple):
@@ -121,6 +122,7 @@ def _produce(shared: _Shared, maps: Sequence[Int64], workers: Int32) -> None:
 
 @cute.jit
 def _usher(shared: _Shared, sums: QuerySums) -> None:
+    sums.free_buffer()
     tiles = Uint32(0)
     tile = shared.records.wait(tiles)
     while tile.steps != END:
@@ -143,10 +145,12 @@ def _consume(shared: _Shared, gradients: Gradients) -> None:
         gradients.of_key.fill(0.0)
         gradients.of_value.fill(0.0)
         rows = _rows_of(shared, gradients, tile)
-        for _ in cutlass.range(tile.steps, unroll=1):
-            _take_step(shared, gradients, tile, rows, tiles, steps)
-            of_queries.release(shared.queries.ring.at(steps).stage, Boolean(True))
+        for number in cutlass.range(tile.steps, unroll=1):
+            _take_step(shared, gradients, tile, rows, tiles, steps, of_queries, number > 0)
             steps += 1
+        if cutlass.const_expr(shared.spec.overlaps_steps):
+            gradients.wait()
+            of_queries.release(shared.queries.ring.at(steps - 1).stage, tile.steps > 0)
         tile = shared.records.read(tiles)  # again, since no registers were free to keep it
         _release_keys(shared, tiles)
         _store(shared, gradients, tile)
@@ -161,22 +165,29 @@ def _take_step(
     rows: Sequence[Row],
     tiles: Uint32,
     steps: Uint32,
+    of_queries: Reader,
+    follows_step: Boolean,
 ) -> None:
-    spec, stage = shared.spec, _wait_for_stage(shared, tiles, steps)
+    spec, ring, stage = shared.spec, shared.queries.ring, _wait_for_stage(shared, tiles, steps)
     step = _Step(*map(Int32, ptx.load_shared(_step_address(shared, steps), len(_Step._fields))))
 
-    def mask(products: cute.Tensor) -> None:
+    def mask(values: cute.Tensor) -> None:
         first, given = step.query + gradients.share_of(spec.step_queries), shared.tensors.mask
         matrix, size = (step.head, tile.sequence.number), scores.mask_item_bytes(spec.scores)
         addresses = [given.at(matrix, 0, key, size) for key in _own_keys(gradients, tile)]
-        gradients.scoring.apply_mask(products, rows, first, addresses, given.layout.row_stride)
-        scores.hide(products, rows, first)
+        gradients.scoring.apply_mask(values, rows, first, addresses, given.layout.row_stride)
+        scores.hide(values, rows, first)
 
-    of_scores = gradients.start(stage, mask)
+    products = gradients.start_scores(stage)
+    if spec.overlaps_steps:
+        of_queries.release(ring.at(steps - 1).stage, follows_step)
+    of_scores = gradients.differentiate(stage, products, mask)
     roles.sync_consumers(spec.consumers)
     of_query = gradients.finish(stage, of_scores)
     _sums_of(shared, gradients.warp // WARPGROUP_WARPS).add(step.index, of_query, step.turn == 0)
-    gradients.wait()
+    if not spec.overlaps_steps:
+        gradients.wait()
+        of_queries.release(ring.at(steps).stage, Boolean(True))
 
 
 def _release_keys(shared: _Shared, tiles: Uint32) -> None:
@@ -186,7 +197,7 @@ def _release_keys(shared: _Shared, tiles: Uint32) -> None:
 
 def _sums_of(shared: _Shared, consumer: Int32) -> QuerySums:
     marks, sums = shared.tensors.marks.address, shared.tensors.sums.address
-    return QuerySums(shared.spec.query_tiles, marks, sums, consumer)
+    return QuerySums(shared.spec.query_tiles, marks, sums, consumer, shared.buffers)
 
 
 def _tile_of(shared: _Shared, ticket: Int32) -> BackwardTile:
@@ -258,6 +269,9 @@ def _allocate(spec: BackwardSpec, sizes: BackwardSizes, tensors: BackwardTensors
         )
     )
     copies = Int32(smem.allocate(_COPY_STAGES * spec.copies_bytes, SWIZZLE_PERIOD).toint())
+    buffers = None
+    if not spec.is_wide:
+        buffers = Int32(smem.allocate(spec.query_tiles.sums_bytes, LINE_BYTES).toint())
     size = spec.query_tiles.statistics_bytes
     statistics = Int32(smem.allocate(spec.stages * (size + _STEP_BYTES), TMA_ALIGNMENT).toint())
     keys = Channel(Ring.allocate(smem, spec.key_stages, [alone.peers], by_warp=True), of_keys)
@@ -267,7 +281,7 @@ def _allocate(spec: BackwardSpec, sizes: BackwardSizes, tensors: BackwardTensors
     records = work.Records.allocate(smem, BackwardTile, keys.ring)
     sequences = Sequences(spec.sequences, sizes.lengths, tensors.sequences.address)
     known = spec, sizes.schedule, sizes.slots, sequences, tensors
-    return _Shared(*known, keys, queries, records, statistics, copies)
+    return _Shared(*known, keys, queries, records, statistics, copies, buffers)
 
 
 @cute.jit

@@ -31,6 +31,13 @@ class Stage(NamedTuple):
     copies: Int32  # of the scores' gradient; and, with wide heads, then of the weights
 
 
+class Products(NamedTuple):
+    """A step's first two."""
+
+    of_keys: cute.Tensor  # with the queries: the scores
+    of_values: cute.Tensor  # with the result's gradient: that of the weights
+
+
 @dataclass(frozen=True)
 class Gradients:
     """A consumer warp's sums for a tile of keys."""
@@ -55,12 +62,19 @@ class Gradients:
         """Where this consumer's share begins, of a step's queries or of a head."""
         return self._consumer % self.spec.sharers * (size // self.spec.sharers)
 
-    def start(self, stage: Stage, mask: Callable[[cute.Tensor], None]) -> list[Uint32]:
-        """Copies the scores' gradient to shared memory, and returns it. All must then meet."""
+    def start_scores(self, stage: Stage) -> Products:
+        """Starts a step's first two products, and waits for all but the second."""
         spec = self.spec
-        products = self._start_scores(spec.key, spec.query, stage.key, stage.query)
-        of_weights = self._start_scores(spec.value, spec.grad, stage.value, stage.grad)
+        products = self._start_product(spec.key, spec.query, stage.key, stage.query)
+        of_weights = self._start_product(spec.value, spec.grad, stage.value, stage.grad)
         wgmma.wait(products, in_flight=1)
+        return Products(products, of_weights)
+
+    def differentiate(
+        self, stage: Stage, started: Products, mask: Callable[[cute.Tensor], None]
+    ) -> list[Uint32]:
+        """Copies the scores' gradient to shared memory, and returns it. All must then meet."""
+        spec, (products, of_weights) = self.spec, started
         weights, slopes = self._weigh(products, stage, mask)
         if spec.starts_values_early:
             self._pass_weights(stage, words_of(weights, spec.dtype))
@@ -96,7 +110,7 @@ class Gradients:
     def _consumer(self) -> Int32:
         return self.warp // WARPGROUP_WARPS
 
-    def _start_scores(
+    def _start_product(
         self, a: OperandTile, b: OperandTile, keys: Int32, tile: Int32
     ) -> cute.Tensor:
         acc = wgmma.accumulator(1, b.extent // self.spec.sharers)

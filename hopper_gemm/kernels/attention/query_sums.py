@@ -5,14 +5,17 @@ half has a *mark*, which is 0 at first, and then names the last work tile that h
 work tile waits only for one with an earlier ticket, which some CTA has drawn, so every wait ends.
 
 Reading and writing a mark take a trip to L2, so each consumer has a warp for that, its *usher*.
+Adding from registers would hold the consumer up until L2 had taken them all. So it leaves its part
+in a buffer, from which the usher has TMA add it. Only wide heads leave no room for that.
 """
 
 from dataclasses import dataclass
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
-from hopper_gemm.device import ptx
+from hopper_gemm.device import ptx, tma
 from hopper_gemm.device.memory import read
 from hopper_gemm.device.roles import Signal
 from hopper_gemm.plan.attention.spec import BackwardSpec, QueryTiles
@@ -39,25 +42,37 @@ class QuerySums:
     marks: Int64
     sums: Int64
     consumer: Int32
+    buffers: Int32 | None = None  # in shared memory, laid out as a tile is
 
     @cute.jit
     def add(self, index: Int32, acc: cute.Tensor, is_first: Boolean) -> None:
-        """The consumer, in its turn. The first to come stores, so nothing clears the sums."""
+        """The consumer. The first to come stores, so nothing clears the sums."""
         self._may_add.receive()
-        if is_first:
+        if cutlass.const_expr(self.buffers is not None):
+            _send("st.shared.v4.f32", acc, self._buffer + _thread_offset())
+            cute.arch.fence_proxy("async.shared", space="cta")
+        elif is_first:
             _send("st.global.v4.f32", acc, self._own(index))
         else:
             _send("red.relaxed.gpu.global.add.v4.f32", acc, self._own(index))
         self._has_added.send()
 
-    def admit(self, index: Int32, turn: Int32, seen: Int32) -> None:
-        """Its usher: waits for the turn, unless it has `seen` it already, and then for the `add`.
+    def free_buffer(self) -> None:
+        """Its usher: lets the consumer fill the buffer, if there is one."""
+        if self.buffers is not None:
+            self._may_add.send()
 
-        The signals extend the usher's acquire and release to the consumer.
+    def admit(self, index: Int32, turn: Int32, seen: Int32) -> None:
+        """Its usher: waits for the turn, unless it has `seen` it already, and sees the part added.
+
+        The signals extend the usher's acquire and release to a consumer that adds it itself.
         """
         ptx.emit(_WAIT_FOR_MARK, self._mark(index), turn, seen)
-        self._may_add.send()
+        if self.buffers is None:
+            self._may_add.send()
         self._has_added.receive()
+        if self.buffers is not None:
+            self._add_buffer(index, turn == 0)
 
     def pass_on(self, index: Int32, mark: Int32, following: Int32) -> Int32:
         """Its usher: leaves a mark, and returns the following tile's. One fence serves both."""
@@ -76,6 +91,20 @@ class QuerySums:
             for item, word in enumerate(ptx.load_if(0, mark, own + _offset(first), _QUAD_BYTES)):
                 acc[first + item] = word.bitcast(Float32)
 
+    @cute.jit
+    def _add_buffer(self, index: Int32, is_first: Boolean) -> None:
+        with cute.arch.elect_one():
+            if is_first:
+                tma.store_bytes(self._half(index), self._half_bytes, self._buffer, adds=False)
+            else:
+                tma.store_bytes(self._half(index), self._half_bytes, self._buffer, adds=True)
+        cute.arch.cp_async_bulk_commit_group()
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        cute.arch.sync_warp()
+        self.free_buffer()
+        cute.arch.cp_async_bulk_wait_group(0)
+        cute.arch.sync_warp()
+
     @property
     def _may_add(self) -> Signal:
         return Signal(2 * self.consumer)
@@ -84,19 +113,34 @@ class QuerySums:
     def _has_added(self) -> Signal:
         return Signal(2 * self.consumer + 1)
 
+    @property
+    def _half_bytes(self) -> int:
+        return int(self.tiles.sums_bytes // BackwardSpec.consumers)
+
+    @property
+    def _buffer(self) -> Int32:
+        return self.consumer * self._half_bytes + self.buffers
+
     def _mark(self, index: Int32) -> Int64:
         return self.marks + Int64(index) * self.tiles.marks_bytes + Int64(4 * self.consumer)
 
+    def _half(self, index: Int32) -> Int64:
+        tile = self.sums + Int64(index) * self.tiles.sums_bytes
+        return tile + Int64(self.consumer * self._half_bytes)
+
     def _own(self, index: Int32) -> Int64:
-        thread = self.consumer * WARPGROUP + (Int32(cute.arch.thread_idx()[0]) & WARPGROUP - 1)
-        return self.sums + Int64(index) * self.tiles.sums_bytes + Int64(thread * _QUAD_BYTES)
+        return self._half(index) + Int64(_thread_offset())
 
 
-def _send(instruction: str, acc: cute.Tensor, address: Int64) -> None:
+def _send(instruction: str, acc: cute.Tensor, address: Int32 | Int64) -> None:
     for first in range(0, cute.size(acc), 4):
         quad = (acc[first + item] for item in range(4))
         ptx.emit(f"{instruction} [$0+{_offset(first)}], {ptx.vector(1, 4)};", address, *quad)
 
 
+def _thread_offset() -> Int32:
+    return (Int32(cute.arch.thread_idx()[0]) & WARPGROUP - 1) * _QUAD_BYTES
+
+
 def _offset(first: int) -> int:
-    return first // 4 * THREADS * _QUAD_BYTES
+    return first // 4 * WARPGROUP * _QUAD_BYTES

@@ -134,7 +134,6 @@ class BackwardSpec:
     consumers = 2
     threads = (1 + consumers) * WARPGROUP
     register_split = (24, 240)
-    stages = 2
 
     @cached_property
     def name(self) -> str:
@@ -169,8 +168,17 @@ class BackwardSpec:
         return self.query_tiles.rows
 
     @property
+    def overlaps_steps(self) -> bool:
+        """Whether registers allow a step to start before the last one's products have ended."""
+        return self.starts_values_early
+
+    @property
+    def stages(self) -> int:
+        return 3 if self.overlaps_steps else 2
+
+    @property
     def key_stages(self) -> int:
-        return 1 if self.is_wide else 2
+        return 1 if self.is_wide or self.overlaps_steps else 2
 
     @cached_property
     def query_tiles(self) -> "QueryTiles":
