@@ -17,11 +17,17 @@ from torch.nn.utils import parametrizations, prune
 
 import hopper_gemm as hg
 from hopper_gemm.nn import meta_copies, warm_up
+from hopper_gemm.nn.convolution import speed
 from hopper_gemm.nn.report import Report
 from hopper_gemm.ops.convolution import operators
 from hopper_gemm.plan.card import H100
 from tests.helpers import BF16, FP16, assert_as_accurate, assert_same, error, integers
 from tests.nn import families
+
+
+@pytest.fixture(autouse=True)
+def narrow_layers_are_converted(monkeypatch):
+    monkeypatch.setattr(speed, "_LEAST_CHANNELS", 1)
 
 
 @pytest.fixture
@@ -399,3 +405,20 @@ def test_a_pretrained_classifier_is_as_accurate(calls, name, count):
     assert_as_accurate([ours], [stock], [truth])
     assert_same(ours.argmax(-1), truth.argmax(-1))
     assert len(calls) == count
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "bias", "reason"),
+    [
+        (32, 32, False, None),
+        (3, 64, False, None),
+        (16, 128, True, None),
+        (128, 3, True, "it has fewer than 32 output channels"),
+        (16, 64, True, "it has only 16 input channels"),
+        (24, 144, False, "it has only 24 input channels"),
+    ],
+)
+def test_narrow_layers_stay_where_they_are_faster(monkeypatch, channels, filters, bias, reason):
+    monkeypatch.undo()
+    model = hg.nn.convert(nn.Sequential(nn.Conv2d(channels, filters, 3, bias=bias, dtype=BF16)))
+    assert hg.nn.conversion_report(model).own_convolutions.get("0") == reason

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import DTYPES, Tensors, check_sums
-from hopper_gemm.ops.convolution.memory_format import new_dense
+from hopper_gemm.ops.convolution.memory_format import dense_strides
 from hopper_gemm.plan.convolution.geometry import Geometry
 from hopper_gemm.plan.layout import MAX_SIZE
 
@@ -131,7 +131,8 @@ class Convolution:
         """The input and the weight; and then any bias, or for backward the result's gradient."""
         like = torch.empty(0, dtype=DTYPES[self.dtype], device=self.device)
         shapes = [self.input_shape, self.weight_shape, *[self.result_shape] * self.is_backward]
-        tensors = [new_dense(like, shape, not self.is_contiguous).normal_() for shape in shapes]
+        layouts = ((shape, dense_strides(shape, not self.is_contiguous)) for shape in shapes)
+        tensors = [like.new_empty_strided(*layout).normal_() for layout in layouts]
         if self.has_bias:  # as large as a sum, so that the check sees a missing one
             tensors.append(like.new_empty(self.filters).normal_(std=self._depth**0.5))
         return tuple(tensors)

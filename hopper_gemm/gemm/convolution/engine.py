@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hopper_gemm.gemm import memo
-from hopper_gemm.gemm.convolution import reference
+from hopper_gemm.gemm.convolution import by_image, reference
 from hopper_gemm.gemm.convolution.folding import Folding
 from hopper_gemm.gemm.convolution.lowering import Lowering
 from hopper_gemm.gemm.convolution.request import Backward, Forward
@@ -47,6 +47,8 @@ def _prepare(request: Request, card: Card, settings: Settings) -> _Prepared:
         return lowering.builder.build().run
     if folding.folded:
         return lambda stream, addresses, own: folding.backward(own, run)
+    if by_image.pays(request):
+        return _run_by_image
     lowering.backward(request)
     call, axes = lowering.builder.build(), request.geometry.axes(*request.shapes())
     if request.grad_input is None or not any(axis.has_empty_phases for axis in axes):
@@ -57,3 +59,9 @@ def _prepare(request: Request, card: Card, settings: Settings) -> _Prepared:
         call.run(stream, addresses, own)
 
     return run_on_zeros
+
+
+def _run_by_image(stream: Stream, addresses: list[int], request: Backward) -> None:
+    by_image.fill_weight_gradient(request)
+    if request.grad_input is not None:
+        run(request._replace(input=None, grad_weight=None))

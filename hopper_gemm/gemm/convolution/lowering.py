@@ -1,4 +1,4 @@
-"""Lowering: a convolution, or its gradients, as launches of the GEMM and of the repack kernel.
+"""Lowering: a convolution, or its gradients, as launches of the GEMM kernel.
 
 | pass | M | N | K | unfolded |
 |---|---|---|---|---|
@@ -7,7 +7,6 @@
 | the weight's gradient | filters | taps, channels | output pixels | the input |
 
 Groups are the products' batch. A pointwise layer has nothing to unfold, and is a plain product.
-All tensors here are a builder's stand-ins, arranged by group.
 """
 
 import itertools
@@ -22,225 +21,185 @@ from hopper_gemm.gemm import planning
 from hopper_gemm.gemm.checks import DTYPE_NAMES
 from hopper_gemm.gemm.convolution import views
 from hopper_gemm.gemm.convolution.request import Backward, Forward
-from hopper_gemm.gemm.convolution.views import has_lines, matrix_of, merged, pixel_rows
-from hopper_gemm.gemm.copies import add_copy_between
+from hopper_gemm.gemm.convolution.staging import Images, Staging
+from hopper_gemm.gemm.convolution.views import matrix_of, pixel_rows
 from hopper_gemm.gemm.prepare import add_operand_copies, add_workspace
 from hopper_gemm.gemm.request import NO_EPILOGUE
 from hopper_gemm.gemm.settings import Settings
 from hopper_gemm.plan.card import Card
 from hopper_gemm.plan.convolution.geometry import Axis
-from hopper_gemm.plan.convolution.im2col import Convolution, Im2col, Sweep
+from hopper_gemm.plan.convolution.im2col import Convolution
 from hopper_gemm.plan.gemm.addresses import Addresses
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.gemm.problem import Problem
-from hopper_gemm.plan.hardware import LINE_BYTES, TMA_ALIGNMENT
-from hopper_gemm.plan.integers import Divisor, round_up
+from hopper_gemm.plan.hardware import TMA_ALIGNMENT
+from hopper_gemm.plan.integers import round_up
 from hopper_gemm.plan.layout import Gap, Layout, Matrix
 from hopper_gemm.runtime.call import CallBuilder
 
 Tensor = torch.Tensor
 
-_LINE = LINE_BYTES // 2  # the channels that one load takes of a pixel, at most
-
-
-class _Images(NamedTuple):
-    """Images that TMA can unfold."""
-
-    tensor: Tensor
-    group_channels: int
-    group_images: int
-
-    @property
-    def layout(self) -> Layout:
-        groups, images, *sizes, channels = self.tensor.shape
-        _, image_stride, *strides, _ = views.tma_strides(self.tensor)
-        if self.group_images:
-            images, image_stride = groups * images, self.tensor.stride(1)
-        channels += (groups - 1) * self.group_channels
-        batches = (*sizes[-2::-1], images), (*strides[-2::-1], image_stride)
-        return Layout(sizes[-1], channels, strides[-1], 1, *batches)
-
-    def im2col(self, axes: Sequence[Axis], taps: Sequence[range], tap_channels: int) -> Im2col:
-        """`taps` has those of the weight that each axis takes, as parts of a tap's number."""
-        sweeps = tuple(Sweep.of(axis, x.step) for axis, x in zip(axes, taps, strict=True))[::-1]
-        last_tap, first = math.prod(map(len, taps)) - 1, sum(x.start for x in taps)
-        return Im2col(sweeps, Divisor.of(tap_channels), last_tap, first, *self[1:])
-
 
 class _Results(NamedTuple):
     """What a product's epilogue writes and reads."""
 
-    outs: Sequence[Tensor]  # matrices, unless they have gaps
+    outs: Sequence[Tensor]
+    matrices: tuple[Matrix, ...]  # of `outs`
     inputs: Sequence[Tensor] = ()
     recipe: Recipe = NO_EPILOGUE
-    has_gaps: bool = False
+    gaps: tuple[Gap, ...] = ()
+
+    @staticmethod
+    def of_images(
+        outs: Sequence[Tensor], inputs: Sequence[Tensor] = (), recipe: Recipe = NO_EPILOGUE
+    ) -> "_Results":
+        """As a matrix of all pixels, or else as one for each image. Only a phase has gaps."""
+        for by_image in (False, True):
+            rows = [y for x in (*outs, *inputs) if (y := pixel_rows(x, by_image)) is not None]
+            if len(rows) == len(outs) + len(inputs):
+                outs, inputs = rows[: len(outs)], rows[len(outs) :]
+                return _Results(outs, tuple(map(matrix_of, outs)), inputs, recipe)
+        matrix, gaps = views.with_gaps(outs[0])
+        return _Results(outs, (matrix,), gaps=gaps)
+
+    @staticmethod
+    def of_weight(out: Tensor) -> "_Results":
+        return _Results([out], (matrix_of(out.flatten(2)[None]),))
 
 
 class Lowering:
-    """Adds a request's launches to its builder, and lists the plans of its products."""
+    """Adds one request's launches to its builder, and lists the plans of its products."""
 
     def __init__(self, card: Card, settings: Settings) -> None:
         self.builder, self._card, self._settings = CallBuilder(), card, settings
+        self.staging = Staging(self.builder)
         self.plans: list[Plan] = []
-        self.copied_bytes = 0
 
     def forward(self, request: Forward) -> None:
+        axes, groups = request.geometry.axes(*request.shapes()), request.geometry.groups
         x, weight, bias, residual, *outs = self._given(request.tensors())
-        request = request._replace(input=x, weight=weight, bias=bias, residual=residual, outs=outs)
-        geometry, groups = request.geometry, request.geometry.groups
-        axes = geometry.axes(x.shape, weight.shape)
+        addends = request._replace(bias=bias, residual=residual, outs=outs).addends()
         x, weight = views.images_by_group(x, groups), views.weight_by_group(weight, groups)
-        outs, addends = (
-            [views.images_by_group(y, groups) for y in z] for z in (outs, request.addends())
-        )
-        results = self._results(outs, addends, request.recipe)
+        outs = [views.images_by_group(out, groups) for out in outs]
+        targets, inputs = list(map(self.staging.target, outs)), []
+        for addend in (views.images_by_group(each, groups) for each in addends):
+            fits = pixel_rows(addend, by_image=targets[0] is outs[0]) is not None
+            inputs.append(addend if fits else self.staging.repacked(addend))
+        results = _Results.of_images(targets, inputs, request.recipe)
         if not self._add_pointwise(axes, x, weight.flatten(2), results):
-            taps = _tap_numbers(axes)
-            self._add_over_taps(self._images(x), axes, taps, self._taps_of(weight), results)
+            images, by_tap = self.staging.images_along_k(x), self.staging.by_tap(weight)
+            self._add_over_taps(images, axes, _tap_numbers(axes), by_tap, results)
+        self.staging.finish()
 
     def backward(self, request: Backward) -> None:
-        geometry, groups = request.geometry, request.geometry.groups
-        grad, x, weight, grad_input, grad_weight = self._given(request.tensors())
-        axes, grad = geometry.axes(*request.shapes()), views.images_by_group(grad, groups)
-        if grad_input is not None:
-            grad_input = views.images_by_group(grad_input, groups)
-            grad = self._add_input_gradient(
-                axes, grad, views.weight_by_group(weight, groups), grad_input
+        axes, groups = request.geometry.axes(*request.shapes()), request.geometry.groups
+        grad, x, weight, of_input, of_weight = self._given(request.tensors())
+        grad = views.images_by_group(grad, groups)
+        if of_input is not None:
+            weight = views.weight_by_group(weight, groups)
+            of_input = views.images_by_group(of_input, groups)
+            grad = self._add_input_gradient(axes, grad, weight, of_input)
+        if of_weight is not None:
+            x, of_weight = (
+                views.images_by_group(x, groups),
+                views.weight_by_group(of_weight, groups),
             )
-        if grad_weight is not None:
-            grad_weight = views.weight_by_group(grad_weight, groups)
-            self._add_weight_gradient(axes, grad, views.images_by_group(x, groups), grad_weight)
+            self._add_weight_gradient(axes, self.staging.rows(grad), x, of_weight)
+        self.staging.finish()
 
     def _add_input_gradient(
         self, axes: Sequence[Axis], grad: Tensor, weight: Tensor, result: Tensor
     ) -> Tensor:
         """Returns `grad`, or its repacked copy, which the weight's gradient can read too."""
-        if self._add_pointwise(axes, grad, weight.flatten(2).mT, self._results([result])):
+        if not any(axis.has_empty_phases for axis in axes):  # or its zeros must stay
+            result = self.staging.target(result, has_phases=any(x.stride > 1 for x in axes))
+        if self._add_pointwise(axes, grad, weight.flatten(2).mT, _Results.of_images([result])):
             return grad
-        images, by_tap = self._images(grad), self._taps_of(weight).mT
+        images, by_tap = self.staging.images_along_k(grad), self.staging.by_tap(weight).mT
         for phases in itertools.product(*(axis.phases() for axis in axes)):
-            inputs, own_taps, own_axes = zip(*phases, strict=True)
+            pixels, own_taps, own_axes = zip(*phases, strict=True)
             taps = [x[own][::-1] for x, own in zip(_tap_numbers(axes), own_taps, strict=True)]
-            self._add_over_taps(
-                images, own_axes, taps, by_tap, self._results([result[:, :, *inputs]])
-            )
+            results = _Results.of_images([result[:, :, *pixels]])
+            self._add_over_taps(images, own_axes, taps, by_tap, results)
         return images.tensor
+
+    def _add_weight_gradient(
+        self, axes: Sequence[Axis], grad: Tensor, x: Tensor, result: Tensor
+    ) -> None:
+        """`grad` has a row for each pixel."""
+        if all(axis.is_pointwise for axis in axes):
+            self._add_plain(grad.mT, self.staging.rows(x).mT, _Results.of_weight(result))
+            return
+        images = self.staging.images_across(x)
+        results = _Results.of_weight(self.staging.weight_target(result, images.tap_channels))
+        out, pixels = results.matrices[0].layout, grad.shape[-2]
+        a, b = (_nominal(size, pixels, False, out) for size in (out.rows, out.cols))
+        im2col, of_grad = images.im2col(axes, _tap_numbers(axes)), _tma_layout(grad).transposed()
+        convolution = Convolution("b", im2col, images.layout, of_grad)
+        self._add_product([grad, images.tensor], a, b, results, convolution)
 
     def _add_pointwise(
         self, axes: Sequence[Axis], x: Tensor, weight: Tensor, results: _Results
     ) -> bool:
         """Adds a plain product, if the layer is one and the rows of `x` match the results'."""
-        images = len(results.outs[0])
+        images = results.matrices[0].layout.batches[1]
         rows = pixel_rows(x, by_image=images > 1)
         if rows is None or not all(axis.is_pointwise for axis in axes):
             return False
-        weight = weight.expand(images, *weight.shape)
-        self._add_product(
-            rows, weight, _problem(matrix_of(rows), matrix_of(weight), x, results), results
-        )
+        self._add_plain(rows, weight.expand(images, *weight.shape), results)
         return True
+
+    def _add_plain(self, a: Tensor, b: Tensor, results: _Results) -> None:
+        self._add_product([a, b], matrix_of(a), matrix_of(b), results)
 
     def _add_over_taps(
         self,
-        images: _Images,
+        images: Images,
         axes: Sequence[Axis],
         taps: Sequence[range],
         weight: Tensor,
         results: _Results,
     ) -> None:
         """Adds a product of unfolded images and `weight`, which is (groups, taps, N, K)."""
-        im2col = images.im2col(axes, taps, _tap_channels(images.tensor))
-        depth, is_k_major = (im2col.last_tap + 1) * im2col.tap_channels.value, has_lines(weight)
-        of_weight = _tma_layout(weight) if is_k_major else _tma_layout(weight.mT).transposed()
-        out = _outs(results)[0][0].layout
+        im2col, is_k_major = images.im2col(axes, taps), views.has_lines(weight)
+        out, depth = results.matrices[0].layout, (im2col.last_tap + 1) * images.tap_channels
         a, b = _nominal(out.rows, depth, True, out), _nominal(out.cols, depth, is_k_major, out)
+        of_weight = _tma_layout(weight) if is_k_major else _tma_layout(weight.mT).transposed()
         convolution = Convolution("a", im2col, images.layout, of_weight)
-        problem = _problem(a, b, weight, results)._replace(convolution=convolution)
-        self._add_product(images.tensor, weight, problem, results)
+        self._add_product([images.tensor, weight], a, b, results, convolution)
 
-    def _add_weight_gradient(
-        self, axes: Sequence[Axis], grad: Tensor, x: Tensor, result: Tensor
+    def _add_product(
+        self,
+        operands: list[Tensor],
+        a: Matrix,
+        b: Matrix,
+        results: _Results,
+        convolution: Convolution | None = None,
     ) -> None:
-        grad, channels = self._rows_of(grad), x.shape[-1]
-        if all(axis.is_pointwise for axis in axes):
-            x, results = self._rows_of(x), _Results([result.flatten(2)[None]])
-            self._add_product(
-                grad, x, _problem(matrix_of(grad.mT), matrix_of(x.mT), x, results), results
-            )
-            return
-        images, tap_channels = self._images(x, sums_channels=False), round_up(channels, _LINE)
-        is_direct = tap_channels == channels and merged(result, 2, -1) is not None
-        padded = result if is_direct else self._scratch(result, (*result.shape[:-1], tap_channels))
-        results = _Results([padded.flatten(2)[None]])
-        out, pixels = matrix_of(results.outs[0]).layout, grad.shape[-2]
-        a, b = (_nominal(size, pixels, False, out) for size in (out.rows, out.cols))
-        im2col = images.im2col(axes, _tap_numbers(axes), tap_channels)
-        convolution = Convolution("b", im2col, images.layout, _tma_layout(grad).transposed())
-        problem = _problem(a, b, x, results)._replace(convolution=convolution)
-        self._add_product(grad, images.tensor, problem, results)
-        if not is_direct:
-            add_copy_between(self.builder, padded[..., :channels], result)
-
-    def _add_product(self, a: Tensor, b: Tensor, problem: Problem, results: _Results) -> None:
+        """Plans `a @ b.T`, and adds its launch on these two tensors."""
+        outs, matrices, inputs, recipe, gaps = results
+        problem = Problem(
+            DTYPE_NAMES[operands[0].dtype],
+            DTYPE_NAMES[outs[0].dtype],
+            (a,),
+            (b,),
+            matrices,
+            tuple(map(matrix_of, inputs)),
+            tuple(DTYPE_NAMES[x.dtype] for x in inputs),
+            recipe.program,
+            convolution=convolution,
+            gaps=gaps,
+        )
         plan = planning.plan_for(problem, None, self._card, self._settings)
         self.plans.append(plan)
-        a, b = add_operand_copies(self.builder, plan, [b, a] if plan.config.swap_ab else [a, b])
+        operands = operands[::-1] if plan.config.swap_ab else operands
+        first, second = add_operand_copies(self.builder, plan, operands)
         workspace = add_workspace(self.builder, plan)
-        addresses = Addresses([a], [b], [], results.outs, results.inputs, [], None, *workspace)
+        addresses = Addresses([first], [second], [], outs, inputs, [], None, *workspace)
         self.builder.launch(plan.spec, [plan.arguments()], addresses.flatten())
-
-    def _results(
-        self, outs: Sequence[Tensor], inputs: Sequence[Tensor] = (), recipe: Recipe = NO_EPILOGUE
-    ) -> _Results:
-        """As one matrix of all pixels, or else as one for each image, or else with gaps."""
-        inputs = [x if pixel_rows(x, True) is not None else self._repacked(x) for x in inputs]
-        for by_image in (False, True):
-            rows = [y for x in (*outs, *inputs) if (y := pixel_rows(x, by_image)) is not None]
-            if len(rows) == len(outs) + len(inputs):
-                return _Results(rows[: len(outs)], rows[len(outs) :], recipe)
-        return _Results(outs, has_gaps=True)
-
-    def _images(self, x: Tensor, sums_channels: bool = True) -> _Images:
-        groups, images, *_, channels = x.shape
-        # A step that ran on into the next group would let a NaN of that group into this one's sums.
-        if groups > 1 and sums_channels and channels % _tap_channels(x):
-            return _Images(self._repacked(x, group_axis=0), 0, images)
-        if not has_lines(x) or (groups > 1 and x.stride(0) != channels):
-            x = self._repacked(x)
-        return _Images(x, views.tma_strides(x)[0], 0)
-
-    def _taps_of(self, weight: Tensor) -> Tensor:
-        """The weight as (groups, taps, filters, channels), where TMA can read it."""
-        if not has_lines(weight) or merged(weight, 2, -2) is None:
-            weight = self._repacked(weight, group_axis=0)
-        return weight.flatten(2, -2).transpose(1, 2)
-
-    def _rows_of(self, x: Tensor) -> Tensor:
-        """The matrix of all of its pixels, where TMA can read it."""
-        if not has_lines(x) or pixel_rows(x, by_image=False) is None:
-            x = self._repacked(x)
-        return x.flatten(1, -2)[None]
-
-    def _repacked(self, x: Tensor, group_axis: int = -2) -> Tensor:
-        """A copy whose channels start on 16 bytes. Its groups lie outermost, or side by side."""
-        *outer, channels = x.movedim(0, group_axis).shape
-        padded = self._scratch(x, (*outer, round_up(channels, TMA_ALIGNMENT // x.itemsize)))
-        copy = padded.movedim(group_axis, 0)[..., :channels]
-        add_copy_between(self.builder, x, copy)
-        return copy
-
-    def _scratch(self, like: Tensor, shape: Sequence[int]) -> Tensor:
-        tensor = self.builder.scratch(like.new_empty(shape))
-        self.copied_bytes += tensor.nbytes
-        return tensor
 
     def _given(self, tensors: Sequence[Tensor | None]) -> list[Any]:
         return [None if x is None else self.builder.given(x) for x in tensors]
-
-
-def _tap_channels(x: Tensor) -> int:
-    """The K that each tap takes up: whole steps, which are short where the channels are few."""
-    return _LINE // 2 if x.shape[-1] <= _LINE // 2 else round_up(x.shape[-1], _LINE)
 
 
 def _tap_numbers(axes: Sequence[Axis]) -> list[range]:
@@ -260,25 +219,3 @@ def _nominal(rows: int, depth: int, is_k_major: bool, out: Layout) -> Matrix:
     depth = round_up(depth, vector)
     strides = (depth, 1) if is_k_major else (1, round_up(rows, vector))
     return Matrix(Layout(rows, depth, *strides, out.batches, (0, 0)), True)
-
-
-def _outs(results: _Results) -> tuple[tuple[Matrix, ...], tuple[Gap, ...]]:
-    if not results.has_gaps:
-        return tuple(map(matrix_of, results.outs)), ()
-    matrix, gaps = views.with_gaps(results.outs[0])
-    return (matrix,), gaps
-
-
-def _problem(a: Matrix, b: Matrix, operand: Tensor, results: _Results) -> Problem:
-    (outs, gaps), inputs = _outs(results), results.inputs
-    return Problem(
-        DTYPE_NAMES[operand.dtype],
-        DTYPE_NAMES[results.outs[0].dtype],
-        (a,),
-        (b,),
-        outs,
-        tuple(map(matrix_of, inputs)),
-        tuple(DTYPE_NAMES[x.dtype] for x in inputs),
-        results.recipe.program,
-        gaps=gaps,
-    )

@@ -29,9 +29,9 @@ def check_operands(input: Tensor, weight: Tensor) -> None:
 def check_epilogue(
     input: Tensor,
     weight: Tensor,
-    shape: tuple[int, ...],
     bias: Tensor | None,
     residual: Tensor | None,
+    shape: tuple[int, ...],
     activation: str | None,
 ) -> None:
     """For a result of this shape."""

@@ -1,11 +1,11 @@
 """`conv2d` and `conv3d`."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from hopper_gemm.gemm.checks import check_type
@@ -13,7 +13,7 @@ from hopper_gemm.ops.convolution import checks
 from hopper_gemm.ops.convolution.memory_format import is_channels_last
 from hopper_gemm.ops.convolution.operators import convolution
 from hopper_gemm.ops.pytorch.autocast import autocast
-from hopper_gemm.ops.pytorch.dispatch import is_plain, needs_grad
+from hopper_gemm.ops.pytorch.dispatch import needs_grad
 from hopper_gemm.plan.convolution.geometry import Geometry
 from hopper_gemm.plan.layout import MAX_SIZE
 from hopper_gemm.torch_private import is_any_autocast_enabled
@@ -22,6 +22,8 @@ Tensor = torch.Tensor
 Sizes = int | Sequence[int]
 
 _MAX_PIXELS = MAX_SIZE  # of one product, over all of its images
+_MAX_REMEMBERED = 4096
+_layers: dict[tuple[Any, ...], "Layer"] = {}
 
 
 def conv2d(
@@ -85,34 +87,42 @@ class Layer(NamedTuple):
 def layer_of(rank: int, input: Tensor, weight: Tensor, numbers: Sequence[Any]) -> Layer:
     """Checks the operands, and the stride, padding, dilation and groups in `numbers`."""
     checks.check_operands(input, weight)
-    layouts = input.shape, input.stride(), weight.shape, weight.stride()
-    if is_plain(input, weight) and all(type(x) in (int, str, tuple) for x in numbers):
-        return _remembered_layer(rank, *layouts, *numbers)
-    return _layer(rank, *layouts, *numbers)
-
-
-def _layer(
-    rank: int,
-    input_shape: Sequence[int],
-    input_strides: Sequence[int],
-    weight_shape: Sequence[int],
-    weight_strides: Sequence[int],
-    *numbers: Any,
-) -> Layer:
+    input_shape, input_strides, weight_shape = tuple(input.shape), input.stride(), weight.shape
     geometry = checks.geometry_of(rank, input_shape, weight_shape, *numbers)
     shape = geometry.result_shape(input_shape, weight_shape)
     if len(input_shape) == rank + 1:  # as `unsqueeze` lays it out
         input_strides = (input_shape[0] * input_strides[0], *input_strides)
         input_shape = (1, *input_shape)
     channels_last = is_channels_last(input_shape, input_strides) or is_channels_last(
-        weight_shape, weight_strides
+        weight_shape, weight.stride()
     )
     axes = geometry.axes(input_shape, weight_shape)
     padded = input_shape[0] * math.prod([axis.before + axis.size + axis.after for axis in axes])
     return Layer(geometry, shape, bool(channels_last), padded > _MAX_PIXELS)
 
 
-_remembered_layer = functools.lru_cache(maxsize=1024)(_layer)
+def _checked(rank: int, tensors: Sequence[Any], numbers: Any, activation: str | None) -> Layer:
+    """The layer of a call that is sound."""
+    input, weight, bias, residual = tensors
+    layer = layer_of(rank, input, weight, numbers)
+    checks.check_epilogue(input, weight, bias, residual, layer.shape, activation)
+    return layer
+
+
+def _recall(rank: int, tensors: Sequence[Any], numbers: Any, activation: str | None) -> Layer:
+    """`_checked`, remembered: it takes as long as all the rest of a warm call."""
+    key: tuple[Any, ...] = rank, activation, *numbers, *map(type, numbers)
+    try:
+        for x in tensors:
+            key += (None,) if x is None else (x.shape, x.stride(), x.dtype, x.device, x.layout)
+        layer = _layers.get(key)
+    except (RuntimeError, TypeError):  # a list or a symbol has no hash, a sparse tensor no strides
+        return _checked(rank, tensors, numbers, activation)
+    if layer is None:
+        if len(_layers) >= _MAX_REMEMBERED:
+            _layers.clear()
+        layer = _layers[key] = _checked(rank, tensors, numbers, activation)
+    return layer
 
 
 def _convolve(
@@ -131,8 +141,8 @@ def _convolve(
             check_type(name, addend)
     if is_any_autocast_enabled():
         input, weight, bias, residual = map(autocast, (input, weight, bias, residual))
-    layer = layer_of(rank, input, weight, numbers)
-    checks.check_epilogue(input, weight, layer.shape, bias, residual, activation)
+    check = _checked if is_compiling() else _recall
+    layer = check(rank, (input, weight, bias, residual), numbers, activation)
     has_batch, geometry = input.dim() == rank + 2, layer.geometry
     if not has_batch:
         input = input.unsqueeze(0)

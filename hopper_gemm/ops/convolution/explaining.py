@@ -49,7 +49,9 @@ def plan_of(input: torch.Tensor, weight: Any, numbers: Sequence[Any]) -> tuple[P
     lowering = Lowering(planning.card_of(input), Settings.current())
     lowering.forward(request)
     [plan] = lowering.plans
-    copied += lowering.copied_bytes + sum(copy.bytes for copy in plan.operands.copies if copy)
+    copied += lowering.staging.copied_bytes + sum(
+        copy.bytes for copy in plan.operands.copies if copy
+    )
     sections = {"convolution": lines, **explanation.sections_of(plan)}
     sections["copies"] = [f"{copied:,} bytes" if copied else "none"]
     return plan, explanation.table(sections)

@@ -2,10 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
-
-Tensor = torch.Tensor
-
 
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether the strides rise from the channels, through the width, to the batch.
@@ -22,12 +18,9 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return strides[0] >= least and least != strides[1]
 
 
-def new_dense(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
-    """An empty tensor, with the dtype and the device of `like`."""
-    form = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
-    return torch.empty(
-        shape,
-        dtype=like.dtype,
-        device=like.device,
-        memory_format=form if channels_last else torch.contiguous_format,
-    )
+def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+    axes = range(len(shape) - 1, 1, -1)
+    strides, stride = [0] * len(shape), 1
+    for axis in (1, *axes, 0) if channels_last else (*axes, 1, 0):
+        strides[axis], stride = stride, stride * shape[axis]
+    return tuple(strides)

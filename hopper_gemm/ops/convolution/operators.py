@@ -12,7 +12,7 @@ from hopper_gemm.epilogues.recipe import Recipe, recipe_of
 from hopper_gemm.epilogues.taps import Keep
 from hopper_gemm.gemm.convolution import engine
 from hopper_gemm.gemm.convolution.request import Backward, Forward
-from hopper_gemm.ops.convolution.memory_format import new_dense
+from hopper_gemm.ops.convolution.memory_format import dense_strides
 from hopper_gemm.ops.linear.activations import ACTIVATIONS
 from hopper_gemm.ops.pytorch.dispatch import operator, refuse_second_derivatives, wanted
 from hopper_gemm.plan.convolution.geometry import Geometry
@@ -32,6 +32,17 @@ def _geometry(*fields: Any) -> Geometry:
     return Geometry(tuple(stride), tuple(dilation), tuple(before), tuple(after), groups)
 
 
+def _result_layout(
+    geometry: Geometry, input_shape: torch.Size, weight_shape: torch.Size, channels_last: bool
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Its shape and its strides."""
+    shape = geometry.result_shape(input_shape, weight_shape)
+    return shape, dense_strides(shape, channels_last)
+
+
+_remembered_layout = functools.lru_cache(maxsize=4096)(_result_layout)
+
+
 def forward_request(
     input: Tensor,
     weight: Tensor,
@@ -43,8 +54,8 @@ def forward_request(
     keeps: bool = False,
 ) -> Forward:
     """With new outputs: the result and, with `keeps`, the values before the activation."""
-    shape = geometry.result_shape(input.shape, weight.shape)
-    outs = [new_dense(input, shape, channels_last) for _ in range(1 + keeps)]
+    layout = _remembered_layout(geometry, input.shape, weight.shape, channels_last)
+    outs = [input.new_empty_strided(*layout) for _ in range(1 + keeps)]
     recipe = _recipe((bias is not None) + (residual is not None), activation, keeps)
     return Forward(geometry, recipe, input, weight, bias, residual, outs)
 
@@ -73,9 +84,9 @@ def _forward(
 
 def _forward_fake(input: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     _, _, *fields, channels_last, _, keeps = others
-    shape = Geometry(*fields).result_shape(input.shape, weight.shape)
-    pre = new_dense(input, shape, channels_last) if keeps else input.new_empty(0)
-    return new_dense(input, shape, channels_last), pre
+    layout = _result_layout(Geometry(*fields), input.shape, weight.shape, channels_last)
+    pre = input.new_empty_strided(*layout) if keeps else input.new_empty(0)
+    return input.new_empty_strided(*layout), pre
 
 
 def _forward_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -138,10 +149,13 @@ def _gradients_fake(
     grad: Tensor, input: Tensor | None, weight: Tensor | None, *others: Any
 ) -> tuple[Tensor, Tensor]:
     input_shape, weight_shape, *_, channels_last = others
-    return (
-        grad.new_empty(0) if weight is None else new_dense(grad, input_shape, channels_last),
-        grad.new_empty(0) if input is None else new_dense(grad, weight_shape, channels_last),
-    )
+
+    def new(shape: Sequence[int], other: Tensor | None) -> Tensor:
+        if other is None:
+            return grad.new_empty(0)
+        return grad.new_empty_strided(shape, dense_strides(shape, channels_last))
+
+    return new(input_shape, weight), new(weight_shape, input)
 
 
 def _gradients_where_given(

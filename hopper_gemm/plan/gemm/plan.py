@@ -140,6 +140,8 @@ def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
             f"config: only a packed weight takes a tile_k of {config.tile_k}. Use at most "
             f"{_DEEPEST_DENSE_STAGE}."
         )
+    if problem.convolution and problem.convolution.im2col.tap_channels.value % config.tile_k:
+        raise UnsupportedError("config: a K step would take in two taps. Use a smaller tile_k.")
     if config.width and not problem.can_be_elastic:
         raise UnsupportedError(
             "config: reductions and block scales need the whole of a tile. Drop width."

@@ -24,7 +24,7 @@ def test_the_launches_give_exact_results(layer, launched):
     assert launched
 
 
-@pytest.mark.parametrize("name", ["3x3", "pointwise", "groups"])
+@pytest.mark.parametrize("name", ["3x3", "pointwise", "groups", "odd sizes, contiguous"])
 @pytest.mark.parametrize("view", VIEWS)
 def test_any_strides_are_exact(name, view):
     x, weight, bias = LAYERS[name].tensors("cpu")

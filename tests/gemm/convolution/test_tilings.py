@@ -13,7 +13,7 @@ from tests.ops.convolution.layers import Layer
 
 pytestmark = pytest.mark.gpu
 
-RAGGED = Layer((5, 200, 27, 23), 328, (3, 2), 1, (1, 2), (2, 1))
+RAGGED = Layer((5, 168, 27, 23), 328, (3, 2), 1, (1, 2), (2, 1))
 GRIDS = [
     {"cluster": (1, 1)},
     {"cluster": (2, 2), "stream_k": True},
@@ -53,12 +53,17 @@ def test_each_tiling_is_exact(monkeypatch, tiling, swap_ab):
     "layer",
     [
         RAGGED._replace(stride=(2, 3)),
-        RAGGED._replace(stride=2, channels_last=False),
-        Layer((3, 144, 6, 9, 11), 136, (2, 3, 2), (2, 1, 2), 1, groups=2),
+        RAGGED._replace(stride=(2, 3), channels_last=False),
+        Layer((3, 112, 6, 9, 11), 240, (2, 3, 2), (2, 1, 2), 1, groups=2),
     ],
 )
 def test_strided_layers_are_exact_on_each_grid(monkeypatch, layer):
     assert_exact_on_each_grid(monkeypatch, layer, hg.Config(tile_n=128, pingpong=True))
+
+
+def test_short_steps_are_exact_on_each_grid(monkeypatch):
+    layer = RAGGED._replace(input=(5, 72, 27, 23), filters=96)
+    assert_exact_on_each_grid(monkeypatch, layer, hg.Config(tile_n=128, tile_k=32, pingpong=True))
 
 
 def test_an_image_gets_the_same_bits_in_any_batch_if_that_is_asked_for():

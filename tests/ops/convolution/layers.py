@@ -68,10 +68,13 @@ class Layer(NamedTuple):
 
 LAYERS = {
     "3x3": Layer((3, 64, 14, 15), 128, (3, 3), padding=1),
-    "3x3, contiguous": Layer((3, 64, 8, 12), 72, (3, 3), padding=1, channels_last=False),
+    "3x3, contiguous": Layer((3, 64, 16, 18), 72, (3, 3), padding=1, channels_last=False),
     "odd sizes, contiguous": Layer((2, 37, 7, 9), 21, (3, 2), 2, 1, channels_last=False),
     "pointwise": Layer((2, 72, 9, 9), 40, (1, 1)),
-    "pointwise, contiguous": Layer((2, 72, 8, 8), 40, (1, 1), channels_last=False),
+    "pointwise, contiguous": Layer((2, 72, 16, 16), 40, (1, 1), channels_last=False),
+    "pointwise, small and contiguous": Layer((5, 72, 7, 7), 40, (1, 1), channels_last=False),
+    "pointwise, strided and contiguous": Layer((2, 64, 9, 10), 64, (1, 1), 2, channels_last=False),
+    "large and odd, contiguous": Layer((2, 40, 17, 19), 24, (3, 3), 1, 1, channels_last=False),
     "pointwise, strided": Layer((2, 64, 9, 10), 64, (1, 1), 2),
     "strided": Layer((2, 128, 14, 13), 64, (3, 3), 2, 1),
     "dilated": Layer((2, 40, 20, 20), 24, (3, 3), (2, 3), (5, 2), (4, 2)),

@@ -91,7 +91,7 @@ def test_the_activation_follows_the_bias_and_the_residual(device, activation):
     assert_as_accurate(with_gradients(ours, tensors), with_gradients(theirs, tensors), exact)
 
 
-@pytest.mark.parametrize("name", ["3x3", "3x3, contiguous"])
+@pytest.mark.parametrize("name", ["3x3", "3x3, contiguous", "odd sizes, contiguous"])
 @pytest.mark.parametrize("kept", ["nchw", "nc..", ".c..", "..h.", "n..w", "...."])
 def test_a_residual_broadcasts(device, name, kept):
     layer = LAYERS[name]
@@ -145,7 +145,7 @@ def test_too_many_pixels_are_taken_in_parts(monkeypatch, name):
     residual = integers(*layer.ours(*tensors).shape, device="cpu")
     whole, calls, operator = layer.ours(*tensors, residual), [], conv.convolution
     monkeypatch.setattr(conv, "_MAX_PIXELS", 100)
-    monkeypatch.setattr(conv, "_remembered_layer", conv._layer)
+    monkeypatch.setattr(conv, "_layers", {})
     monkeypatch.setattr(conv, "convolution", lambda x, *rest: calls.append(x) or operator(x, *rest))
     in_parts = layer.ours(*tensors, residual)
     assert_same(in_parts, whole)

@@ -17,8 +17,8 @@ def explained(layer, device="meta", **options):
 def test_it_names_the_kernel_that_runs(name):
     with rehearsing(H100) as kernels:
         LAYERS[name].ours(*LAYERS[name].tensors("meta")[:2])
-    assert explained(LAYERS[name]).kernel_name == kernels[-1].name
-    assert explained(LAYERS[name], "cpu").kernel_name == kernels[-1].name
+    [product] = (kernel.name for kernel in kernels if kernel.name.startswith("gemm"))
+    assert [explained(LAYERS[name], x).kernel_name for x in ("meta", "cpu")] == [product] * 2
 
 
 def test_it_gives_the_product_and_what_is_copied():
@@ -29,7 +29,7 @@ def test_it_gives_the_product_and_what_is_copied():
         "convolution    (3, 64, 14, 15) with (128, 64, 3, 3) -> (3, 128, 14, 15)"
     )
     assert "(630 x 576) @ (576 x 128)" in fast and fast.endswith("copies         none")
-    assert repacked.endswith(f"copies         {2 * (3 * 64 * 8 * 12 + 72 * 64 * 9):,} bytes")
+    assert repacked.endswith(f"copies         {2 * (3 * 64 * 16 * 18 + 72 * 64 * 9):,} bytes")
     assert "along the width are folded" in folded and not folded.endswith("none")
 
 
