@@ -95,7 +95,7 @@ def tiling_for(problem: Problem) -> Tiling:
         tile_keys = 64 if is_masked else 80 if value_size > 128 or key_size > 192 else 128
         return Tiling(2, tile_keys, query_stages=1)
     if key_size == value_size == 64 and not is_masked:
-        return Tiling(3, 96, holds_queries=True)
+        return Tiling(3, 128)
     return Tiling(
         2, 128 if value_size <= 128 else 96, holds_queries=key_size <= 128 and not is_masked
     )

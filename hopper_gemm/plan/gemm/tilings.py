@@ -145,10 +145,12 @@ def _groups(problem: Problem, operands: Operands, card: Card) -> dict[bool, list
 def _convolution_groups(problem: Problem, tap_channels: int) -> dict[bool, list[Config]]:
     """`_groups` for a convolution. No K step may take in two taps."""
     tilings, layout = _at_depth(math.gcd(tap_channels, TILINGS[0].tile_k)), problem.out.layout
-    is_thin = min(problem.m, problem.n) <= _NARROW_TILING.tile_n  # and may be stored item by item
-    if problem.can_swap and not (is_thin or epilogue_spec(problem).matrix_inputs):
+    is_column_major = problem.can_swap and layout.row_stride < layout.col_stride
+    if problem.n <= _NARROW_TILING.tile_n and not is_column_major:
+        return {False: [x for x in tilings if x.tile_n == _NARROW_TILING.tile_n]}
+    if problem.can_swap and not epilogue_spec(problem).matrix_inputs:
         return {False: tilings, True: tilings}
-    return {problem.can_swap and layout.row_stride < layout.col_stride: tilings}
+    return {is_column_major: tilings}
 
 
 @functools.cache
