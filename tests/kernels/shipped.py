@@ -137,6 +137,7 @@ def attention_kernels():
     with rehearsing(H100) as kernels:
         for size in (64, 128, 256):
             hg.scaled_dot_product_attention(*heads(4096, size), enable_gqa=True).sum().backward()
+        hg.scaled_dot_product_attention(*heads(4096, 128), is_causal=True, enable_gqa=True)
         hg.scaled_dot_product_attention(*heads(1, 128), enable_gqa=True)
         packed = (x[0].transpose(0, 1) for x in heads(4096, 128))
         hg.varlen_attention(*packed, ends, ends, 999, 999, enable_gqa=True).sum().backward()

@@ -151,9 +151,12 @@ def test_a_hook_may_write_to_the_mask(device, edit, mode):
     if mode == "compiled":
         torch.compiler.reset()
         ours = torch.compile(ours, backend="eager", fullgraph=True)
+    given = inputs(device, "right")
     with torch.inference_mode() if mode == "inference" else torch.no_grad():
-        want, got = (x(**inputs(device, "right"), use_cache=False).logits for x in (stock, ours))
-    assert_close([got], [want])
+        want, got = (x(**given, use_cache=False).logits for x in (stock, ours))
+    # An edit may leave a padding token no key, where PyTorch's backends differ.
+    is_token = given["attention_mask"].bool()
+    assert_close([got[is_token]], [want[is_token]])
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hopper_gemm.plan.attention.mask import UNBOUNDED, Window
 from hopper_gemm.plan.attention.schedule import BackwardSchedule, ForwardSchedule, Order
 from hopper_gemm.plan.attention.spec import (
+    DENSE,
     MAX_SPLITS,
     PACKED,
     BackwardSizes,
@@ -23,6 +24,7 @@ from hopper_gemm.plan.hardware import WGMMA_ROWS
 from hopper_gemm.plan.integers import Divisor, ceil_div, round_up
 
 _L2_SHARE = 0.35  # that a section's keys and values may take
+_LONG, _LONG_CAUSAL = 4096, 12288  # queries and keys
 _SPLIT_STEPS = 2  # the fewest that repay a split
 _STAGGER = 1.2  # steps, by which a backward work tile should follow the one that it waits for
 _LEAST_WAVES = 1.5  # of backward work tiles. With fewer, a group's heads are parted.
@@ -65,6 +67,16 @@ class Problem(NamedTuple):
         """Whether a sequence's work tiles differ much in length."""
         return self.is_causal and self.sequences != PACKED
 
+    @property
+    def is_plain(self) -> bool:
+        return self.sequences == DENSE and self.scores == Scores() and not self.has_sinks
+
+    @property
+    def is_long(self) -> bool:
+        """Whether a taller tile, which loads less, repays what it wastes at the edges."""
+        least = _LONG_CAUSAL if self.is_causal else _LONG
+        return min(self.longest) >= least and not self.has_left_edge
+
     def slots(self, lines: int, size: int) -> int:
         """Of a batch entry, with so many lines in all, and `size` in a slot."""
         if self.sequences == PACKED:
@@ -96,6 +108,8 @@ def tiling_for(problem: Problem) -> Tiling:
         return Tiling(2, tile_keys, query_stages=1)
     if key_size == value_size == 64 and not is_masked:
         return Tiling(3, 128)
+    if key_size == value_size == 128 and problem.is_long and problem.is_plain:
+        return Tiling(3, 80)
     return Tiling(
         2, 128 if value_size <= 128 else 96, holds_queries=key_size <= 128 and not is_masked
     )

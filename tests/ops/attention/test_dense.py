@@ -58,10 +58,20 @@ def test_each_cta_takes_many_tiles(size, max_sms):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("heads", [(1, 1), (2, 1)], ids=str)
+def test_long_sequences_on_their_own_tile(heads):
+    tensors = heads_of("cuda", 4100, 4201, heads, batch=1)
+    assert_band(tensors)
+    with hg.options(max_sms=16):
+        assert_band(tensors)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("size", "tiling"),
     [
         (128, Tiling(2, 128, cluster=4)),
+        (128, Tiling(3, 80)),
         (128, Tiling(2, 176, query_stages=1)),
         (128, Tiling(2, 128, query_stages=1, cluster=1, holds_queries=True)),
         (64, Tiling(2, 192, holds_queries=True)),
