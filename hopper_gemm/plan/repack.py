@@ -55,7 +55,7 @@ class Copy(NamedTuple):
 
 
 def plan_copy(source: Matrix, target: Layout, item_bytes: int, split: str | None = None) -> Copy:
-    """A copy into fresh, row-major memory."""
+    """A copy into rows that are contiguous. It may write on to the end of a row's last vector."""
     layout = source.layout
     transposes = layout.is_column_major
     lines = source.transposed() if transposes else source
@@ -89,6 +89,10 @@ def plan_copy_between(source: View, target: View, item_bytes: int) -> Copy:
         [Layout(1, 1, 0, 0, sizes, [x.strides[axis] for axis in order]) for x in (source, target)]
     )
     axes = list(zip(read.batches, read.batch_strides, written.batch_strides, strict=True))
+    first = next((size for size in sizes if size > 1), 1)
+    if len(axes) == 1 and axes[0][0] > first:  # a single row would leave most threads idle
+        size, from_step, to_step = axes[0]
+        axes = [(first, from_step, to_step), (size // first, first * from_step, first * to_step)]
     cols = axes.pop(0) if axes and axes[0][2] == 1 else (1, 1, 1)
     axes = axes or [(1, cols[0] * cols[1], cols[0])]
     rows = axes.pop(min(range(len(axes)), key=lambda axis: axes[axis][1] or math.inf))

@@ -218,6 +218,7 @@ def test_what_is_left_is_reported_with_its_reason(caplog):
         "depthwise": (nn.Conv2d(64, 64, 3, groups=64), "groups"),
         "few_inputs": (nn.Conv3d(126, 128, 1, groups=2), "groups"),
         "few_outputs": (nn.Conv2d(128, 126, 1, groups=2), "groups"),
+        "far": (nn.Conv3d(64, 64, 3, dilation=8), "unfold"),
         "line": (nn.Conv1d(4, 4, 3), "a Conv1d"),
         "transposed": (nn.ConvTranspose2d(4, 4, 3), "a ConvTranspose2d"),
         "lazy": (nn.LazyConv2d(4, 3), "run the model once"),
@@ -235,7 +236,7 @@ def test_what_is_left_is_reported_with_its_reason(caplog):
     assert not (report.linear or report.fused or report.skipped or report.unconverted)
     for name, (_, reason) in left.items():
         assert reason in report.own_convolutions[name] and reason in caplog.text
-    assert "2 convolutions converted, 9 convolutions left to PyTorch" in caplog.text
+    assert "2 convolutions converted, 10 convolutions left to PyTorch" in caplog.text
     assert "the convolution depthwise and 2 more: its groups" in caplog.text
 
 
@@ -422,3 +423,13 @@ def test_narrow_layers_stay_where_they_are_faster(monkeypatch, channels, filters
     monkeypatch.undo()
     model = hg.nn.convert(nn.Sequential(nn.Conv2d(channels, filters, 3, bias=bias, dtype=BF16)))
     assert hg.nn.conversion_report(model).own_convolutions.get("0") == reason
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_it_exports_with_a_dynamic_batch(strict):
+    stock = nn.Sequential(exact(nn.Conv2d(4, 6, 3)))
+    ours, batch = hg.nn.convert(copy.deepcopy(stock)), {0: torch.export.Dim("batch")}
+    program = torch.export.export(ours, (image(),), dynamic_shapes=(batch,), strict=strict)
+    x = image().repeat(3, 1, 1, 1)
+    assert "hopper_gemm.convolution" in str(program.graph)
+    assert_same(program.module()(x), stock(x))

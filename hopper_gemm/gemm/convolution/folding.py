@@ -105,16 +105,11 @@ def _axes_to_fold(axes: Sequence[Axis], channels: int, groups: int) -> list[int]
     chosen = {index for index, axis in enumerate(axes) if not axis.fits_tma(len(axes))}
     # Whole vectors of channels are read where they lie, and folding would copy them.
     if groups == 1 and channels < _FEW_CHANNELS and channels % _VECTOR:
-        if all(map(_cuts_patches, axes)):
+        if all(axis.cuts_patches for axis in axes):
             chosen |= {index for index, axis in enumerate(axes) if axis.taps > 1}
         elif axes[-1].taps > 1 and axes[-1].dilation == 1:
             chosen.add(len(axes) - 1)
     return sorted(chosen)
-
-
-def _cuts_patches(axis: Axis) -> bool:
-    """Whether the kernel's positions adjoin, so that folding copies each input once."""
-    return axis.taps == axis.stride and axis.dilation == 1 and axis.before == axis.after == 0
 
 
 def _windows(padded: Tensor, dim: int, axis: Axis) -> Tensor:

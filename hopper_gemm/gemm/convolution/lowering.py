@@ -80,11 +80,8 @@ class Lowering:
         x, weight, bias, residual, *outs = self._given(request.tensors())
         addends = request._replace(bias=bias, residual=residual, outs=outs).addends()
         x, weight = views.images_by_group(x, groups), views.weight_by_group(weight, groups)
-        outs = [views.images_by_group(out, groups) for out in outs]
-        targets, inputs = list(map(self.staging.target, outs)), []
-        for addend in (views.images_by_group(each, groups) for each in addends):
-            fits = pixel_rows(addend, by_image=targets[0] is outs[0]) is not None
-            inputs.append(addend if fits else self.staging.repacked(addend))
+        targets = [self.staging.target(views.images_by_group(out, groups)) for out in outs]
+        inputs = [self.staging.addend(views.images_by_group(each, groups)) for each in addends]
         results = _Results.of_images(targets, inputs, request.recipe)
         if not self._add_pointwise(axes, x, weight.flatten(2), results):
             images, by_tap = self.staging.images_along_k(x), self.staging.by_tap(weight)

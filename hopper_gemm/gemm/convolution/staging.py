@@ -85,6 +85,10 @@ class Staging:
             x = self.repacked(x)
         return x.flatten(1, -2)[None]
 
+    def addend(self, x: Tensor) -> Tensor:
+        """An input of the epilogue, whose rows must match the target's."""
+        return x if pixel_rows(x, by_image=not _are_small(x)) is not None else self.repacked(x)
+
     def repacked(self, x: Tensor, group_axis: int = -2) -> Tensor:
         """A copy whose channels start on 16 bytes. Its groups lie side by side, or outermost."""
         copy = self._like(x, group_axis)
@@ -93,8 +97,7 @@ class Staging:
 
     def target(self, result: Tensor, has_phases: bool = False) -> Tensor:
         """Where products write images. That is a channels-last copy, where it saves time."""
-        _, images, *sizes, _ = result.shape
-        is_awkward = has_phases or (images > 1 and math.prod(sizes) < _FEW_PIXELS)
+        is_awkward = has_phases or _are_small(result)
         if not is_awkward or pixel_rows(result, by_image=False) is not None:
             return result
         self._following.append((self._like(result, -2), result))
@@ -123,3 +126,9 @@ class Staging:
         tensor = self._builder.scratch(like.new_empty(shape))
         self.copied_bytes += tensor.nbytes
         return tensor
+
+
+def _are_small(images: Tensor) -> bool:
+    """Whether a product for each of these images would cost more than a copy of them all."""
+    _, count, *sizes, _ = images.shape
+    return count > 1 and math.prod(sizes) < _FEW_PIXELS

@@ -2,6 +2,8 @@
 
 from torch import nn
 
+from hopper_gemm.plan.convolution.geometry import Axis
+
 _LEAST_GROUP_CHANNELS = 64
 _LEAST_CHANNELS = 32  # fewer fill little of a K step, or of a tile
 _FILTERS_FOR_BIAS = 128  # with so many, the pass that a fused bias saves makes up for that
@@ -18,4 +20,15 @@ def speed_obstacle(module: nn.Conv2d | nn.Conv3d) -> str | None:
     saves_pass = module.bias is not None and filters >= _FILTERS_FOR_BIAS
     if channels < _LEAST_CHANNELS and not (is_folded or saves_pass):
         return f"it has only {channels} input channels"
+    axes = _axes_of(module)
+    if not all(axis.fits_tma(len(axes)) or axis.cuts_patches for axis in axes):
+        return "its stride, padding or dilation is so large that we would unfold its input"
     return None
+
+
+def _axes_of(module: nn.Conv2d | nn.Conv3d) -> list[Axis]:
+    """On an image of no size. A padding that has a name is within the kernel's reach."""
+    taps = module.kernel_size
+    pads = [0] * len(taps) if isinstance(module.padding, str) else module.padding
+    numbers = zip(taps, module.stride, module.dilation, pads, pads, strict=False)
+    return [Axis(0, *each) for each in numbers]

@@ -1,6 +1,6 @@
 """A convolution's arguments, checked. Error types are those of PyTorch's for the same mistake."""
 
-import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,7 +72,7 @@ def geometry_of(
         before = after = _of_axes("padding", padding, rank, 0)
     # The dilation of a single tap means nothing, and may be past TMA's limits.
     dilation = tuple([1 if count == 1 else x for count, x in zip(taps, dilation, strict=True)])
-    geometry = Geometry(stride, dilation, before, after, int(groups))
+    geometry = Geometry(stride, dilation, before, after, operator.index(groups))
     axes = geometry.axes(input_shape, weight_shape)
     if any(axis.outputs < 1 for axis in axes):
         raise RuntimeError(
@@ -103,7 +103,7 @@ def _check_shapes(rank: int, input: tuple[int, ...], weight: tuple[int, ...], gr
             f"input is {input}, and weight is {weight} with groups={groups}. Give input "
             f"{weight[1] * groups} channels, not {channels}."
         )
-    if any(size == 0 for size in sizes):
+    if any(size == 0 for size in sizes) and not (len(input) == rank + 2 and input[0] == 0):
         raise RuntimeError(f"input is {input}. Give it a {axes} of at least 1.")
 
 
@@ -116,7 +116,7 @@ def _of_axes(name: str, given: Any, rank: int, least: int) -> tuple[int, ...]:
         raise RuntimeError(f"{name} is {given!r}. Pass one integer, or {rank}.")
     if any(value < least for value in values):
         raise RuntimeError(f"{name} is {given!r}. Use at least {least}.")
-    return tuple([int(value) for value in values]) * (rank // len(values))
+    return tuple([operator.index(value) for value in values]) * (rank // len(values))
 
 
 def _named_padding(
@@ -133,4 +133,4 @@ def _named_padding(
 
 
 def _is_integer(value: object) -> bool:
-    return isinstance(value, (int, numbers.Integral, torch.SymInt)) and not isinstance(value, bool)
+    return (isinstance(value, int) or hasattr(value, "__index__")) and not isinstance(value, bool)

@@ -14,7 +14,7 @@ from hopper_gemm.ops.convolution.memory_format import is_channels_last
 from hopper_gemm.ops.convolution.operators import convolution
 from hopper_gemm.ops.pytorch.autocast import autocast
 from hopper_gemm.ops.pytorch.dispatch import needs_grad
-from hopper_gemm.plan.convolution.geometry import Geometry
+from hopper_gemm.plan.convolution.geometry import Axis, Geometry
 from hopper_gemm.plan.layout import MAX_SIZE
 from hopper_gemm.torch_private import is_any_autocast_enabled
 
@@ -81,7 +81,7 @@ class Layer(NamedTuple):
     geometry: Geometry
     shape: tuple[int, ...]  # of the result
     channels_last: bool
-    may_be_too_large: bool
+    is_too_large: bool
 
 
 def layer_of(rank: int, input: Tensor, weight: Tensor, numbers: Sequence[Any]) -> Layer:
@@ -97,8 +97,14 @@ def layer_of(rank: int, input: Tensor, weight: Tensor, numbers: Sequence[Any]) -
         weight_shape, weight.stride()
     )
     axes = geometry.axes(input_shape, weight_shape)
-    padded = input_shape[0] * math.prod([axis.before + axis.size + axis.after for axis in axes])
-    return Layer(geometry, shape, bool(channels_last), padded > _MAX_PIXELS)
+    # Asked of symbols, this would bound a dynamic size.
+    is_too_large = not is_compiling() and _pixels(input_shape[0], axes) > _MAX_PIXELS
+    return Layer(geometry, shape, bool(channels_last), is_too_large)
+
+
+def _pixels(images: int, axes: Sequence[Axis]) -> int:
+    """The most that any of the layer's products has."""
+    return images * math.prod(max(axis.size, axis.outputs) for axis in axes)
 
 
 def _checked(rank: int, tensors: Sequence[Any], numbers: Any, activation: str | None) -> Layer:
@@ -148,7 +154,7 @@ def _convolve(
         input = input.unsqueeze(0)
     keeps = activation is not None and needs_grad(input, weight, bias, residual)
     options = layer.channels_last, activation or "", keeps
-    if layer.may_be_too_large:
+    if layer.is_too_large:
         result = _in_parts(input, weight, bias, residual, geometry, options)
     else:
         result = convolution(input, weight, bias, residual, *geometry, *options)[0]
@@ -168,7 +174,7 @@ def _in_parts(
         geometry.axes(input.shape, weight.shape),
         geometry.result_shape(input.shape, weight.shape),
     )
-    if max(x[0] * math.prod(x[2:]) for x in (input.shape, shape)) <= _MAX_PIXELS:
+    if _pixels(shape[0], axes) <= _MAX_PIXELS or shape[0] == math.prod(shape[2:]) == 1:
         return convolution(input, weight, bias, residual, *geometry, *options)[0]
     if shape[0] > 1:
         dim, inputs = 0, input.tensor_split([shape[0] // 2])

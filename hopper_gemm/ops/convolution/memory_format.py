@@ -8,7 +8,7 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
     Where they fit both formats, this answers as `Tensor.suggest_memory_format` does in C++.
     """
-    if strides[1] == 0 or any(size == 0 for size in shape):
+    if strides[1] == 0:
         return False
     least = 0
     for axis in (1, *range(len(shape) - 1, 1, -1)):

@@ -90,14 +90,17 @@ def _forward_fake(input: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, 
 
 
 def _forward_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    input, weight, _, residual, *ctx.layer, ctx.activation, _ = inputs
+    input, weight, bias, residual, *ctx.numbers, ctx.activation, keeps = inputs
+    pre = output[1] if keeps else None
+    if ctx.activation and not keeps:  # it was exported without gradients, or `vmap` hid them
+        pre = convolution(input, weight, bias, residual, *ctx.numbers, "", False)[0]
     ctx.shapes = input.shape, weight.shape
     ctx.residual_shape = None if residual is None else residual.shape
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(
         input if weight.requires_grad else None,
         weight if input.requires_grad else None,
-        output[1] if ctx.activation else None,
+        pre,
     )
 
 
@@ -113,7 +116,7 @@ def _forward_backward(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Tensor | N
     of_input, of_weight, of_bias, of_residual = wanted(ctx)[:4]
     operands = input if of_weight else None, weight if of_input else None
     return (
-        *_gradients_where_given(grad, *operands, *ctx.shapes, *ctx.layer),
+        *_gradients_where_given(grad, *operands, *ctx.shapes, *ctx.numbers),
         grad.sum([0, *range(2, grad.dim())]) if of_bias else None,
         grad.sum_to_size(ctx.residual_shape) if of_residual else None,
         *[None] * 8,
@@ -135,9 +138,8 @@ def _gradients(
 ) -> tuple[Tensor, Tensor]:
     """The input's gradient if the weight is given, and the weight's if the input is."""
     geometry = _geometry(stride, dilation, before, after, groups)
-    grad_input, grad_weight = _gradients_fake(
-        grad, input, weight, input_shape, weight_shape, channels_last
-    )
+    grad_input = _new_gradient(grad, input_shape, channels_last, weight is not None)
+    grad_weight = _new_gradient(grad, weight_shape, channels_last, input is not None)
     if grad.numel() == 0:
         grad_weight.zero_()
     targets = None if weight is None else grad_input, None if input is None else grad_weight
@@ -149,13 +151,18 @@ def _gradients_fake(
     grad: Tensor, input: Tensor | None, weight: Tensor | None, *others: Any
 ) -> tuple[Tensor, Tensor]:
     input_shape, weight_shape, *_, channels_last = others
+    return (
+        _new_gradient(grad, input_shape, channels_last, weight is not None),
+        _new_gradient(grad, weight_shape, channels_last, input is not None),
+    )
 
-    def new(shape: Sequence[int], other: Tensor | None) -> Tensor:
-        if other is None:
-            return grad.new_empty(0)
-        return grad.new_empty_strided(shape, dense_strides(shape, channels_last))
 
-    return new(input_shape, weight), new(weight_shape, input)
+def _new_gradient(
+    grad: Tensor, shape: Sequence[int], channels_last: bool, is_wanted: bool
+) -> Tensor:
+    if not is_wanted:
+        return grad.new_empty(0)
+    return grad.new_empty_strided(shape, dense_strides(shape, channels_last))
 
 
 def _gradients_where_given(
@@ -169,7 +176,7 @@ def _gradients_where_given(
 
 
 def _gradients_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.shapes, ctx.layer = inputs[3:5], inputs[5:]
+    ctx.shapes, ctx.numbers = inputs[3:5], inputs[5:]
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs[:3])
 
@@ -181,14 +188,14 @@ def _gradients_backward(
     grad, input, weight = ctx.saved_tensors
     of_grad, of_input, of_weight = wanted(ctx)[:3]
     terms = [
-        convolution(x, w, None, None, *ctx.layer, "", False)[0]
+        convolution(x, w, None, None, *ctx.numbers, "", False)[0]
         for x, w in ((along_input, weight), (input, along_weight))
         if of_grad and x is not None and w is not None
     ]
     operands = along_input if of_weight else None, along_weight if of_input else None
     return (
         functools.reduce(torch.add, terms) if terms else None,
-        *_gradients_where_given(grad, *operands, *ctx.shapes, *ctx.layer),
+        *_gradients_where_given(grad, *operands, *ctx.shapes, *ctx.numbers),
         *[None] * 8,
     )
 

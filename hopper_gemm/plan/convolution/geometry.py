@@ -39,6 +39,11 @@ class Axis(NamedTuple):
         return self.taps == 1 and self.stride == 1 and self.before == 0 and self.after == 0
 
     @property
+    def cuts_patches(self) -> bool:
+        """Whether the kernel's positions adjoin, so that each input is read once."""
+        return self.taps == self.stride and self.dilation == 1 and self.before == self.after == 0
+
+    @property
     def has_empty_phases(self) -> bool:
         """Whether no tap falls on some of the inputs, all along the axis."""
         return self.taps < self.stride or math.gcd(self.stride, self.dilation) > 1

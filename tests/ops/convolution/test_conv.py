@@ -2,6 +2,7 @@ import contextlib
 import itertools
 import math
 
+import numpy
 import pytest
 import torch
 from torch.nn import functional
@@ -10,6 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import hopper_gemm as hg
 from hopper_gemm.ops.convolution import conv
 from hopper_gemm.ops.convolution.memory_format import is_channels_last
+from hopper_gemm.plan.card import H100
+from hopper_gemm.runtime.rehearsal import rehearsing
 from tests.helpers import (
     BF16,
     FP16,
@@ -91,7 +94,7 @@ def test_the_activation_follows_the_bias_and_the_residual(device, activation):
     assert_as_accurate(with_gradients(ours, tensors), with_gradients(theirs, tensors), exact)
 
 
-@pytest.mark.parametrize("name", ["3x3", "3x3, contiguous", "odd sizes, contiguous"])
+@pytest.mark.parametrize("name", ["3x3", "3x3, contiguous", "odd sizes, contiguous", "3 channels"])
 @pytest.mark.parametrize("kept", ["nchw", "nc..", ".c..", "..h.", "n..w", "...."])
 def test_a_residual_broadcasts(device, name, kept):
     layer = LAYERS[name]
@@ -136,6 +139,8 @@ def test_an_empty_batch_gives_zero_gradients(device):
     result, *grads = with_gradients(PLAIN.ours, PLAIN._replace(input=(0, 64, 5, 5)).tensors(device))
     assert result.shape == (0, 128, 5, 5) and grads[0].shape == (0, 64, 5, 5)
     assert not grads[1].any() and not grads[2].any()
+    no_rows = PLAIN._replace(input=(0, 64, 0, 5), padding=2)
+    assert no_rows.ours(*no_rows.tensors(device)).shape == (0, 128, 2, 7)
 
 
 @pytest.mark.parametrize("name", ["strided", "3 channels", "3D without a batch axis"])
@@ -151,6 +156,21 @@ def test_too_many_pixels_are_taken_in_parts(monkeypatch, name):
     assert_same(in_parts, whole)
     assert in_parts.stride() == whole.stride()
     assert len(calls) > 1 and all(x[:, 0].numel() <= 100 for x in calls)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer((1, 1, 50_000, 50_000), 8, (3, 3), padding=1),
+        Layer((1, 1, 50_000, 50_000), 8, (1, 1), stride=50_000),
+        Layer((70_000, 1, 12, 1, 201), 3, (7, 1, 3), (1, 2, 1), (1, 20, 20), (1, 12, 1)),
+    ],
+)
+def test_layers_past_tmas_count_of_pixels_can_be_planned(layer):
+    with rehearsing(H100) as kernels:
+        result = layer.ours(*(x.requires_grad_() for x in layer.tensors("meta")))
+        result.backward(result.detach())
+    assert sum(kernel.name.startswith("gemm") for kernel in kernels) >= 3
 
 
 @pytest.mark.gpu
@@ -251,6 +271,30 @@ def test_it_compiles_once_for_every_size(device, name):
             got, want = with_gradients(compiled, tensors), with_gradients(eager, tensors)
         assert_same(got, want)
         assert got[0].stride() == want[0].stride()
+
+
+def test_a_batch_may_depend_on_data():
+    tensors = PLAIN.tensors("cpu")
+    torch._dynamo.decorators.mark_unbacked(tensors[0], 0)
+    compiled = torch.compile(PLAIN.ours, fullgraph=True, backend="aot_eager")
+    assert_same(compiled(*tensors), PLAIN.ours(*tensors))
+
+
+def test_an_activation_trains_where_its_need_of_gradients_was_hidden():
+    def plain(x, weight):
+        return PLAIN.ours(x, weight, activation="relu")
+
+    def mapped(x, weight):
+        return torch.vmap(plain, (0, None))(x[None], weight.detach())[0] + 0 * weight.sum()
+
+    tensors = PLAIN.tensors("cpu")[:2]
+    assert_same(with_gradients(mapped, tensors)[:2], with_gradients(plain, tensors)[:2])
+
+
+def test_any_integer_is_a_size():
+    x, weight, _ = PLAIN.tensors("cpu")
+    want = hg.conv2d(x, weight, None, 2, 1)
+    assert_same(hg.conv2d(x, weight, None, [numpy.int64(2)], (torch.tensor(1), 1)), want)
 
 
 def test_the_operators_pass_opcheck(device):
