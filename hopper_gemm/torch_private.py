@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-KNOWN_VERSIONS = "2.11 and 2.13"
+KNOWN_VERSIONS = "2.11, 2.13 and 2.16"
 
 
 def _checked(owner: object, name: str) -> str:

@@ -5,6 +5,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 from torch.nn import functional
 
@@ -110,6 +111,13 @@ def with_gradients(function, tensors, dtype=None):
     generator = torch.Generator().manual_seed(1)
     upstream = torch.randint(-2, 3, result.shape, generator=generator).to(result)
     return [result.detach(), *torch.autograd.grad(result, leaves, upstream)]
+
+
+def torchscript():
+    """`torch.jit`. The test is skipped where PyTorch can no longer script or trace."""
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("needs TorchScript")
+    return torch.jit
 
 
 def new_stream():

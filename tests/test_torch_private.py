@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from hopper_gemm import torch_private as private
-from tests.helpers import BF16, E4M3, package_sources
+from tests.helpers import BF16, E4M3, package_sources, torchscript
 
 CHECKS = {}  # by the names that each is about
 
@@ -58,7 +58,7 @@ def deterministic():
 STATES = {
     "is_any_autocast_enabled": within(lambda: torch.autocast("cpu")),
     "is_deterministic": within(deterministic),
-    "is_jit_tracing": lambda ask: torch.jit.trace(passing(ask), leaf(), check_trace=False),
+    "is_jit_tracing": lambda ask: torchscript().trace(passing(ask), leaf(), check_trace=False),
     "has_func_transforms": lambda ask: torch.vmap(passing(ask))(leaf()),
     "count_dispatch_modes": within(lambda: FlopCounterMode(display=False)),
     "count_function_modes": within(lambda: torch.device("cpu")),
@@ -397,7 +397,7 @@ def _():
 
 @checks("GROUPED_MM")
 def _():
-    assert getattr(torch.ops.aten, private.GROUPED_MM).overloads() == ["default"]
+    assert "default" in getattr(torch.ops.aten, private.GROUPED_MM).overloads()
 
 
 @checks("exchange_device", "restore_device", marks=pytest.mark.gpu)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import hopper_gemm as hg
-from tests.helpers import ROOT, assert_same, run_python
+from tests.helpers import ROOT, assert_same, run_python, torchscript
 from tests.nn.models import logits_and_gradients, small
 
 MLPS = ["model.layers.0.mlp", "model.layers.1.mlp"]
@@ -166,12 +166,12 @@ def test_revert_reaches_a_parametrized_layer():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_scripting_works_or_says_to_revert():
     model, x = hg.nn.convert(nn.Sequential(nn.RMSNorm(8), hg.nn.GatedMLP(8, 8))), torch.ones(2, 8)
-    torch.testing.assert_close(torch.jit.script(model)(x), model(x))
+    torch.testing.assert_close(torchscript().script(model)(x), model(x))
     llama = hg.nn.convert(small("llama").model.layers[0].mlp)
     for other in (llama, hg.nn.convert(model, float8=True)):
         with pytest.raises(RuntimeError, match=r"revert\(model\)"):
-            torch.jit.script(other)
-        torch.jit.script(hg.nn.revert(other))
+            torchscript().script(other)
+        torchscript().script(hg.nn.revert(other))
 
 
 def test_modules_that_an_earlier_release_pickled_still_run():
@@ -240,6 +240,6 @@ def test_the_loss_takes_every_argument_when_it_calls_its_layer(positions):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_child_is_left_alone():
-    model = torch.nn.Sequential(torch.jit.script(torch.nn.ReLU()), torch.nn.Linear(8, 8))
+    model = torch.nn.Sequential(torchscript().script(torch.nn.ReLU()), torch.nn.Linear(8, 8))
     hg.nn.convert(model)
     assert isinstance(model[1], hg.nn.Linear)

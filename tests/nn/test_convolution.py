@@ -21,7 +21,7 @@ from hopper_gemm.nn.convolution import speed
 from hopper_gemm.nn.report import Report
 from hopper_gemm.ops.convolution import operators
 from hopper_gemm.plan.card import H100
-from tests.helpers import BF16, FP16, assert_as_accurate, assert_same, error, integers
+from tests.helpers import BF16, FP16, assert_as_accurate, assert_same, error, integers, torchscript
 from tests.nn import families
 
 
@@ -160,8 +160,8 @@ LEFT_TO_PYTORCH = {
     "vmap": lambda layer, x: torch.vmap(layer)(x),
     "forward-mode AD": with_tangent,
     "fx": lambda layer, x: torch.fx.symbolic_trace(layer)(x),
-    "jit.trace": lambda layer, x: torch.jit.trace(layer, x, check_trace=False)(x),
-    "jit.script": lambda layer, x: torch.jit.script(layer)(x),
+    "jit.trace": lambda layer, x: torchscript().trace(layer, x, check_trace=False)(x),
+    "jit.script": lambda layer, x: torchscript().script(layer)(x),
     "a patched function": patched(functional, "conv2d"),
     "a patched forward": patched(nn.Conv2d, "forward"),
     "a patched _conv_forward": patched(nn.Conv2d, "_conv_forward"),

@@ -5,6 +5,7 @@ A case takes a model, its input, and `convert` or a function that does nothing. 
 
 import copy
 import functools
+import inspect
 import io
 import tempfile
 
@@ -23,7 +24,7 @@ from torch.utils.flop_counter import flop_registry
 
 import hopper_gemm as hg
 from hopper_gemm.gemm import engine
-from tests.helpers import BF16
+from tests.helpers import BF16, torchscript
 from tests.nn.models import small
 
 WIDTH = 64
@@ -215,8 +216,8 @@ def batched_gradients(model, x, convert):
 
 TRACERS = {
     "fx": lambda model, x: torch.fx.symbolic_trace(model),
-    "jit": lambda model, x: torch.jit.trace(model, x, check_trace=False),
-    "script": lambda model, x: torch.jit.script(hg.nn.revert(model)[0]),
+    "jit": lambda model, x: torchscript().trace(model, x, check_trace=False),
+    "script": lambda model, x: torchscript().script(hg.nn.revert(model)[0]),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
     "strict_export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
     "compile": lambda model, x: torch.compile(model, fullgraph=True, backend="aot_eager"),
@@ -325,9 +326,12 @@ def checkpointed(name, model, x, convert):
 def selectively_checkpointed(model, x, convert):
     saved = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, *hg.MATMUL_OPS]
     contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, saved)
+    # Newer releases must be told what to do under the hooks that count the saved bytes.
+    known = inspect.signature(checkpoint.checkpoint).parameters
+    options = {name: False for name in ["respect_saved_tensors_hooks"] if name in known}
     convert(model)
     result = checkpoint.checkpoint(
-        lambda x: model(x).sin(), x, use_reentrant=False, context_fn=contexts
+        lambda x: model(x).sin(), x, use_reentrant=False, context_fn=contexts, **options
     )
     return trained(model, x, result)
 
