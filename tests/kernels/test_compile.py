@@ -28,6 +28,7 @@ SPILL_ALLOWANCES = {
     "exponential_onlyif_pad": 8,
     "pingpong_swiglugrad": 8,
     "swigluroutedgrad": 16,
+    "im2col": 16,  # its producer runs out of uniform registers, and rereads its range once a tile
 }
 
 
