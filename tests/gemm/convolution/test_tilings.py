@@ -35,7 +35,7 @@ def assert_exact_on_each_grid(monkeypatch, layer, tiling):
     exact = layer.with_gradients(layer.theirs, [x.cpu() for x in tensors], torch.float32)
     for grid in GRIDS:
         config = dataclasses.replace(tiling, **grid)
-        if config.tile_n == 16 and max(config.cluster) > 2:  # too few lines to share out
+        if 8 * max(config.cluster) > min(config.tile_n, config.tile_k):  # too few lines to share
             continue
         monkeypatch.setattr(planner, "choose", lambda *_, config=config: config)
         memo.forget()
