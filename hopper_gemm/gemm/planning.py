@@ -37,7 +37,7 @@ def view_of(tensor: Tensor) -> View:
 
 def matrix_of(tensor: Tensor) -> Matrix:
     view = view_of(tensor)
-    return Matrix(broadcast_layout(view, ()), view.aligned)
+    return Matrix(broadcast_layout(view, view.shape[:-2]), view.aligned)
 
 
 def card_of(tensor: Tensor) -> Card:

@@ -22,7 +22,8 @@ from hopper_gemm.gemm.checks import DTYPE_NAMES
 from hopper_gemm.gemm.convolution import views
 from hopper_gemm.gemm.convolution.request import Backward, Forward
 from hopper_gemm.gemm.convolution.staging import Images, Staging
-from hopper_gemm.gemm.convolution.views import matrix_of, pixel_rows
+from hopper_gemm.gemm.convolution.views import pixel_rows
+from hopper_gemm.gemm.planning import matrix_of
 from hopper_gemm.gemm.prepare import add_operand_copies, add_workspace
 from hopper_gemm.gemm.request import NO_EPILOGUE
 from hopper_gemm.gemm.settings import Settings

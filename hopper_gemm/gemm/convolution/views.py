@@ -11,7 +11,7 @@ import torch
 from hopper_gemm.gemm.planning import view_of
 from hopper_gemm.plan.hardware import TMA_ALIGNMENT
 from hopper_gemm.plan.integers import Divisor
-from hopper_gemm.plan.layout import Gap, Layout, Matrix, broadcast_layout
+from hopper_gemm.plan.layout import Gap, Layout, Matrix
 
 Tensor = torch.Tensor
 
@@ -40,11 +40,6 @@ def pixel_rows(images: Tensor, by_image: bool) -> Tensor | None:
     """Matrices of pixels by channels, as (images or 1, groups, pixels, channels); or None."""
     rows = merged(images if by_image else images.unsqueeze(1), 2, -2)
     return None if rows is None else rows.transpose(0, 1)
-
-
-def matrix_of(matrices: Tensor) -> Matrix:
-    view = view_of(matrices)
-    return Matrix(broadcast_layout(view, view.shape[:-2]), view.aligned)
 
 
 def with_gaps(images: Tensor) -> tuple[Matrix, tuple[Gap, ...]]:

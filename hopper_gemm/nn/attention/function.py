@@ -15,6 +15,7 @@ from hopper_gemm.nn.obstacles import is_ordinary, plain_obstacle
 from hopper_gemm.ops.attention import checks
 from hopper_gemm.ops.attention.operators import attend
 from hopper_gemm.ops.attention.request import Inputs, Options
+from hopper_gemm.ops.pytorch.autocast import dtype_under_autocast
 from hopper_gemm.ops.pytorch.dispatch import needs_grad
 
 
@@ -91,9 +92,9 @@ def _takes_keywords(view: ConfigView, kwargs: dict[str, Any]) -> bool:
 def _takes_operands(query: Tensor, key: Tensor, value: Tensor) -> bool:
     if plain_obstacle(query) or rules.operand_obstacle(query):
         return False
-    dtype = rules.dtype_in_attention(query)
+    dtype = dtype_under_autocast(query)
     for x in (query, key, value):
-        if not is_ordinary(x) or x.dim() != 4 or rules.dtype_in_attention(x) is not dtype:
+        if not is_ordinary(x) or x.dim() != 4 or dtype_under_autocast(x) is not dtype:
             return False
     return (
         key.shape[:3] == value.shape[:3]
@@ -118,4 +119,4 @@ def _takes_mask(mask: Any, query: Tensor, key: Tensor, value: Tensor, is_sdpa: b
             return False
     if mask.dtype is torch.bool:
         return is_sdpa  # an eager function adds it to the scores, as ones and zeros
-    return mask.dtype in (torch.float32, rules.dtype_in_attention(query))
+    return mask.dtype in (torch.float32, dtype_under_autocast(query))

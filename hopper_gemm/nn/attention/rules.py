@@ -11,8 +11,9 @@ from torch.nn import functional
 from hopper_gemm.nn.attention.view import Layer
 from hopper_gemm.nn.obstacles import is_served
 from hopper_gemm.nn.packed.holder import Holder
+from hopper_gemm.ops.pytorch.autocast import dtype_under_autocast
 from hopper_gemm.plan.attention.spec import MAX_HEAD_SIZE
-from hopper_gemm.torch_private import forward_hooks, is_any_autocast_enabled
+from hopper_gemm.torch_private import forward_hooks
 
 HALVES = (torch.bfloat16, torch.float16)
 REPLACED = "its eager attention has been replaced"
@@ -30,14 +31,6 @@ def size_obstacle(key_size: int, value_size: int) -> str:
     return ""
 
 
-def dtype_in_attention(x: Tensor) -> torch.dtype:
-    """That of `x`, or autocast's."""
-    device = "cuda" if x.is_cuda else "cpu"
-    if x.dtype is not torch.float64 and is_any_autocast_enabled():
-        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-    return x.dtype
-
-
 def activations_of(module: nn.Module) -> Tensor | None:
     """A tensor with the dtype and the device of the module's queries, going by its weights."""
     for part in module.modules():
@@ -52,7 +45,7 @@ def activations_of(module: nn.Module) -> Tensor | None:
 def operand_obstacle(x: Tensor) -> str:
     if not is_served(x):
         return "it is not on a Hopper GPU"
-    if dtype_in_attention(x) not in HALVES:
+    if dtype_under_autocast(x) not in HALVES:
         return "it is in neither bf16 nor fp16, and autocast is off"
     return ""
 

@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from hopper_gemm.nn.obstacles import is_foreign, is_ordinary, tensor_obstacle
 from hopper_gemm.ops.convolution.checks import DTYPES
-from hopper_gemm.runtime import rehearsal
-from hopper_gemm.torch_private import CONV_FORWARD, is_any_autocast_enabled
+from hopper_gemm.ops.pytorch.autocast import dtype_under_autocast
+from hopper_gemm.torch_private import CONV_FORWARD
 
 
 def patch_obstacle(layer: Any, pytorchs_class: type) -> str:
@@ -27,19 +27,11 @@ def operand_obstacle(x: Any, weight: Any, bias: Any) -> str:
         return why
     if 0 in weight.shape:
         return "its weight is empty"
-    dtype = _dtype_in_call(weight)
+    dtype = dtype_under_autocast(weight)
     if dtype not in DTYPES:
         return f"it would run in {dtype}; ours needs bf16, fp16 or autocast"
     if x is None:  # between calls, FSDP2 holds as DTensors the weights that a call finds whole
         return ""
     if not (is_ordinary(x) and is_ordinary(weight) and (bias is None or is_ordinary(bias))):
         return "its tensors are unusual"
-    return "" if _dtype_in_call(x) is dtype else "its weight and its input differ in dtype"
-
-
-def _dtype_in_call(tensor: torch.Tensor) -> torch.dtype:
-    """What our ops' autocast would make of a tensor in bf16, fp16 or fp32."""
-    if not is_any_autocast_enabled() or (tensor.is_meta and not rehearsal.covers(tensor)):
-        return tensor.dtype
-    device = "cuda" if tensor.is_cuda else "cpu"
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+    return "" if dtype_under_autocast(x) is dtype else "its weight and its input differ in dtype"

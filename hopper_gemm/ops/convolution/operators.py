@@ -6,24 +6,14 @@ from typing import Any
 
 import torch
 
-from hopper_gemm.epilogues.add import Bias
-from hopper_gemm.epilogues.base import Epilogue, key_of
-from hopper_gemm.epilogues.recipe import Recipe, recipe_of
-from hopper_gemm.epilogues.taps import Keep
 from hopper_gemm.gemm.convolution import engine
 from hopper_gemm.gemm.convolution.request import Backward, Forward
 from hopper_gemm.ops.convolution.memory_format import dense_strides
-from hopper_gemm.ops.linear.activations import ACTIVATIONS
+from hopper_gemm.ops.linear.activations import ACTIVATIONS, layer_recipe
 from hopper_gemm.ops.pytorch.dispatch import operator, refuse_second_derivatives, wanted
 from hopper_gemm.plan.convolution.geometry import Geometry
 
 Tensor = torch.Tensor
-
-
-@functools.cache
-def _recipe(addends: int, activation: str, keeps: bool) -> Recipe:
-    pieces: list[type[Epilogue]] = [*[Bias] * addends, *[Keep] * keeps]
-    return recipe_of(key_of(*pieces, *([ACTIVATIONS[activation].piece] if activation else [])))
 
 
 def _geometry(*fields: Any) -> Geometry:
@@ -56,7 +46,7 @@ def forward_request(
     """With new outputs: the result and, with `keeps`, the values before the activation."""
     layout = _remembered_layout(geometry, input.shape, weight.shape, channels_last)
     outs = [input.new_empty_strided(*layout) for _ in range(1 + keeps)]
-    recipe = _recipe((bias is not None) + (residual is not None), activation, keeps)
+    recipe = layer_recipe((bias is not None) + (residual is not None), activation, keeps)
     return Forward(geometry, recipe, input, weight, bias, residual, outs)
 
 

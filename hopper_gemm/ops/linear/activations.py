@@ -1,11 +1,14 @@
-"""The activations that `linear` and the MLPs know by name."""
+"""The activations that layers know by name, and the epilogue of a layer."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 
 from hopper_gemm import epilogues
-from hopper_gemm.epilogues.base import Epilogue, Gated
+from hopper_gemm.epilogues.base import Epilogue, Gated, key_of
+from hopper_gemm.epilogues.recipe import Recipe, recipe_of
+from hopper_gemm.epilogues.taps import Keep
 
 
 class Activation(NamedTuple):
@@ -28,3 +31,12 @@ ACTIVATIONS = {
     "geglu_tanh": Activation(epilogues.GeGLUTanh, epilogues.GeGLUTanhGrad),
 }
 GATED = tuple(name for name, (piece, _) in ACTIVATIONS.items() if issubclass(piece, Gated))
+
+
+@functools.cache
+def layer_recipe(addends: int, activation: str | None, keeps: bool) -> Recipe:
+    """Adds so many tensors, and applies the activation. With `keeps`, its input is stored too."""
+    pieces: list[type[Epilogue]] = [*[epilogues.Bias] * addends, *[Keep] * keeps]
+    if activation:
+        pieces.append(ACTIVATIONS[activation].piece)
+    return recipe_of(key_of(*pieces))

@@ -7,18 +7,15 @@ from typing import Any
 
 import torch
 
-from hopper_gemm.epilogues.add import Bias
-from hopper_gemm.epilogues.base import Epilogue, key_of
 from hopper_gemm.epilogues.quantize import FLOAT8_NAMES
-from hopper_gemm.epilogues.recipe import join, recipe_of
-from hopper_gemm.epilogues.taps import Keep
+from hopper_gemm.epilogues.recipe import join
 from hopper_gemm.gemm import engine
 from hopper_gemm.gemm.checks import check_addend, check_like
 from hopper_gemm.gemm.float8 import for_weight_gradient
 from hopper_gemm.gemm.request import Operand, Options, Request
 from hopper_gemm.gemm.results import check
 from hopper_gemm.ops.addmm import accumulate, add_product
-from hopper_gemm.ops.linear.activations import ACTIVATIONS, GATED
+from hopper_gemm.ops.linear.activations import ACTIVATIONS, GATED, layer_recipe
 from hopper_gemm.ops.matmul.plain import gradient_like, mm, refuse_float8_gradients, summable
 from hopper_gemm.ops.pytorch.dispatch import operator, refuse_second_derivatives, wanted
 
@@ -46,14 +43,7 @@ def weight_gradient(
 def _options(
     has_bias: bool, out_dtype: torch.dtype | None, float8: str, activation: str | None, keeps: bool
 ) -> Options:
-    pieces: list[type[Epilogue]] = []
-    if has_bias:
-        pieces.append(Bias)
-    if keeps:
-        pieces.append(Keep)
-    if activation is not None:
-        pieces.append(ACTIVATIONS[activation].piece)
-    recipe = recipe_of(key_of(*pieces))
+    recipe = layer_recipe(int(has_bias), activation, keeps)
     return Options(recipe, out_dtype, float8=float8, transposes_b=True, check=_check_layer)
 
 

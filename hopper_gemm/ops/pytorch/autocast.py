@@ -11,6 +11,7 @@ from hopper_gemm.torch_private import (
     DisableTorchDispatch,
     DisableTorchFunction,
     has_func_transforms,
+    is_any_autocast_enabled,
     is_jit_tracing,
     is_view,
     version_of,
@@ -30,14 +31,22 @@ def autocast(tensor: Any) -> Any:
     """What autocast would make of an argument of `torch.matmul`."""
     if not isinstance(tensor, torch.Tensor):
         return tensor
+    dtype = dtype_under_autocast(tensor)
+    return tensor if dtype is tensor.dtype else _cached_cast(tensor, dtype)
+
+
+def dtype_under_autocast(tensor: Tensor) -> torch.dtype:
+    """That of `autocast(tensor)`, without the cast."""
+    if not is_any_autocast_enabled():
+        return tensor.dtype
     if (device := tensor.device.type) not in ("cpu", "cuda"):
         if not rehearsal.covers(tensor):
-            return tensor
+            return tensor.dtype
         device = "cpu"  # meta tensors have no autocast of their own
     eligible = tensor.is_floating_point() and tensor.element_size() in (2, 4)
     if eligible and torch.is_autocast_enabled(device):
-        return _cached_cast(tensor, torch.get_autocast_dtype(device))
-    return tensor
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
 
 
 def _cached_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
