@@ -8,7 +8,8 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import nn
 
-from hopper_gemm.nn.attention import rehearsal
+from hopper_gemm.nn.attention import rehearsal as attention
+from hopper_gemm.nn.convolution import rehearsal as convolution
 from hopper_gemm.nn.convolution.layers import Convolution
 from hopper_gemm.nn.loss import LinearCrossEntropyLoss
 from hopper_gemm.nn.packed.holder import Holder
@@ -31,7 +32,8 @@ class _RehearsesItself(Protocol):
 def of_launchers(model: nn.Module) -> dict[Hashable, nn.Module]:
     """A meta copy of each distinct module that launches kernels, by what makes it distinct."""
     copies: dict[Hashable, nn.Module] = {}
-    for module in chain(_launchers(model), rehearsal.stand_ins(model)):
+    stand_ins = attention.stand_ins(model) + convolution.stand_ins(model)
+    for module in chain(_launchers(model), stand_ins):
         if (key := _signature(module)) not in copies:
             copies[key] = meta_copy(module)
     return copies
@@ -84,8 +86,7 @@ def _launchers(module: Any) -> Iterator[nn.Module]:
     """The outermost modules of ours that run as one. Their inner layers are never called."""
     kind = type(module)
     is_ours = any(base.__module__.startswith("hopper_gemm.") for base in kind.__mro__)
-    # A convolution's kernels depend on the images' sizes and layout, which only a call tells.
-    if isinstance(module, MaskMaker | Convolution):
+    if isinstance(module, MaskMaker | Convolution):  # these have stand-ins
         runs_as_one = False
     elif hasattr(kind, "_obstacle"):
         runs_as_one = is_ours and not module._obstacle()
@@ -119,9 +120,15 @@ def _signature(module: nn.Module) -> Hashable:
         for name, value in [*vars(part).items(), *part.named_parameters(recurse=False)]:
             if isinstance(value, torch.Tensor):
                 signature.append((name, value.shape, value.dtype, value.requires_grad))
-            elif isinstance(value, int | float | str) and not name.endswith(("idx", "index")):
+            elif _is_setting(value) and not name.endswith(("idx", "index")):
                 signature.append((name, value))
     return tuple(signature)
+
+
+def _is_setting(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_setting, value))
+    return isinstance(value, int | float | str)
 
 
 def _meta_tensor(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import logging
 import pickle
 
@@ -21,6 +22,7 @@ from hopper_gemm.nn.convolution import speed
 from hopper_gemm.nn.report import Report
 from hopper_gemm.ops.convolution import operators
 from hopper_gemm.plan.card import H100
+from hopper_gemm.runtime.rehearsal import rehearsing
 from tests.helpers import BF16, FP16, assert_as_accurate, assert_same, error, integers, torchscript
 from tests.nn import families
 
@@ -371,11 +373,41 @@ def test_convolutions_are_neither_in_fp8_nor_packed(options):
     assert type(model[0]) is hg.nn.Conv2d and model[0].weight is weight
 
 
-def test_the_warm_up_passes_over_convolutions():
-    model = hg.nn.convert(build("resnet").to(BF16))
-    assert [type(x) for x in meta_copies.of_launchers(model).values()] == [hg.nn.Linear]
-    assert list(warm_up.kernels_of(model.resnet, H100)) == []
-    assert next(warm_up.kernels_of(model, H100)).name.startswith("gemm")
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_the_warm_up_begins_with_most_of_a_resnets_kernels(memory_format):
+    with torch.device("meta"):
+        model = transformers.ResNetModel(transformers.ResNetConfig())
+    hg.nn.convert(model.to(BF16, memory_format=memory_format))
+    first = set(itertools.islice(warm_up.kernels_of(model, H100), 55))
+    images = torch.empty(128, 3, 224, 224, dtype=BF16, device="meta", memory_format=memory_format)
+    with rehearsing(H100) as step:
+        result = model(images).last_hidden_state
+        result.backward(torch.empty_like(result))
+    assert len(set(step) - first) < len(set(step)) / 4
+
+
+def test_the_warm_up_tells_convolutions_apart_by_their_numbers_and_format():
+    def layer(kind=hg.nn.Conv2d, **numbers):
+        return kind(64, 64, 1, device="meta", dtype=BF16, **numbers)
+
+    distinct = layer(), layer(stride=2), layer().to(memory_format=torch.channels_last)
+    others = layer(), layer(nn.Conv2d, stride=3), parametrizations.weight_norm(layer(stride=4))
+    assert len(meta_copies.of_launchers(nn.ModuleList([*distinct, *others]))) == len(distinct)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Causal(3, 64, (3, 3, 3), (1, 2, 2), (0, 1, 1)),
+        nn.Conv2d(3, 64, 16, 16),
+        nn.Conv2d(64, 64, 4, padding="same", dilation=9, padding_mode="reflect"),
+        nn.Conv2d(128, 128, 3, groups=2, bias=False),
+    ],
+    ids=str,
+)
+def test_any_convolution_can_be_rehearsed(layer):
+    kernels = warm_up.kernels_of(hg.nn.convert(nn.Sequential(copy.deepcopy(layer))), H100)
+    assert {kernel.dtype for kernel in kernels if kernel.name.startswith("gemm")} == {"bfloat16"}
 
 
 def photograph():
