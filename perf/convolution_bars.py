@@ -27,6 +27,7 @@ from hopper_gemm.runtime import precompile, rehearsal
 from hopper_gemm.runtime.compiler import Kernel
 from perf import steps, vae
 from perf.bar import OURS, Bar, measure, ratio, speed, worst
+from perf.planner import draws
 
 _EAGER = "eager"
 # Windows of 30 ms. The cases follow one another with hardly a pause, so the card stays hot.
@@ -77,11 +78,13 @@ _DECODER = [
     *(square(4, 256, 128, 512, kernel) for kernel in (1, 3)),
     *(square(4, 128, filters, 512) for filters in (128, 3)),
 ]
+_DRAWN = draws.convolutions(seed=1, count=32)  # no choice of ours was made by timing these
 WORKS_OF = {
     "convolution_forward": _with_bias(_SUITE) + _SUITE,
     "convolution_gradients": _backward(_SUITE),
     "convolution_model": _with_bias(_DECODER + _contiguous(_DECODER)),
     "convolution_memory": _with_bias(_FAST) + _backward(_FAST),
+    "convolution_fresh": _with_bias(_DRAWN) + _DRAWN + _backward(_DRAWN),
     "convolution_others": _with_bias(_OTHERS) + _backward(_OTHERS),
 }
 # Every convolution that the groups run.
@@ -121,13 +124,25 @@ def convolution_memory(runner: Runner) -> Iterator[Bar]:
         yield Bar(name, most / 2**20, most=MAX_WORKSPACE_BYTES / 2**20)
 
 
+def convolution_fresh(runner: Runner) -> Iterator[Bar]:
+    ratios = _over_cudnn(runner, "convolution_fresh")
+    for title, works, least in (
+        ("with a bias", [x for x in ratios if x.has_bias], 1.4),
+        ("bare", [x for x in ratios if not (x.has_bias or x.is_backward)], 1.0),
+        ("gradients", [x for x in ratios if x.is_backward], 0.95),
+    ):
+        figures, title = [ratios[work] for work in works], f"random convolutions, {title}"
+        yield speed(f"{title}, mean over cuDNN", statistics.geometric_mean(figures), least)
+        yield Bar(f"{title}, worst", worst(figures))
+
+
 def convolution_others(runner: Runner) -> Iterator[Bar]:
     for work, figure in _over_cudnn(runner, "convolution_others").items():
         yield Bar(f"{work.op}, over cuDNN", figure)
 
 
 GROUPS = [convolution_forward, convolution_gradients, convolution_model]
-GROUPS += [convolution_memory, convolution_others]
+GROUPS += [convolution_memory, convolution_fresh, convolution_others]
 
 
 def kernels() -> list[Kernel]:

@@ -94,14 +94,10 @@ def accelerated(runner: Runner) -> Iterator[Bar]:
 
 def cold_start(runner: Runner) -> Iterator[Bar]:
     """In a new process, with an empty cache. The bars are for 16 cores."""
-    torch.cuda.empty_cache()
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
-    ):
-        first, stalls = process.submit(_waits, cache).result()
+    first, stalls = _with_empty_cache(_waits)
     yield host_time("convert and the first step, in s", first, most=15)
     yield host_time(f"stalls in {_RANDOM_STEPS} steps of random lengths, in s", stalls, most=20)
+    yield Bar("ResNet-50, convert and the first step, in s", _with_empty_cache(_resnet_wait))
 
 
 def model_loss(runner: Runner) -> Iterator[Bar]:
@@ -138,9 +134,30 @@ def _under_accelerate(function: Contender) -> Contender:
     return run
 
 
-def _waits(cache: str) -> tuple[float, float]:
+def _with_empty_cache(function: Callable[[], Any]) -> Any:
+    torch.cuda.empty_cache()
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _use_cache, (cache,)) as child,
+    ):
+        return child.submit(function).result()
+
+
+def _use_cache(folder: str) -> None:
+    os.environ["HOPPER_GEMM_CACHE_DIR"] = folder
+
+
+def _resnet_wait() -> float:
+    from transformers import ResNetConfig, ResNetModel
+
+    images = torch.randn(128, 224, 224, 3, dtype=torch.bfloat16, device="cuda").movedim(-1, 1)
+    model: Any = ResNetModel(ResNetConfig())
+    model.to(images, memory_format=torch.channels_last)
+    return _seconds(lambda: hg.nn.convert(model)(images).pooler_output.sum().backward())
+
+
+def _waits() -> tuple[float, float]:
     """The seconds of `convert` with the first step, and those that later steps lose to stalls."""
-    os.environ["HOPPER_GEMM_CACHE_DIR"] = cache
     model, size = build(Setup(LLAMA), "cuda")
     tokens = torch.randint(size.vocabulary, (size.batch, size.length), device="cuda")
     step = contenders.Step(model, model)

@@ -1,9 +1,11 @@
-"""Random products, with sizes like those of real models."""
+"""Random products and convolutions, with sizes like those of real models."""
 
+import itertools
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from hopper_gemm.bench.convolution.workload import Convolution, square
 from hopper_gemm.bench.shapes import Shape
 from hopper_gemm.bench.workloads import Gemm
 
@@ -94,3 +96,17 @@ KINDS: dict[str, Callable[[_Draw], Gemm]] = {
 def products(kind: str, seed: int, count: int) -> list[Gemm]:
     draw = _Draw(f"{kind} {seed}")
     return [KINDS[kind](draw) for _ in range(count)]
+
+
+def convolutions(seed: int, count: int) -> list[Convolution]:
+    """Layers that take from some microseconds to under a millisecond."""
+    layers = _convolutions(_Draw(f"convolutions {seed}"))
+    return list(itertools.islice((x for x in layers if 5e9 < x.flops < 3e11), count))
+
+
+def _convolutions(draw: _Draw) -> Iterator[Convolution]:
+    while True:
+        channels = draw.size(64, 1280, draw.choice([32, 64, 128]))
+        filters = channels * draw.choice([1, 1, 2, 4]) // draw.choice([1, 1, 2])
+        kernel, stride = draw.choice([1, 3, 3, 3, 3, 5]), draw.choice([1, 1, 1, 2])
+        yield square(draw.size(1, 256), channels, filters, draw.size(7, 256), kernel, stride)

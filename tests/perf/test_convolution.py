@@ -13,7 +13,7 @@ from perf import convolution_bars, regression, steps, vae
 from tests.bench import made_up
 
 WORKS_OF = convolution_bars.WORKS_OF
-BARS = {"forward": 3, "gradients": 2, "model": 2, "memory": 2, "others": 16}
+BARS = {"forward": 3, "gradients": 2, "model": 2, "memory": 2, "fresh": 6, "others": 16}
 
 
 def shrunk(work):
