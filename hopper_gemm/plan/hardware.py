@@ -12,6 +12,7 @@ SMEM_BYTES = 227 * 1024  # that one CTA may have
 CTA_SMEM_BYTES = 1024  # that a second CTA on the SM costs beside its own
 BARRIER_BYTES = 8
 TMA_ALIGNMENT = 16  # bytes, of an address and of each stride
+VECTOR_ITEMS = TMA_ALIGNMENT // 2  # of 16 bits, in so many bytes
 LINE_BYTES = 128  # of a cache line
 
 

@@ -13,11 +13,11 @@ from torch.nn import functional
 
 from hopper_gemm.gemm.convolution.request import Backward, Forward
 from hopper_gemm.plan.convolution.geometry import Axis, Geometry
+from hopper_gemm.plan.hardware import VECTOR_ITEMS
 from hopper_gemm.plan.integers import round_up
 
 Tensor = torch.Tensor
 
-_VECTOR = 8  # channels in 16 bytes, on which each pixel must start
 _FEW_CHANNELS = 32
 
 
@@ -34,8 +34,10 @@ class Folding:
         ]
         width = self._axes[-1]
         if self.folded == [len(self._axes) - 1] and geometry.groups == width.dilation == 1:
-            self._padded_channels = round_up(weight[1], _VECTOR // math.gcd(_VECTOR, width.stride))
-            self._pads[-1][1] += -(width.before + width.size + width.after) % _VECTOR
+            # Each folded pixel must start on 16 bytes.
+            multiple = VECTOR_ITEMS // math.gcd(VECTOR_ITEMS, width.stride)
+            self._padded_channels = round_up(weight[1], multiple)
+            self._pads[-1][1] += -(width.before + width.size + width.after) % VECTOR_ITEMS
         axes = [
             Axis(axis.outputs, 1, 1, 1, 0, 0) if index in self.folded else axis
             for index, axis in enumerate(self._axes)
@@ -66,8 +68,19 @@ class Folding:
             by_tap = folded.unflatten(-1, (*self._taps, -1))
             self._by_tap(grad_weight).copy_(by_tap[..., : self._channels])
 
+    def copied_bytes(self, request: Forward) -> int:
+        """All that `forward` allocates. Padding and folding may each copy."""
+        x, weight = request.input.movedim(1, -1), self._by_tap(request.weight)
+        padded_x, padded_weight = self._padded(x, self._pads), self._padded(weight, [])
+        made = padded_x, self._folded(padded_x), padded_weight
+        storages = {y.untyped_storage() for y in (*made, padded_weight.reshape(self._weight_shape))}
+        return sum(y.nbytes() for y in storages - {x.untyped_storage(), weight.untyped_storage()})
+
     def _input(self, input: Tensor) -> Tensor:
-        x = torch.unflatten(self._padded(input.movedim(1, -1), self._pads), -1, (self._groups, -1))
+        return self._folded(self._padded(input.movedim(1, -1), self._pads))
+
+    def _folded(self, padded: Tensor) -> Tensor:
+        x = torch.unflatten(padded, -1, (self._groups, -1))
         for index in self.folded:
             x = _windows(x, 1 + index, self._axes[index])
         return x.reshape(self._input_shape).movedim(-1, 1)
@@ -100,11 +113,15 @@ class Folding:
         return grad.flatten(-2).movedim(-1, 1)
 
 
+def pays_to_fold(channels: int) -> bool:
+    """Whole vectors of channels are read where they lie, and folding would copy them."""
+    return channels < _FEW_CHANNELS and channels % VECTOR_ITEMS > 0
+
+
 def _axes_to_fold(axes: Sequence[Axis], channels: int, groups: int) -> list[int]:
     """The indices of those that must be folded, or had better be."""
     chosen = {index for index, axis in enumerate(axes) if not axis.fits_tma(len(axes))}
-    # Whole vectors of channels are read where they lie, and folding would copy them.
-    if groups == 1 and channels < _FEW_CHANNELS and channels % _VECTOR:
+    if groups == 1 and pays_to_fold(channels):
         if all(axis.cuts_patches for axis in axes):
             chosen |= {index for index, axis in enumerate(axes) if axis.taps > 1}
         elif axes[-1].taps > 1 and axes[-1].dilation == 1:

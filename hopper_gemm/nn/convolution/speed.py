@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from hopper_gemm.gemm.convolution.folding import pays_to_fold
 from hopper_gemm.plan.convolution.geometry import Axis
 
 _LEAST_GROUP_CHANNELS = 64
@@ -16,9 +17,8 @@ def speed_obstacle(module: nn.Conv2d | nn.Conv3d) -> str | None:
         return f"its groups have fewer than {_LEAST_GROUP_CHANNELS} input or output channels"
     if filters < _LEAST_CHANNELS:
         return f"it has fewer than {_LEAST_CHANNELS} output channels"
-    is_folded = channels % 8 > 0
     saves_pass = module.bias is not None and filters >= _FILTERS_FOR_BIAS
-    if channels < _LEAST_CHANNELS and not (is_folded or saves_pass):
+    if channels < _LEAST_CHANNELS and not (pays_to_fold(channels) or saves_pass):
         return f"it has only {channels} input channels"
     axes = _axes_of(module)
     if not all(axis.fits_tma(len(axes)) or axis.cuts_patches for axis in axes):

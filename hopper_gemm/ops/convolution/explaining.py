@@ -40,10 +40,7 @@ def plan_of(input: torch.Tensor, weight: Any, numbers: Sequence[Any]) -> tuple[P
     ]
     folding, copied = Folding(request.geometry, *request.shapes()), 0
     if folding.folded:
-        request = folding.forward(request)
-        pairs = zip((request.input, request.weight), (x, w), strict=True)
-        storages = ((new.untyped_storage(), old.untyped_storage()) for new, old in pairs)
-        copied = sum(new.nbytes() for new, old in storages if new is not old)
+        copied, request = folding.copied_bytes(request), folding.forward(request)
         names = " and ".join(_AXES[index - rank] for index in folding.folded)
         lines.append(f"the taps along the {names} are folded into the channels")
     lowering = Lowering(planning.card_of(input), Settings.current())

@@ -13,12 +13,10 @@ from hopper_gemm.plan.gemm.spec import (
     GemmSpec,
     Input,
 )
-from hopper_gemm.plan.hardware import TMA_ALIGNMENT, WARP_ROWS
+from hopper_gemm.plan.hardware import TMA_ALIGNMENT, VECTOR_ITEMS, WARP_ROWS
 from hopper_gemm.plan.integers import ceil_div
 from hopper_gemm.plan.layout import Layout, Matrix, kernel_layout, tma_layout
 from hopper_gemm.plan.program import ADD, DISCARD, PAD, SCALES
-
-_VECTOR_ITEMS = TMA_ALIGNMENT // 2
 
 
 def can_address(problem: Problem) -> bool:
@@ -39,7 +37,7 @@ def stores_of(problem: Problem) -> tuple[str, str]:
     is_8_bit = min(ITEM_BYTES[x] for x in problem.out_dtypes) == 1
     takes_vectors = problem.program.delivery != ADD and not is_8_bit
     if problem.gaps:
-        are_whole = all(gap.items % _VECTOR_ITEMS == 0 for gap in problem.gaps)
+        are_whole = all(gap.items % VECTOR_ITEMS == 0 for gap in problem.gaps)
         return (BY_ROWS if are_whole and stores_by_tma(problem) else BY_ITEMS,) * 2
     if stores_by_tma(problem) and not _cuts_columns(problem):
         return BY_TMA, BY_ROWS if takes_vectors else BY_ITEMS

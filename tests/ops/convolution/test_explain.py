@@ -4,7 +4,7 @@ import torch
 import hopper_gemm as hg
 from hopper_gemm.plan.card import H100
 from hopper_gemm.runtime.rehearsal import rehearsing
-from tests.ops.convolution.layers import LAYERS
+from tests.ops.convolution.layers import LAYERS, Layer
 
 
 def explained(layer, device="meta", **options):
@@ -31,6 +31,12 @@ def test_it_gives_the_product_and_what_is_copied():
     assert "(630 x 576) @ (576 x 128)" in fast and fast.endswith("copies         none")
     assert repacked.endswith(f"copies         {2 * (3 * 64 * 16 * 18 + 72 * 64 * 9):,} bytes")
     assert "along the width are folded" in folded and not folded.endswith("none")
+
+
+def test_it_counts_both_the_padded_input_and_the_folded_one():
+    layer = Layer((1, 8, 4, 140), 8, (1, 3), 1, (0, 130), (1, 130))
+    padded, folded = 8 * 4 * (140 + 2 * 130), 3 * 8 * 4 * 140
+    assert str(explained(layer)).endswith(f"copies         {2 * (padded + folded):,} bytes")
 
 
 def test_any_one_number_makes_it_a_convolution():
