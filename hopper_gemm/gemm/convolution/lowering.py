@@ -33,7 +33,7 @@ from hopper_gemm.plan.convolution.im2col import Convolution
 from hopper_gemm.plan.gemm.addresses import Addresses
 from hopper_gemm.plan.gemm.plan import Plan
 from hopper_gemm.plan.gemm.problem import Problem
-from hopper_gemm.plan.hardware import TMA_ALIGNMENT
+from hopper_gemm.plan.hardware import VECTOR_ITEMS
 from hopper_gemm.plan.integers import round_up
 from hopper_gemm.plan.layout import Gap, Layout, Matrix
 from hopper_gemm.runtime.call import CallBuilder
@@ -160,7 +160,7 @@ class Lowering:
     ) -> None:
         """Adds a product of unfolded images and `weight`, which is (groups, taps, N, K)."""
         im2col, is_k_major = images.im2col(axes, taps), views.has_lines(weight)
-        out, depth = results.matrices[0].layout, (im2col.last_tap + 1) * images.tap_channels
+        out, depth = results.matrices[0].layout, math.prod(map(len, taps)) * images.tap_channels
         a, b = _nominal(out.rows, depth, True, out), _nominal(out.cols, depth, is_k_major, out)
         of_weight = _tma_layout(weight) if is_k_major else _tma_layout(weight.mT).transposed()
         convolution = Convolution("a", im2col, images.layout, of_weight)
@@ -213,7 +213,6 @@ def _tma_layout(matrices: Tensor) -> Layout:
 
 def _nominal(rows: int, depth: int, is_k_major: bool, out: Layout) -> Matrix:
     """A matrix that stands for an operand in a problem. Only its sizes and its order count."""
-    vector = TMA_ALIGNMENT // 2
-    depth = round_up(depth, vector)
-    strides = (depth, 1) if is_k_major else (1, round_up(rows, vector))
+    depth = round_up(depth, VECTOR_ITEMS)
+    strides = (depth, 1) if is_k_major else (1, round_up(rows, VECTOR_ITEMS))
     return Matrix(Layout(rows, depth, *strides, out.batches, (0, 0)), True)

@@ -29,7 +29,8 @@ class Images(NamedTuple):
     """Images that TMA can unfold."""
 
     tensor: Tensor
-    tap_channels: int
+    tap_channels: int  # rounded up, so that no load takes in two taps
+    run: int
     group_channels: int
     group_images: int
 
@@ -46,9 +47,9 @@ class Images(NamedTuple):
     def im2col(self, axes: Sequence[Axis], taps: Sequence[range]) -> Im2col:
         """`taps` has those of the weight that each axis takes, as parts of a tap's number."""
         sweeps = tuple(Sweep.of(axis, x.step) for axis, x in zip(axes, taps, strict=True))[::-1]
-        last_tap, first = math.prod(map(len, taps)) - 1, sum(x.start for x in taps)
+        run_pitch, first = self.run * (self.run < self.tap_channels), sum(x.start for x in taps)
         groups = self.group_channels, self.group_images
-        return Im2col(sweeps, Divisor.of(self.tap_channels), last_tap, first, *groups)
+        return Im2col(sweeps, Divisor.of(self.run), run_pitch, first, *groups)
 
 
 class Staging:
@@ -62,16 +63,19 @@ class Staging:
         """For a product that sums over taps and channels."""
         groups, images, *_, channels = x.shape
         tap_channels = round_up(channels, _LINE // 2 if channels < _MANY_CHANNELS else _LINE)
+        # The taps of a short run read the same pixels while those are still in L2.
+        run = math.gcd(tap_channels, _LINE)
         # A step that ran on into the next group would let a NaN of that group into this one's sums.
         if groups > 1 and channels < tap_channels:
-            return Images(self.repacked(x, group_axis=0), tap_channels, 0, images)
-        return self.images_across(x)._replace(tap_channels=tap_channels)
+            return Images(self.repacked(x, group_axis=0), tap_channels, run, 0, images)
+        return self.images_across(x)._replace(tap_channels=tap_channels, run=run)
 
     def images_across(self, x: Tensor) -> Images:
         """For a product that sums over pixels. Its groups lie side by side."""
         if not has_lines(x) or (len(x) > 1 and x.stride(0) != x.shape[-1]):
             x = self.repacked(x)
-        return Images(x, round_up(x.shape[-1], _LINE), tma_strides(x)[0], 0)
+        tap_channels = round_up(x.shape[-1], _LINE)
+        return Images(x, tap_channels, tap_channels, tma_strides(x)[0], 0)
 
     def by_tap(self, weight: Tensor) -> Tensor:
         """The weight as (groups, taps, filters, channels), where TMA can read it."""

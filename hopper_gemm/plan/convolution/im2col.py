@@ -1,8 +1,9 @@
 """The unfolded input: a matrix that is never stored, and that TMA's im2col mode reads.
 
-It has a line for each output pixel. Along a line lie the taps, one after another, each with its
-channels. A load takes some channels of one tap from consecutive lines: TMA steps from the first
-line's pixel through the rows and the images, and reads zeros in the padding.
+It has a line for each output pixel. Along a line lie the taps, one after another, each with a *run*
+of its channels; and then the taps again, with the next run. A load takes some channels of one tap
+from consecutive lines: TMA steps from the first line's pixel through the rows and the images, and
+reads zeros in the padding.
 
 Axes run from the width outwards, as in a tensor map. The kernel traces these functions with the
 DSL's integers, and the tests run them with `int`.
@@ -13,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hopper_gemm.plan.convolution.geometry import Axis
-from hopper_gemm.plan.integers import Divisor, smaller
+from hopper_gemm.plan.integers import Divisor
 from hopper_gemm.plan.layout import Layout
 
 
@@ -64,8 +65,10 @@ class Im2col(NamedTuple):
     """Where each element of the unfolded input lies. A batch is of groups, and then of images."""
 
     sweeps: Sequence[Sweep]
-    tap_channels: Divisor  # rounded up, so that no load takes in two taps
-    last_tap: int
+    run: Divisor  # no load may take in two
+    # From one run to the next. With only one it is 0: a ragged tile then reads the first taps
+    # again, which takes TMA less time than zeros.
+    run_pitch: int
     first_in_weight: int
     # From one group to the next, in the tensor map. One of the two is 0.
     group_channels: int
@@ -80,13 +83,11 @@ class Im2col(NamedTuple):
         return [*coordinates, line + image + group * self.group_images]
 
     def tap(self, position: int) -> Tap:
-        """Past the last tap, as in a ragged tile, this gives the last again."""
-        rest, channel = self.tap_channels.divmod(position)
-        rest, indices = smaller(rest, self.last_tap), []
-        for sweep in self.sweeps[:-1]:
+        (rest, channel), pairs = self.run.divmod(position), []
+        for sweep in self.sweeps:
             rest, index = sweep.taps.divmod(rest)
-            indices.append(index)
-        pairs = list(zip([*indices, rest], self.sweeps, strict=True))
+            pairs.append((index, sweep))
+        channel += rest * self.run_pitch
         in_weight = sum((index * x.tap_pitch for index, x in pairs), self.first_in_weight)
         return Tap(channel, [index * x.dilation for index, x in pairs], in_weight)
 

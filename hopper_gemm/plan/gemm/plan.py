@@ -27,7 +27,7 @@ from hopper_gemm.plan.gemm.problem import Problem
 from hopper_gemm.plan.gemm.schedule import Launch, Schedule
 from hopper_gemm.plan.gemm.spec import BY_COLUMNS, BY_ROWS, MAX_SPLIT_TILES, GemmArguments, GemmSpec
 from hopper_gemm.plan.gemm.staging import Operand, Operands, stage
-from hopper_gemm.plan.hardware import LINE_BYTES, WGMMA_ROWS
+from hopper_gemm.plan.hardware import LINE_BYTES, VECTOR_ITEMS, WGMMA_ROWS
 from hopper_gemm.plan.integers import Divisor, ceil_div, round_up
 from hopper_gemm.plan.layout import MAX_SIZE, Layout
 from hopper_gemm.plan.packed.decoding import CHUNK_DEPTH
@@ -36,7 +36,6 @@ from hopper_gemm.plan.repack import RepackSpec
 MAX_WORKSPACE_BYTES = 64 << 20
 _SMALL_SIDE = 64  # such a tile is for a short call, and leaves the producer its registers
 _DEEPEST_DENSE_STAGE = 128  # a stage has one block scale along K, and is promoted as a whole
-_VECTOR_ITEMS = 8  # the most that 16 bytes of a result or of a transposed operand hold
 
 
 class UnsupportedError(ValueError):
@@ -140,7 +139,7 @@ def make_plan(problem: Problem, config: Config, card: Card) -> Plan:
             f"config: only a packed weight takes a tile_k of {config.tile_k}. Use at most "
             f"{_DEEPEST_DENSE_STAGE}."
         )
-    if problem.convolution and problem.convolution.im2col.tap_channels.value % config.tile_k:
+    if problem.convolution and problem.convolution.im2col.run.value % config.tile_k:
         raise UnsupportedError("config: a K step would take in two taps. Use a smaller tile_k.")
     if config.width and not problem.can_be_elastic:
         raise UnsupportedError(
@@ -370,8 +369,8 @@ def _schedule(problem: Problem, operands: Operands, config: Config, card: Card) 
 def _elastic(problem: Problem, spec: GemmSpec, width: int) -> Elastic:
     """An elastic kernel's tiles. Other kernels do not read this."""
     # A tile that moves back must still start on a whole vector, run, or pair of an input's columns.
-    row_step = 1 if spec.a_k_major and spec.store != BY_COLUMNS else _VECTOR_ITEMS
-    col_step = math.lcm(problem.run, _VECTOR_ITEMS if spec.store == BY_ROWS else 2)
+    row_step = 1 if spec.a_k_major and spec.store != BY_COLUMNS else VECTOR_ITEMS
+    col_step = math.lcm(problem.run, VECTOR_ITEMS if spec.store == BY_ROWS else 2)
     last_of_stack = problem.n - (*problem.b, *problem.stack)[-1].layout.rows
     return Elastic(
         width=width,

@@ -51,9 +51,10 @@ _SPLITTING_TILINGS = [  # for fp32 that is too small or too thin to repay a pass
 ]
 
 # A convolution often has few filters, or a multiple of 160.
+_TILING_OF_160 = Config(tile_m=128, tile_n=160, pingpong=True)
 _CONVOLUTION_TILINGS = [
     *TILINGS[:2],
-    Config(tile_m=128, tile_n=160, pingpong=True),
+    _TILING_OF_160,
     Config(tile_m=128, tile_n=128, pingpong=True),
     Config(tile_m=192, tile_n=128),
     Config(tile_m=256, tile_n=64),
@@ -118,7 +119,7 @@ def has_room(spec: GemmSpec) -> bool:
 def _groups(problem: Problem, operands: Operands, card: Card) -> dict[bool, list[Config]]:
     """The tilings to try, by whether they swap the operands."""
     if problem.convolution:
-        return _convolution_groups(problem, problem.convolution.im2col.tap_channels.value)
+        return _convolution_groups(problem, problem.convolution.im2col.run.value)
     groups, item_bytes = _elastic_groups(problem, operands, card), ITEM_BYTES[problem.dtype]
     is_gated, shortest = problem.program.is_gated, min(problem.m, problem.n)
     fixed = list(TILINGS)
@@ -142,9 +143,9 @@ def _groups(problem: Problem, operands: Operands, card: Card) -> dict[bool, list
     return groups
 
 
-def _convolution_groups(problem: Problem, tap_channels: int) -> dict[bool, list[Config]]:
+def _convolution_groups(problem: Problem, run: int) -> dict[bool, list[Config]]:
     """`_groups` for a convolution. No K step may take in two taps."""
-    tilings, layout = _at_depth(math.gcd(tap_channels, TILINGS[0].tile_k)), problem.out.layout
+    tilings, layout = _at_depth(math.gcd(run, TILINGS[0].tile_k)), problem.out.layout
     is_column_major = problem.can_swap and layout.row_stride < layout.col_stride
     if problem.n <= _NARROW_TILING.tile_n and not is_column_major:
         return {False: [x for x in tilings if x.tile_n == _NARROW_TILING.tile_n]}
@@ -155,7 +156,9 @@ def _convolution_groups(problem: Problem, tap_channels: int) -> dict[bool, list[
 
 @functools.cache
 def _at_depth(tile_k: int) -> list[Config]:
-    return [dataclasses.replace(tiling, tile_k=tile_k) for tiling in _CONVOLUTION_TILINGS]
+    """In short steps, TMA cannot keep up with the tile of 160, and the wider ones are faster."""
+    kept = (x for x in _CONVOLUTION_TILINGS if x is not _TILING_OF_160 or tile_k == x.tile_k)
+    return [dataclasses.replace(tiling, tile_k=tile_k) for tiling in kept]
 
 
 def _elastic_groups(problem: Problem, operands: Operands, card: Card) -> dict[bool, list[Config]]:

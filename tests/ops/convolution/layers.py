@@ -77,6 +77,7 @@ LAYERS = {
     "large and odd, contiguous": Layer((2, 40, 17, 19), 24, (3, 3), 1, 1, channels_last=False),
     "pointwise, strided": Layer((2, 64, 9, 10), 64, (1, 1), 2),
     "strided": Layer((2, 128, 14, 13), 64, (3, 3), 2, 1),
+    "several runs of channels": Layer((2, 328, 5, 6), 160, (3, 2), 1, 1),
     "dilated": Layer((2, 40, 20, 20), 24, (3, 3), (2, 3), (5, 2), (4, 2)),
     "1 channel": Layer((2, 1, 12, 12), 1, (3, 3), padding=1),
     "3 channels": Layer((2, 3, 30, 31), 64, (7, 7), 2, 3),
