@@ -392,7 +392,19 @@ def test_the_warm_up_tells_convolutions_apart_by_their_numbers_and_format():
 
     distinct = layer(), layer(stride=2), layer().to(memory_format=torch.channels_last)
     others = layer(), layer(nn.Conv2d, stride=3), parametrizations.weight_norm(layer(stride=4))
-    assert len(meta_copies.of_launchers(nn.ModuleList([*distinct, *others]))) == len(distinct)
+    flat = layer(stride=5)
+    flat.weight.data = flat.weight.new_empty(0)  # as ZeRO-3 leaves it between calls
+    assert len(meta_copies.of_launchers(nn.ModuleList([*distinct, *others, flat]))) == len(distinct)
+
+
+@pytest.mark.parametrize("name", ["stride", "padding", "dilation"])
+@pytest.mark.parametrize("value", [2, (2,), [2, 2]], ids=str)
+def test_one_number_may_stand_for_all_axes(calls, name, value):
+    stock = exact(nn.Conv2d(4, 8, 3))
+    setattr(stock, name, value)
+    ours, x = hg.nn.convert(copy.deepcopy(stock)), image()
+    assert_same(ours(x), stock(x))
+    assert len(calls) == 1 and next(warm_up.kernels_of(ours, H100))
 
 
 @pytest.mark.parametrize(

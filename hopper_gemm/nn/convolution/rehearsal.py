@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor, nn
 
+from hopper_gemm.nn.convolution.axes import axes_of
 from hopper_gemm.nn.convolution.layers import Convolution
 from hopper_gemm.nn.convolution.obstacles import operand_obstacle
 from hopper_gemm.ops.convolution.conv import conv2d, conv3d
@@ -22,8 +23,8 @@ class Rehearsed(nn.Module):
         super().__init__()
         parameters = dict(layer.named_parameters(recurse=False))
         self.weight, self.bias = parameters["weight"], parameters.get("bias")
-        self.stride, self.padding, self.dilation = layer.stride, layer.padding, layer.dilation
-        self.groups = layer.groups
+        self.numbers = layer.stride, layer.padding, layer.dilation, layer.groups
+        self.axes, self.channels = axes_of(layer), layer.in_channels
         self.channels_last = is_channels_last(self.weight.shape, self.weight.stride())
 
     def _rehearse(self, tokens: int) -> Tensor:
@@ -32,27 +33,26 @@ class Rehearsed(nn.Module):
             return self.weight.detach()
         shape = self._input_shape(tokens * _TOKEN_ITEMS)
         x = self.weight.new_empty_strided(shape, dense_strides(shape, self.channels_last))
-        convolve = conv2d if len(self.stride) == 2 else conv3d
-        numbers = self.stride, self.padding, self.dilation, self.groups
-        result = convolve(x.requires_grad_(), self.weight, self.bias, *numbers)
+        convolve = conv2d if len(self.axes) == 2 else conv3d
+        result = convolve(x.requires_grad_(), self.weight, self.bias, *self.numbers)
         return result.movedim(1, -1) if self.channels_last else result  # its gradient is contiguous
 
     def _input_shape(self, items: int) -> tuple[int, ...]:
         """One in which the larger of the input and the result has about so many items."""
-        filters, channels, *taps = self.weight.shape
-        channels *= self.groups
-        pixels = ceil_div(items, max(filters, channels * math.prod(self.stride)))
-        side = round_up(math.ceil((pixels / _IMAGES) ** (1 / len(taps))), _SIDE_MULTIPLE)
-        axes = zip(self.stride, taps, self.dilation, strict=True)
-        sizes = [max(side * stride, count * dilation) for stride, count, dilation in axes]
-        return ceil_div(pixels, side ** len(taps)), channels, *sizes
+        rank, step = len(self.axes), math.prod(axis.stride for axis in self.axes)
+        pixels = ceil_div(items, max(len(self.weight), self.channels * step))
+        side = round_up(math.ceil((pixels / _IMAGES) ** (1 / rank)), _SIDE_MULTIPLE)
+        sizes = [max(side * axis.stride, axis.reach + 1) for axis in self.axes]
+        return ceil_div(pixels, side**rank), self.channels, *sizes
 
 
 def stand_ins(model: nn.Module) -> list[nn.Module]:
-    """One for each of our convolutions whose weight is a plain parameter."""
+    """One for each of our convolutions that can have one."""
     layers = (x for x in model.modules() if isinstance(x, nn.Conv2d | nn.Conv3d))
-    return [
-        Rehearsed(layer)
-        for layer in layers
-        if isinstance(layer, Convolution) and "weight" in dict(layer.named_parameters())
-    ]
+    return [Rehearsed(x) for x in layers if isinstance(x, Convolution) and _has_whole_weight(x)]
+
+
+def _has_whole_weight(layer: nn.Conv2d | nn.Conv3d) -> bool:
+    """A pruned or parametrized weight is no parameter, and sharding may leave one flat."""
+    weight = dict(layer.named_parameters(recurse=False)).get("weight")
+    return weight is not None and weight.dim() == 2 + len(axes_of(layer))

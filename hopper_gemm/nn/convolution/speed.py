@@ -3,7 +3,7 @@
 from torch import nn
 
 from hopper_gemm.gemm.convolution.folding import pays_to_fold
-from hopper_gemm.plan.convolution.geometry import Axis
+from hopper_gemm.nn.convolution.axes import axes_of
 
 _LEAST_GROUP_CHANNELS = 64
 _LEAST_CHANNELS = 32  # fewer fill little of a K step, or of a tile
@@ -20,15 +20,7 @@ def speed_obstacle(module: nn.Conv2d | nn.Conv3d) -> str | None:
     saves_pass = module.bias is not None and filters >= _FILTERS_FOR_BIAS
     if channels < _LEAST_CHANNELS and not (pays_to_fold(channels) or saves_pass):
         return f"it has only {channels} input channels"
-    axes = _axes_of(module)
+    axes = axes_of(module)
     if not all(axis.fits_tma(len(axes)) or axis.cuts_patches for axis in axes):
         return "its stride, padding or dilation is so large that we would unfold its input"
     return None
-
-
-def _axes_of(module: nn.Conv2d | nn.Conv3d) -> list[Axis]:
-    """On an image of no size. A padding that has a name is within the kernel's reach."""
-    taps = module.kernel_size
-    pads = [0] * len(taps) if isinstance(module.padding, str) else module.padding
-    numbers = zip(taps, module.stride, module.dilation, pads, pads, strict=False)
-    return [Axis(0, *each) for each in numbers]
